@@ -1,0 +1,1 @@
+"""Block kernels, one to a file, under the contract in `contract.py`."""

@@ -1,0 +1,97 @@
+"""The block contract: what the ring loop asks of a kernel. `tests/blocks/test_contract.py` holds every kernel to it.
+
+The loop starts a pass, feeds it each step of the schedule that has blocks, in order, and finishes it. A kernel that
+computes one block at a time gets its passes from `blockwise.BlockwiseKernel`.
+
+Tensors are (batch, tokens, heads, dim) unless noted, may have any strides, and are never modified. K and V may have
+fewer heads than Q, a divisor. Batch and heads are at least 1; there may be no queries. No pass waits for the device.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from cp_kernels.ops import FusedOps
+from cp_kernels.plan.schedule import Schedule
+
+# An additive mask or bias at or below this hides its key, as -inf does. `finfo.min` would overflow in log2 units.
+HIDDEN_BELOW = -1e30
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a kernel may base a refusal on. All ranks share these facts, so they all refuse or none does."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    grouped: bool = False  # fewer K/V heads than query heads
+    causal: bool = False
+    window: bool = False
+    documents: bool = False
+    key_mask: Literal["bool", "additive"] | None = None
+    key_mask_per_head: bool = False
+    bias: bool = False
+    softcap: bool = False
+    training: bool = True  # a backward pass may follow
+    deterministic: bool = False  # torch.use_deterministic_algorithms is on
+
+
+class Scoring(NamedTuple):
+    """score = softcap * tanh(scale * q.k / softcap), or just scale * q.k; the mask and the bias are added to that."""
+
+    scale: float
+    softcap: float | None = None
+
+
+class Keys(NamedTuple):
+    """The keys of one step."""
+
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None = None  # (batch, 1 or heads, keys): bool (True attends), or additive fp32 with -inf to hide
+    bias: Tensor | None = None  # (1 or batch, 1 or heads, queries, keys): additive, of any floating dtype
+
+
+class Merged(NamedTuple):
+    """The result of the whole forward pass, over all steps, and its gradient."""
+
+    out: Tensor
+    dout: Tensor
+    lse: Tensor  # (batch, heads, queries), fp32, natural log; -inf for a query that sees no key
+
+
+class ForwardPass(Protocol):
+    def step(self, index: int, keys: Keys) -> None:
+        """Attend to the blocks of `schedule.steps[index]`. The keys' memory may be reused afterwards."""
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        """out in the query's dtype and lse as in `Merged`, both contiguous. A query that saw no key has zeros."""
+
+
+class BackwardPass(Protocol):
+    def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
+        """This rank's share of dK and dV for all of the step's keys, contiguous and in their dtype."""
+
+    def finish(self) -> Tensor:
+        """dQ, summed over the steps in fp32, contiguous and in the query's dtype."""
+
+
+class Kernel(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def why_not(self, call: Call) -> str | None:
+        """The reason that this kernel cannot take the call, with the remedy; None if it can."""
+
+    def start_forward(
+        self, schedule: Schedule, query: Tensor, value_dim: int, sinks: Tensor | None, scoring: Scoring, ops: FusedOps
+    ) -> ForwardPass:
+        """`sinks` is (heads,) in fp32: one more logit in each softmax, with a value of zero. It counts in lse."""
+
+    def start_backward(
+        self, schedule: Schedule, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
+    ) -> BackwardPass: ...

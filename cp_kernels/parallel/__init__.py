@@ -1,0 +1,1 @@
+"""Everything that crosses ranks: the ring, Ulysses and the collectives beneath them."""

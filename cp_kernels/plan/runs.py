@@ -1,0 +1,80 @@
+"""Runs: half-open ranges of consecutive positions, or of rows in a tensor."""
+
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+
+Run = tuple[int, int]
+Runs = tuple[Run, ...]
+Layout = tuple[Runs, ...]  # for each rank, the global positions of its tokens, in the order that it holds them
+
+
+def count(runs: Iterable[Run]) -> int:
+    return sum(stop - start for start, stop in runs)
+
+
+def share(total: int, parts: int, index: int) -> int:
+    """The size of part `index` as `tensor_split` gives it. No branch, so a symbolic `total` adds no guard."""
+    return (total + parts - 1 - index) // parts
+
+
+def shares(total: int, parts: int) -> list[int]:
+    return [share(total, parts, index) for index in range(parts)]
+
+
+def consecutive(sizes: Iterable[int], start: int = 0) -> Runs:
+    """Runs of the given sizes, end to end. Empty ones are kept."""
+    return tuple(pairwise(accumulate(sizes, initial=start)))
+
+
+def coalesce(runs: Iterable[Run]) -> Runs:
+    """The same positions in the same order, in as few runs as possible."""
+    joined: list[Run] = []
+    for start, stop in runs:
+        if start == stop:
+            continue
+        if joined and joined[-1][1] == start:
+            joined[-1] = (joined[-1][0], stop)
+        else:
+            joined.append((start, stop))
+    return tuple(joined)
+
+
+def union(runs: Iterable[Run]) -> Runs:
+    """Every position in any of the runs, once, in ascending order."""
+    joined: list[Run] = []
+    for start, stop in sorted(runs):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = (joined[-1][0], max(stop, joined[-1][1]))
+        elif start < stop:
+            joined.append((start, stop))
+    return tuple(joined)
+
+
+def select(runs: Runs, rows: Iterable[Run]) -> Runs:
+    """The positions at `rows` of a tensor whose rows hold the positions `runs`."""
+    held = list(zip(runs, consecutive(stop - start for start, stop in runs), strict=True))
+    return coalesce(
+        (position + max(first, start) - start, position + min(last, stop) - start)
+        for first, last in rows
+        for (position, _), (start, stop) in held
+        if first < stop and start < last
+    )
+
+
+def depths(runs: Iterable[Run], length: int) -> tuple[tuple[int, int, int], ...]:
+    """`range(length)` cut at every end of a run, as (start, stop, the number of runs that cover it)."""
+    change = {0: 0, length: 0}
+    for start, stop in runs:
+        change[start] = change.get(start, 0) + 1
+        change[stop] = change.get(stop, 0) - 1
+    cuts = sorted(change)
+    covering = accumulate(change[cut] for cut in cuts)
+    return tuple((start, stop, depth) for (start, stop), depth in zip(pairwise(cuts), covering, strict=False))
+
+
+def ring_layout(layout: Layout, ulysses: int) -> Layout:
+    """What each ring rank holds once Ulysses has gathered its ranks' tokens, in rank order."""
+    return tuple(
+        coalesce(run for runs in layout[first : first + ulysses] for run in runs)
+        for first in range(0, len(layout), ulysses)
+    )

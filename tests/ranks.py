@@ -1,0 +1,71 @@
+"""Run a function on real gloo ranks."""
+
+import multiprocessing
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+def run_ranks(world, function, *args, timeout=300, **kwargs):
+    """Call the module-level `function` on each of `world` ranks, and return their results in rank order.
+
+    Ranks fork from a server that has imported the collected test modules, so they do not pay for those imports.
+    """
+    _CONTEXT.set_forkserver_preload(["torch._dynamo", *(name for name in sys.modules if name.startswith("tests."))])
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            _CONTEXT.Process(target=_rank_main, args=(rank, world, Path(folder), timeout, function, args, kwargs))
+            for rank in range(world)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            _wait_for_all_or_a_failure(ranks, time.monotonic() + timeout)
+            errors = sorted(Path(folder).glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
+            assert not errors, "\n".join(f"rank {path.stem}: {path.read_text()}" for path in errors[:2])
+            codes = [process.exitcode for process in ranks]
+            assert codes == [0] * world, f"ranks died or hung (None): exit codes {codes}"
+            return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(world)]
+        finally:
+            for process in ranks:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+
+
+def make_mesh(ring=1, ulysses=1):
+    return init_device_mesh("cpu", (ring, ulysses), mesh_dim_names=("ring", "ulysses"))
+
+
+def _wait_for_all_or_a_failure(ranks, deadline):
+    while time.monotonic() < deadline and not any(process.exitcode for process in ranks):
+        running = [process.sentinel for process in ranks if process.exitcode is None]
+        if not running:
+            return
+        wait(running, deadline - time.monotonic())
+
+
+def _rank_main(rank, world, folder, timeout, function, args, kwargs):
+    try:
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        store = dist.FileStore(str(folder / "store"), world)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=timeout))
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args, **kwargs)))
+        # A rank that left early would close its connections under the others.
+        store.set(f"done {rank}", "")
+        store.wait([f"done {other}" for other in range(world)], timedelta(seconds=timeout))
+    except BaseException:
+        (folder / f"{rank}.error").write_text(traceback.format_exc())
+        sys.exit(1)
