@@ -1,0 +1,32 @@
+"""Constant tables for kernels, uploaded once and without waiting for the device."""
+
+import torch
+from torch import Tensor
+
+_CAPTURED: list[Tensor] = []  # a CUDA graph reads these again at each replay, for as long as it lives
+
+
+class DeviceTable:
+    """A CPU tensor and its copies on GPUs. Keep it in a bounded cache, and ask `on` at each launch."""
+
+    def __init__(self, host: Tensor) -> None:
+        self.host = host
+        self._copies: dict[tuple[int, int], Tensor] = {}
+
+    def on(self, device: torch.device) -> Tensor:
+        """The table, for use on the device's current stream."""
+        if device.type != "cuda":
+            return self.host.to(device)
+        if torch.cuda.is_current_stream_capturing():
+            _CAPTURED.append(self.host.pin_memory())
+            return _CAPTURED[-1].to(device, non_blocking=True)
+        # With a copy for each stream, the stream itself orders the upload, the uses and the memory's reuse.
+        key = (device.index, current_stream(device))
+        if key not in self._copies:
+            self._copies[key] = self.host.pin_memory().to(device, non_blocking=True)
+        return self._copies[key]
+
+
+def current_stream(device: torch.device) -> int:
+    """The `cudaStream_t`, as Triton and Inductor ask for it: `torch.cuda.current_stream` takes microseconds."""
+    return torch._C._cuda_getCurrentRawStream(torch.cuda.current_device() if device.index is None else device.index)
