@@ -12,7 +12,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-pytest.register_assert_rewrite("tests.reference")
+pytest.register_assert_rewrite("tests.cases")
 
 
 def pytest_collection_modifyitems(items):

@@ -45,7 +45,9 @@ def run_ranks(world, function, *args, timeout=300, **kwargs):
 
 
 def make_mesh(ring=1, ulysses=1):
-    return init_device_mesh("cpu", (ring, ulysses), mesh_dim_names=("ring", "ulysses"))
+    """gloo is named, since a machine with a GPU may otherwise add NCCL, which refuses two ranks on one device."""
+    names = ("ring", "ulysses")
+    return init_device_mesh("cpu", (ring, ulysses), mesh_dim_names=names, backend_override=dict.fromkeys(names, "gloo"))
 
 
 def _wait_for_all_or_a_failure(ranks, deadline):

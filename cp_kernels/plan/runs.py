@@ -1,11 +1,12 @@
 """Runs: half-open ranges of consecutive positions, or of rows in a tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 
 Run = tuple[int, int]
 Runs = tuple[Run, ...]
 Layout = tuple[Runs, ...]  # for each rank, the global positions of its tokens, in the order that it holds them
+Depths = tuple[tuple[int, int, int], ...]  # (start, stop, the number of runs that cover it)
 
 
 def count(runs: Iterable[Run]) -> int:
@@ -24,6 +25,14 @@ def shares(total: int, parts: int) -> list[int]:
 def consecutive(sizes: Iterable[int], start: int = 0) -> Runs:
     """Runs of the given sizes, end to end. Empty ones are kept."""
     return tuple(pairwise(accumulate(sizes, initial=start)))
+
+
+def with_rows(runs: Iterable[Run]) -> Iterator[tuple[Run, int]]:
+    """Each run, and its first row in a tensor that holds the runs end to end."""
+    row = 0
+    for start, stop in runs:
+        yield (start, stop), row
+        row += stop - start
 
 
 def coalesce(runs: Iterable[Run]) -> Runs:
@@ -52,17 +61,16 @@ def union(runs: Iterable[Run]) -> Runs:
 
 def select(runs: Runs, rows: Iterable[Run]) -> Runs:
     """The positions at `rows` of a tensor whose rows hold the positions `runs`."""
-    held = list(zip(runs, consecutive(stop - start for start, stop in runs), strict=True))
     return coalesce(
-        (position + max(first, start) - start, position + min(last, stop) - start)
+        (max(start, start + first - row), min(stop, start + last - row))
         for first, last in rows
-        for (position, _), (start, stop) in held
-        if first < stop and start < last
+        for (start, stop), row in with_rows(runs)
+        if first < row + stop - start and row < last
     )
 
 
-def depths(runs: Iterable[Run], length: int) -> tuple[tuple[int, int, int], ...]:
-    """`range(length)` cut at every end of a run, as (start, stop, the number of runs that cover it)."""
+def depths(runs: Iterable[Run], length: int) -> Depths:
+    """`range(length)`, cut at every end of a run."""
     change = {0: 0, length: 0}
     for start, stop in runs:
         change[start] = change.get(start, 0) + 1

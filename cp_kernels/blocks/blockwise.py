@@ -1,0 +1,120 @@
+"""The passes of the block contract, for kernels that compute one tile at a time."""
+
+from abc import ABC, abstractmethod
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cp_kernels.blocks.contract import BackwardPass, Call, ForwardPass, Keys, Merged, Scoring
+from cp_kernels.blocks.fold import RowMerge, RowSum
+from cp_kernels.blocks.tile import Tile, merged_rows
+from cp_kernels.ops import FusedOps
+from cp_kernels.plan.block import Block
+from cp_kernels.plan.cut import cut
+from cp_kernels.plan.runs import Depths, depths
+from cp_kernels.plan.schedule import Schedule
+
+
+class BlockwiseKernel(ABC):
+    """A tile is never empty. It is full, a causal square, or a band as `plan.cut` describes."""
+
+    name: str
+    band_rows: int  # the most queries in a band, whose mask may have to be a dense tensor
+
+    @abstractmethod
+    def why_not(self, call: Call) -> str | None: ...
+
+    @abstractmethod
+    def forward(self, tile: Tile, ops: FusedOps) -> tuple[Tensor, Tensor]:
+        """out, and lse as fp32 (batch, heads, queries). An empty row has an lse of -inf, and any out."""
+
+    @abstractmethod
+    def backward(self, tile: Tile, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
+        """The tile's share of dq, dk and dv, in the inputs' dtype or fp32. `merged.lse` is finite."""
+
+    def start_forward(
+        self, schedule: Schedule, query: Tensor, value_dim: int, sinks: Tensor | None, scoring: Scoring, ops: FusedOps
+    ) -> ForwardPass:
+        return _Forward(self, _cut(schedule, self.band_rows), query, value_dim, sinks, scoring, ops)
+
+    def start_backward(
+        self, schedule: Schedule, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
+    ) -> BackwardPass:
+        return _Backward(self, _cut(schedule, self.band_rows), query, merged, scoring, ops)
+
+
+class _Cuts(NamedTuple):
+    blocks: list[list[Block]]  # for each step
+    key_depths: list[Depths]  # for each step
+    query_depths: Depths
+
+
+@lru_cache(maxsize=128)
+def _cut(schedule: Schedule, band_rows: int) -> _Cuts:
+    blocks = [[part for block in step.blocks for part in cut(block, band_rows)] for step in schedule.steps]
+    key_depths = [
+        depths(((block.k_start, block.k_stop) for block in parts), step.keys)
+        for parts, step in zip(blocks, schedule.steps, strict=True)
+    ]
+    query_rows = ((block.q_start, block.q_stop) for parts in blocks for block in parts)
+    return _Cuts(blocks, key_depths, depths(query_rows, schedule.queries))
+
+
+class _Forward:
+    def __init__(
+        self,
+        kernel: BlockwiseKernel,
+        cuts: _Cuts,
+        query: Tensor,
+        value_dim: int,
+        sinks: Tensor | None,
+        scoring: Scoring,
+        ops: FusedOps,
+    ) -> None:
+        self.kernel, self.blocks, self.query, self.scoring, self.ops = kernel, cuts.blocks, query, scoring, ops
+        batch, queries, heads, _ = query.shape
+        shape = (batch, queries, heads, value_dim)
+        if sinks is None:
+            self.result = RowMerge(query, shape, cuts.query_depths, ops)
+        else:  # a sink is one more block, whose output is zero
+            one_more = tuple((start, stop, depth + 1) for start, stop, depth in cuts.query_depths)
+            self.result = RowMerge(query, shape, one_more, ops)
+            lse = sinks[:, None].expand(batch, heads, queries)
+            self.result.add(0, query.new_zeros(value_dim).expand(shape), lse, has_empty_rows=True)
+
+    def step(self, index: int, keys: Keys) -> None:
+        masked = keys.mask is not None or keys.bias is not None
+        for block in self.blocks[index]:
+            out, lse = self.kernel.forward(Tile.of(self.query, keys, block, self.scoring), self.ops)
+            self.result.add(block.q_start, out, lse, has_empty_rows=masked)
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        return self.result.finish()
+
+
+class _Backward:
+    def __init__(
+        self, kernel: BlockwiseKernel, cuts: _Cuts, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
+    ) -> None:
+        self.kernel, self.cuts, self.query, self.scoring, self.ops = kernel, cuts, query, scoring, ops
+        self.merged = Merged(*ops.dense(merged.out, merged.dout), merged.lse)
+        self.dq = RowSum(query, query.shape, cuts.query_depths, ops)
+
+    def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
+        merged = self.merged
+        if keys.mask is not None or keys.bias is not None:
+            # An empty row's scores are all -inf. Any finite lse turns them into zeros, where -inf would give NaN.
+            merged = merged._replace(lse=merged.lse.masked_fill(merged.lse == -torch.inf, 0.0))
+        dk, dv = (RowSum(x, x.shape, self.cuts.key_depths[index], self.ops) for x in (keys.key, keys.value))
+        for block in self.cuts.blocks[index]:
+            tile = Tile.of(self.query, keys, block, self.scoring)
+            block_dq, block_dk, block_dv = self.kernel.backward(tile, merged_rows(merged, block), self.ops)
+            self.dq.add(block.q_start, block_dq)
+            dk.add(block.k_start, block_dk)
+            dv.add(block.k_start, block_dv)
+        return dk.finish(), dv.finish()
+
+    def finish(self) -> Tensor:
+        return self.dq.finish()

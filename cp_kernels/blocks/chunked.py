@@ -1,0 +1,81 @@
+"""Attention in plain torch and fp32, a few queries at a time. It takes every call, in memory linear in the length."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from cp_kernels.blocks.blockwise import BlockwiseKernel
+from cp_kernels.blocks.contract import Call, Merged
+from cp_kernels.blocks.tile import Tile, merged_rows
+from cp_kernels.ops import FusedOps
+from cp_kernels.plan.block import Block
+
+_CHUNK_QUERIES = 128
+
+
+class ChunkedKernel(BlockwiseKernel):
+    """Inside, tensors are (batch, K/V heads, query heads per K/V head, tokens, dim), so that K/V broadcast."""
+
+    name = "native (plain torch)"
+    band_rows = 4096
+
+    def why_not(self, call: Call) -> str | None:
+        return None
+
+    def forward(self, tile: Tile, ops: FusedOps) -> tuple[Tensor, Tensor]:
+        outs, lses = [], []
+        for _, chunk in _chunks(tile):
+            scores = _masked(chunk, _scores(chunk))
+            lse = scores.logsumexp(dim=-1, keepdim=True)
+            outs.append(_ungrouped(scores.sub_(lse).exp_() @ _grouped(chunk.value, chunk)))
+            lses.append(lse.flatten(1, 2).squeeze(-1))
+        return torch.cat(outs, dim=1), torch.cat(lses, dim=2)
+
+    def backward(self, tile: Tile, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
+        dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (tile.query, tile.key, tile.value))
+        scale, softcap = tile.scoring
+        for block, chunk in _chunks(tile):
+            out, dout, lse = merged_rows(merged, block)
+            query, key, value, out, dout = (_grouped(x, chunk) for x in (*chunk[:3], out, dout))
+            scores = _scores(chunk)
+            weights = (_masked(chunk, scores) - lse.unflatten(1, query.shape[1:3])[..., None]).exp_()
+            dscores = (dout @ value.mT).sub_((out * dout).sum(dim=-1, keepdim=True)).mul_(weights).mul_(scale)
+            if softcap is not None:
+                dscores *= 1 - (scores / softcap).square()
+            keys = slice(block.k_start, block.k_stop)
+            dq[:, block.q_start : block.q_stop] = _ungrouped(dscores @ key)
+            dk[:, keys] += (dscores.flatten(2, 3).mT @ query.flatten(2, 3)).transpose(1, 2)
+            dv[:, keys] += (weights.flatten(2, 3).mT @ dout.flatten(2, 3)).transpose(1, 2)
+        return dq, dk, dv
+
+
+def _chunks(tile: Tile) -> Iterator[tuple[Block, Tile]]:
+    tile = tile._replace(key=tile.key.float(), value=tile.value.float())
+    for start in range(0, tile.block.queries, _CHUNK_QUERIES):
+        block = tile.block.within(start, start + _CHUNK_QUERIES, 0, tile.block.keys)
+        assert block is not None
+        yield block, tile.part(block)
+
+
+def _grouped(x: Tensor, tile: Tile) -> Tensor:
+    return x.float().transpose(1, 2).unflatten(1, (tile.key.shape[2], -1))
+
+
+def _ungrouped(x: Tensor) -> Tensor:
+    return x.flatten(1, 2).transpose(1, 2)
+
+
+def _scores(tile: Tile) -> Tensor:
+    scale, softcap = tile.scoring
+    scores = (_grouped(tile.query, tile) @ _grouped(tile.key, tile).mT).mul_(scale)
+    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+
+
+def _masked(tile: Tile, scores: Tensor) -> Tensor:
+    if (mask := tile.additive_mask()) is not None:
+        scores = (scores.flatten(1, 2) + mask).view(scores.shape)
+    return scores.masked_fill(tile.hidden_pairs(), -torch.inf) if tile.block.is_causal else scores
+
+
+KERNEL = ChunkedKernel()

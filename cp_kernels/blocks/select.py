@@ -1,0 +1,46 @@
+"""Choosing the block kernel for a call."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from cp_kernels.blocks import chunked, cpu_flash, cudnn, efficient, flash, triton
+from cp_kernels.blocks.contract import Call, Kernel
+
+# What each value of `block=` stands for, best first.
+FAMILIES: dict[str, tuple[Kernel, ...]] = {
+    "cudnn": (cudnn.KERNEL,),
+    "flash": flash.KERNELS,
+    "native": (cpu_flash.KERNEL, efficient.KERNEL, chunked.KERNEL),
+    "triton": (triton.KERNEL,),
+}
+NAMES = tuple(FAMILIES)
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    passed_over: dict[str, str]  # why each kernel that would have come first did not
+
+
+@lru_cache(maxsize=256)
+def choose(name: str, call: Call) -> Choice:
+    passed_over: dict[str, str] = {}
+    for kernel in _fastest_first(call) if name == "auto" else FAMILIES[name]:
+        reason = kernel.why_not(call)
+        if reason is None:
+            return Choice(kernel, passed_over)
+        passed_over[kernel.name] = reason
+    # The last of a family is the one that needs nothing installed, so its reason is the one that matters.
+    raise ValueError(f'block="{name}" cannot take this call: {list(passed_over.values())[-1]}')
+
+
+def _fastest_first(call: Call) -> tuple[Kernel, ...]:
+    if call.device.type != "cuda":
+        return FAMILIES["native"]  # Triton's interpreter is for testing
+    vendors = (cudnn.KERNEL, *flash.KERNELS)
+    if torch.cuda.get_device_capability(call.device)[0] < 9:
+        vendors = (*flash.KERNELS, cudnn.KERNEL)  # torch's own order before Hopper
+    if call.window or call.documents or call.bias:  # vendors would need dense masks or many small launches
+        return (triton.KERNEL, *vendors, efficient.KERNEL, chunked.KERNEL)
+    return (*vendors, efficient.KERNEL, triton.KERNEL, chunked.KERNEL)

@@ -1,0 +1,99 @@
+"""A block together with its tensors: what a blockwise kernel computes at a time."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
+from cp_kernels.blocks.fold import rows_of
+from cp_kernels.plan.block import Block
+
+_BIAS_ALIGNMENT = 16  # elements; what torch's SDPA pads a mask's rows to before its GPU kernels see it
+
+
+class Tile(NamedTuple):
+    """The tensors hold the block's rows and no others, and the block counts from their first."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None  # as in `Keys`
+    bias: Tensor | None
+    block: Block
+    scoring: Scoring
+
+    @staticmethod
+    def of(query: Tensor, keys: Keys, block: Block, scoring: Scoring) -> "Tile":
+        rows, columns = slice(block.q_start, block.q_stop), slice(block.k_start, block.k_stop)
+        corner = block.k_start - block.q_start
+        return Tile(
+            rows_of(query, rows),
+            rows_of(keys.key, columns),
+            rows_of(keys.value, columns),
+            None if keys.mask is None else keys.mask[:, :, columns],
+            None if keys.bias is None else keys.bias[:, :, rows, columns],
+            Block(0, block.queries, 0, block.keys, block.lower - corner, block.upper - corner),
+            scoring,
+        )
+
+    def part(self, block: Block) -> "Tile":
+        return Tile.of(self.query, Keys(self.key, self.value, self.mask, self.bias), block, self.scoring)
+
+    def heads_first(self) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v as (batch, heads, tokens, dim) views, as aten takes them."""
+        return self.query.transpose(1, 2), self.key.transpose(1, 2), self.value.transpose(1, 2)
+
+    def hidden_pairs(self) -> Tensor:
+        """(queries, keys), True outside the block's band."""
+        everything = self.query.new_ones((self.block.queries, self.block.keys), dtype=torch.bool)
+        return everything.triu(self.block.upper + 1) | everything.tril(self.block.lower - 1)
+
+    def additive_mask(self) -> Tensor | None:
+        """Whatever a kernel's causal flag cannot say, as fp32 (1 or batch, 1 or heads, 1 or queries, keys).
+
+        Hidden pairs are -inf. A key mask alone stays one row.
+        """
+        terms = []
+        if self.mask is not None:
+            mask = self.mask[:, :, None]
+            terms.append(_additive(~mask) if mask.dtype == torch.bool else mask)
+        if self.bias is not None:
+            terms.append(hide_lowest(self.bias))
+        if not (self.block.is_full or self.block.is_causal):
+            terms.append(_additive(self.hidden_pairs())[None, None])
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def mark_empty_rows(self, lse: Tensor, additive_mask: Tensor | None) -> Tensor:
+        """Set lse to -inf where a query sees no key. Vendors give 0, +inf or NaN there."""
+        if self.mask is None and self.bias is None:
+            return lse
+        assert additive_mask is not None
+        any_visible, first_visible = (additive_mask != -torch.inf).max(dim=-1)
+        if self.block.is_causal:
+            any_visible = any_visible & (first_visible <= torch.arange(self.block.queries, device=lse.device))
+        return lse.where(any_visible, -torch.inf)
+
+
+def merged_rows(merged: Merged, block: Block) -> Merged:
+    rows = slice(block.q_start, block.q_stop)
+    return Merged(rows_of(merged.out, rows), rows_of(merged.dout, rows), rows_of(merged.lse, rows, dim=2))
+
+
+def hide_lowest(additive: Tensor) -> Tensor:
+    """As fp32, with -inf for the values that stand for it."""
+    additive = additive.float()
+    return additive.masked_fill(additive <= HIDDEN_BELOW, -torch.inf)
+
+
+def aligned_bias(additive_mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """The mask in the query's dtype, with every row on a 16-byte boundary, as GPU kernels read it."""
+    *outer, keys = additive_mask.shape
+    padded = additive_mask.new_zeros((*outer, keys + -keys % _BIAS_ALIGNMENT), dtype=dtype)
+    # A finite value beyond fp16's range must stay finite: its row is not an empty one.
+    finite = additive_mask.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return padded[..., :keys].copy_(finite.where(additive_mask.isfinite(), additive_mask))
+
+
+def _additive(hidden: Tensor) -> Tensor:
+    return torch.zeros_like(hidden, dtype=torch.float32).masked_fill_(hidden, -torch.inf)

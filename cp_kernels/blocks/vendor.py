@@ -1,0 +1,109 @@
+"""What all vendor kernels need done for them, so that each adapter holds only its vendor's quirks.
+
+A vendor kernel sees head sizes that it has, a last stride of 1 and aligned rows. In backward it gets out, dout and lse
+dense, out and dout with equal strides, whatever autograd handed over.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad
+
+from cp_kernels.blocks import chunked
+from cp_kernels.blocks.blockwise import BlockwiseKernel
+from cp_kernels.blocks.contract import Call, Merged
+from cp_kernels.blocks.tile import Tile
+from cp_kernels.ops import FusedOps
+from cp_kernels.plan.pieces import ALIGNMENT
+
+NO_SOFTCAP = 'it has no softcap; use block="triton" or "native"'
+
+
+class VendorKernel(BlockwiseKernel):
+    band_rows = 1024
+    fewest_rows = 2  # a thinner tile goes to plain torch: cuDNN rejects one key, and flash reshapes for one query
+
+    @abstractmethod
+    def run_forward(self, tile: Tile) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def run_backward(self, tile: Tile, merged: Merged) -> tuple[Tensor, Tensor, Tensor]: ...
+
+    def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
+        """The sizes to pad to. Zeros add nothing to a score, and give output columns that are cut off again."""
+        return head_dim + -head_dim % 8, value_dim + -value_dim % 8
+
+    def takes_view(self, x: Tensor) -> bool:
+        """Whether q, k or v can go in as it is. Strides that descend keep the output in the layout of the others."""
+        batch, token, head, element = x.stride()
+        aligned = (x.data_ptr() | (batch | token | head) * x.element_size()) % ALIGNMENT == 0
+        return element == 1 and aligned and batch >= token >= head > 0
+
+    def forward(self, tile: Tile, ops: FusedOps) -> tuple[Tensor, Tensor]:
+        if min(tile.block.queries, tile.block.keys) < self.fewest_rows:
+            return chunked.KERNEL.forward(tile, ops)
+        out, lse = self.run_forward(self._prepared(tile, ops))
+        return _resized(out, tile.value.shape[3]), lse
+
+    def backward(self, tile: Tile, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
+        if min(tile.block.queries, tile.block.keys) < self.fewest_rows:
+            return chunked.KERNEL.backward(tile, merged, ops)
+        prepared = self._prepared(tile, ops)
+        out, dout = (_resized(x, prepared.value.shape[3]) for x in (merged.out, merged.dout))
+        out, dout, lse = ops.dense(out, dout, merged.lse[..., None])
+        dq, dk, dv = self.run_backward(prepared, Merged(out, dout, lse[..., 0]))
+        head_dim, value_dim = tile.query.shape[3], tile.value.shape[3]
+        return _resized(dq, head_dim), _resized(dk, head_dim), _resized(dv, value_dim)
+
+    def _prepared(self, tile: Tile, ops: FusedOps) -> Tile:
+        head_dim, value_dim = self.head_dims(tile.query.shape[3], tile.value.shape[3])
+        inputs = [_resized(tile.query, head_dim), _resized(tile.key, head_dim), _resized(tile.value, value_dim)]
+        if unfit := [index for index, x in enumerate(inputs) if not self.takes_view(x)]:
+            for index, x in zip(unfit, ops.dense(*(inputs[index] for index in unfit)), strict=True):
+                inputs[index] = x
+        return Tile(inputs[0], inputs[1], inputs[2], *tile[3:])
+
+
+def _resized(x: Tensor, dim: int) -> Tensor:
+    if dim == x.shape[3]:
+        return x
+    return pad(x, (0, dim - x.shape[3])) if dim > x.shape[3] else x[..., :dim]
+
+
+def why_not_gpu(call: Call, *dtypes: torch.dtype) -> str | None:
+    if call.device.type != "cuda":
+        return f'it needs a CUDA device, and the tensors are on {call.device}; use block="native"'
+    if call.dtype not in dtypes:
+        return f'it does not take {call.dtype}; use bfloat16 or float16, or block="native"'
+    return None
+
+
+def why_torch_declines(
+    backend: SDPBackend, can_use: Callable[[SDPAParams], bool], call: Call, head_dims: tuple[int, int], biased: bool
+) -> str | None:
+    """Ask torch's own predicate about a small tile like the call's, whichever backends the user has switched off."""
+    head_dim, value_dim = head_dims
+
+    def sample(*shape: int) -> Tensor:
+        return torch.empty(shape, dtype=call.dtype, device=call.device)
+
+    with torch.inference_mode(False), torch.enable_grad(), torch.cuda.device(call.device), sdpa_kernel(backend):
+        query, key, value = (
+            sample(1, 128, 2, dim).transpose(1, 2).requires_grad_(call.training)
+            for dim in (head_dim, head_dim, value_dim)
+        )
+        if can_use(SDPAParams(query, key, value, sample(1, 2, 128, 128) if biased else None, 0.0, False, False)):
+            return None
+    mode = " with deterministic algorithms on" if call.deterministic else ""
+    return (
+        f"torch's {can_use.__name__} declines {call.dtype} heads of {head_dim} (values of {value_dim}) on "
+        f'{torch.cuda.get_device_name(call.device)}{mode}; use block="auto"'
+    )
+
+
+def needs_bias(call: Call) -> bool:
+    return call.key_mask is not None or call.bias or call.window

@@ -1,0 +1,72 @@
+"""A rank's place in the ring x Ulysses mesh."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+_DIMS = ("ring", "ulysses")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Plain data that names its process groups, so it can be deep-copied and traced. A degree of 1 has no group."""
+
+    ring: int = 1
+    ulysses: int = 1
+    ring_rank: int = 0
+    ulysses_rank: int = 0
+    ring_group: str = ""
+    ulysses_group: str = ""
+
+    @property
+    def world(self) -> int:
+        return self.ring * self.ulysses
+
+    @property
+    def rank(self) -> int:
+        return self.ring_rank * self.ulysses + self.ulysses_rank
+
+    @property
+    def ulysses_peers(self) -> range:
+        """The ranks whose tokens Ulysses gathers with this one's."""
+        return range(self.ring_rank * self.ulysses, (self.ring_rank + 1) * self.ulysses)
+
+    @staticmethod
+    def of(mesh: "DeviceMesh | Grid | None") -> "Grid":
+        if mesh is None:
+            return Grid()
+        if isinstance(mesh, Grid):
+            return mesh
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"mesh is a {type(mesh).__name__}; it must be a DeviceMesh, or None for one device")
+        return Grid(*_read_mesh(mesh))
+
+
+def _read_mesh(mesh: DeviceMesh) -> tuple[int, int, int, int, str, str]:
+    if not dist.is_initialized():
+        raise RuntimeError("a mesh needs a process group: call torch.distributed.init_process_group first")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"mesh does not contain this rank ({dist.get_rank()}); pass it only on its own ranks")
+    names = mesh.mesh_dim_names or ()
+    ring, ulysses = (names.index(name) if name in names else None for name in _DIMS)
+    if ring is None and ulysses is None:
+        if mesh.ndim != 1:
+            raise ValueError(f'mesh has the dims {names or mesh.ndim}; it needs "ring" or "ulysses", or only one dim')
+        ring = 0
+    elif ring is not None and ulysses is not None:
+        # A process group sorts its ranks. The rows' and the columns' groups form a grid only if that changes nothing.
+        if not all(mesh.mesh.diff(dim=dim).gt(0).all() for dim in (ring, ulysses)):
+            raise ValueError(f'mesh is {mesh.mesh.tolist()}; its ranks must ascend along "ring" and along "ulysses"')
+    sizes, ranks, groups = zip(_read_dim(mesh, ring), _read_dim(mesh, ulysses), strict=True)
+    return (*sizes, *ranks, *groups)
+
+
+def _read_dim(mesh: DeviceMesh, dim: int | None) -> tuple[int, int, str]:
+    if dim is None or mesh.size(dim) == 1:
+        return 1, 0, ""
+    return mesh.size(dim), mesh.get_local_rank(dim), mesh.get_group(dim).group_name
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+_read_mesh._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,39 @@
+"""Registering `torch.ops.cp_kernels.*`, so that autograd, the compiler and checkpointing see single nodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cp_kernels.parallel.grid import Grid
+
+# An op cannot take a Grid, so it takes its fields.
+GRID_SCHEMA = "int[] place, str ring_group, str ulysses_group"
+GridFields = tuple[list[int], str, str]
+
+_LIBRARY = torch.library.Library("cp_kernels", "FRAGMENT")
+
+
+def grid_fields(grid: Grid) -> GridFields:
+    return [grid.ring, grid.ulysses, grid.ring_rank, grid.ulysses_rank], grid.ring_group, grid.ulysses_group
+
+
+def grid_from(place: list[int], ring_group: str, ulysses_group: str) -> Grid:
+    ring, ulysses, ring_rank, ulysses_rank = place
+    return Grid(ring, ulysses, ring_rank, ulysses_rank, ring_group, ulysses_group)
+
+
+def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, communicates: bool = False) -> Any:
+    """Define an op for all devices. CUDA graphs leave it out: it plans on the host, from CPU tensors."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.cp_kernels, name).default
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
+    if communicates:
+        # Otherwise the compiler drops it on a rank that does not use its result, and the peers wait for ever.
+        torch.fx.node.has_side_effect(op)
+    return op
+
+
+def define_gradient(op: Any, backward: Callable[..., Any], setup_context: Callable[..., None] | None = None) -> None:
+    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)

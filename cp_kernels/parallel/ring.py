@@ -1,0 +1,150 @@
+"""The ring: one loop that runs any plan, forward and backward. One device is a ring of one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cp_kernels.blocks.contract import Kernel, Keys, Merged, Scoring
+from cp_kernels.blocks.fold import RowSum, rows_of
+from cp_kernels.ops import FusedOps
+from cp_kernels.parallel.comm import Group, Message, Transfer
+from cp_kernels.plan.messages import plan_rows
+from cp_kernels.plan.ring import RingPlan
+from cp_kernels.plan.runs import Runs, count, with_rows
+from cp_kernels.plan.schedule import Schedule, Step
+
+Tensors = Sequence[Tensor]
+
+
+@dataclass
+class Ring:
+    """`keys` are this rank's own. Their bias has this rank's queries and all keys, in global order."""
+
+    plan: RingPlan
+    group: Group | None  # None for a ring of one
+    kernel: Kernel
+    scoring: Scoring
+    ops: FusedOps
+
+    def forward(self, query: Tensor, keys: Keys, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """out, and lse as (batch, heads, queries)."""
+        schedule = self.plan.forward
+        attend = self.kernel.start_forward(schedule, query, keys.value.shape[3], sinks, self.scoring, self.ops)
+        self._circulate(schedule, keys, attend.step)
+        return attend.finish()
+
+    def backward(self, query: Tensor, keys: Keys, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:
+        """dq, dk and dv."""
+        schedule = self.plan.backward
+        attend = self.kernel.start_backward(schedule, query, merged, self.scoring, self.ops)
+        dk, dv = (RowSum(x, x.shape, self.plan.key_gradients, self.ops) for x in (keys.key, keys.value))
+        self._circulate(schedule, keys, attend.step, totals=(dk, dv))
+        return attend.finish(), dk.finish(), dv.finish()
+
+    def _circulate(
+        self,
+        schedule: Schedule,
+        keys: Keys,
+        compute: Callable[[int, Keys], Tensors | None],
+        totals: Sequence[RowSum] = (),
+    ) -> None:
+        """While a step computes, the next step's K/V arrive and, in backward, the last step's dK/dV go home."""
+        steps = schedule.steps
+        own = [keys.key, keys.value] if keys.mask is None else [keys.key, keys.value, keys.mask.mT[..., None]]
+        post = _Post(self.group, self.ops, own, totals)
+        gradients: Tensors = ()
+        for index, step in enumerate(steps):
+            following = steps[index + 1] if index + 1 < len(steps) else _IDLE
+            preceding = steps[index - 1] if index and totals else _IDLE
+            fetched = post.advance(step, following, preceding, gradients)
+            gradients = ()
+            if step.blocks:
+                tensors = fetched if step.distance else [rows_of(x, slice(*step.rows[0])) for x in own]
+                gradients = compute(index, _step_keys(tensors, keys.bias, step.positions)) or ()
+                if not step.distance:
+                    _add_rows(totals, step.rows, gradients)
+                del tensors
+            del fetched  # before the next buffer is allocated, so that there are never more than two
+        post.wait()
+
+
+_IDLE = Step((), ())
+
+
+class _Post:
+    """A rank's messages: one batch for each step, and at most one batch in flight."""
+
+    def __init__(self, group: Group | None, ops: FusedOps, own: Tensors, totals: Sequence[RowSum]) -> None:
+        self.group, self.ops, self.own, self.totals = group, ops, own, totals
+        self.transfer = Transfer()
+        self.arriving_keys: Tensors = ()
+        self.arriving_gradients: tuple[Runs, Tensors] = ((), ())
+        self.outgoing: tuple[Runs, Tensors] = ((), ())
+
+    def advance(self, step: Step, following: Step, preceding: Step, gradients: Tensors) -> Tensors:
+        """Wait for `step`'s K/V and return them; post `following`'s K/V, then `preceding`'s dK/dV.
+
+        A batch stays in flight over steps that neither need it nor post another.
+        """
+        fetched, self.arriving_keys = self.arriving_keys, ()
+        fetches, returns = (bool(other.distance and (other.rows or other.sent)) for other in (following, preceding))
+        if fetched or fetches or returns:
+            self.wait()
+        if self.group is None or not (fetches or returns):
+            return fetched
+
+        sends: list[Message] = []
+        receives: list[Message] = []
+        if fetches:
+            self.arriving_keys = _empty_rows(self.own, following.keys)
+            sends += self._addressed(+following.distance, self._own_rows(following.sent))
+            receives += self._addressed(-following.distance, self.arriving_keys)
+        if returns:
+            self.arriving_gradients = preceding.sent, _empty_rows(self.own[:2], count(preceding.sent))
+            sends += self._addressed(-preceding.distance, gradients)
+            receives += self._addressed(+preceding.distance, self.arriving_gradients[1])
+        self.transfer = self.group.exchange(sends, receives)
+        return fetched
+
+    def wait(self) -> None:
+        self.transfer.wait()
+        _add_rows(self.totals, *self.arriving_gradients)
+        self.transfer, self.arriving_gradients = Transfer(), ((), ())
+
+    def _addressed(self, distance: int, tensors: Tensors) -> list[Message]:
+        assert self.group is not None
+        return [((self.group.rank + distance) % self.group.size, tensor) for tensor in tensors]
+
+    def _own_rows(self, rows: Runs) -> Tensors:
+        """These rows of K, V and the mask, dense. Most steps send the same rows as the one before."""
+        if rows != self.outgoing[0]:
+            self.outgoing = rows, _dense_rows(self.own, rows, self.ops)
+        return self.outgoing[1]
+
+
+def _dense_rows(tensors: Tensors, rows: Runs, ops: FusedOps) -> Tensors:
+    if len(rows) <= 1:
+        return ops.dense(*(rows_of(x, slice(*rows[0])) for x in tensors)) if rows else ()
+    packing, extents = plan_rows(tuple((x.shape[0], x.shape[2], x.shape[3] * x.element_size()) for x in tensors), rows)
+    buffer = tensors[0].new_empty(packing.size, dtype=torch.uint8)
+    ops.pack(tensors, packing, buffer)
+    return [buffer[start:stop].view(x.dtype) for x, (start, stop) in zip(tensors, extents, strict=True)]
+
+
+def _empty_rows(like: Tensors, rows: int) -> Tensors:
+    return [x.new_empty((x.shape[0], rows, *x.shape[2:])) for x in like] if rows else ()
+
+
+def _add_rows(totals: Sequence[RowSum], runs: Runs, gradients: Tensors) -> None:
+    for total, gradient in zip(totals, gradients, strict=False):
+        for (start, stop), row in with_rows(runs):
+            total.add(start, rows_of(gradient, slice(row, row + stop - start)))
+
+
+def _step_keys(tensors: Tensors, bias: Tensor | None, positions: Runs) -> Keys:
+    if bias is not None:
+        columns = [bias[..., start:stop] for start, stop in positions]
+        bias = columns[0] if len(columns) == 1 else torch.cat(columns, dim=3)
+    return Keys(tensors[0], tensors[1], tensors[2][..., 0].mT if len(tensors) == 3 else None, bias)

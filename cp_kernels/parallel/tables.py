@@ -1,0 +1,90 @@
+"""Layouts and document boundaries as CPU int64 tensors, the form in which they reach an op.
+
+The compiler treats a tensor's values as data, so a new length does not recompile. A table's rows are
+(rank, start, stop); a rank holds its rows in their order, and empty ones mean nothing.
+"""
+
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cp_kernels.parallel.library import define_op
+from cp_kernels.plan import balance
+from cp_kernels.plan.mask import Mask
+from cp_kernels.plan.runs import Layout, Run, coalesce, consecutive, shares
+
+
+def table_of(layout: Layout, rows: int = 0) -> Tensor:
+    """The layout's table, with at least `rows` rows."""
+    runs = [(rank, start, stop) for rank, held in enumerate(layout) for start, stop in held]
+    return torch.from_numpy(np.array(runs + [(0, 0, 0)] * (rows - len(runs)), dtype=np.int64).reshape(-1, 3))
+
+
+def layout_of(table: Tensor, world: int) -> Layout:
+    return _decode(table.numpy().tobytes(), world)
+
+
+@lru_cache(maxsize=64)
+def _decode(table: bytes, world: int) -> Layout:
+    held: list[list[Run]] = [[] for _ in range(world)]
+    for rank, start, stop in np.frombuffer(table, dtype=np.int64).reshape(-1, 3).tolist():
+        held[rank].append((start, stop))
+    return tuple(coalesce(runs) for runs in held)
+
+
+def mask_of(left: int, right: int, documents: Tensor | None, length: int) -> Mask:
+    if documents is None:
+        return Mask(left, right)
+    return Mask(left, right, _checked_boundaries(tuple(documents.tolist()), length))
+
+
+@lru_cache(maxsize=64)
+def _checked_boundaries(boundaries: tuple[int, ...], length: int) -> tuple[int, ...]:
+    if not boundaries or boundaries[0] != 0 or boundaries[-1] != length:
+        ends = f"runs from {boundaries[0]} to {boundaries[-1]}" if boundaries else "is empty"
+        raise ValueError(f"cu_seqlens {ends}; it must run from 0 to the whole sequence's length, {length}")
+    for before, after in pairwise(boundaries):
+        if after < before:
+            raise ValueError(f"cu_seqlens has {after} after {before}; it must ascend (boundaries, not lengths)")
+    return boundaries
+
+
+def _contiguous(length: int, world: int) -> Tensor:
+    return table_of(tuple((run,) for run in consecutive(shares(length, world))))
+
+
+def _balanced(length: int, ring: int, ulysses: int, left: int, documents: Tensor | None) -> Tensor:
+    layout = balance.balanced(length, ring, ulysses, mask_of(left, 0, documents, length))
+    return table_of(layout, _most_balanced_runs(ring, ulysses))
+
+
+def _most_balanced_runs(ring: int, ulysses: int) -> int:
+    """The compiler needs the table's shape before it is made."""
+    return ring * (balance.CHUNKS_PER_RANK[-1] + ulysses)
+
+
+def _concatenated(tables: list[Tensor], offsets: list[int]) -> Tensor:
+    moved = [table.numpy() + np.array([0, offset, offset]) for table, offset in zip(tables, offsets, strict=True)]
+    return torch.from_numpy(np.concatenate(moved))
+
+
+def _fake(rows: int) -> Tensor:
+    return torch.empty(rows, 3, dtype=torch.int64, device="cpu")
+
+
+contiguous_table = define_op(
+    "contiguous_table(SymInt length, int world) -> Tensor", _contiguous, lambda length, world: _fake(world)
+)
+balanced_table = define_op(
+    "balanced_table(SymInt length, int ring, int ulysses, SymInt left, Tensor? documents) -> Tensor",
+    _balanced,
+    lambda length, ring, ulysses, left, documents: _fake(_most_balanced_runs(ring, ulysses)),
+)
+concatenated_table = define_op(
+    "concatenated_table(Tensor[] tables, SymInt[] offsets) -> Tensor",
+    _concatenated,
+    lambda tables, offsets: _fake(sum(table.shape[0] for table in tables)),
+)
