@@ -1,0 +1,95 @@
+"""The function that diffusers calls for "cp_triton"."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cp_kernels.attention import attention
+from cp_kernels.integrations.diffusers import masks, survey
+from cp_kernels.integrations.diffusers.call import Context
+from cp_kernels.integrations.diffusers.models import Route
+from cp_kernels.integrations.diffusers.tokens import Tokens
+from cp_kernels.sharding import Sharding
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An attention module's place in a parallel model. Its processor passes it on as the parallel configuration."""
+
+    context: Context
+    route: Route | None  # what the table says; None for whole keys
+    surveyed_as: str | None = None  # the module's name, if the table cannot be relied on
+
+
+def cp_triton_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    _parallel_config: Any = None,
+) -> Any:
+    """diffusers reads these names. `enable_gqa` is implied by the numbers of heads."""
+    if dropout_p:
+        raise ValueError(f'"cp_triton" has no attention dropout, and got dropout_p={dropout_p}; set it to 0')
+    if torch.is_autocast_enabled(query.device.type):  # as for scaled_dot_product_attention
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    options: dict[str, Any] = {"causal": is_causal, "scale": scale, "return_lse": return_lse}
+    queries = keys = None
+    if isinstance(_parallel_config, Site):
+        options.update(block=_parallel_config.context.parallelism.block, ops=_parallel_config.context.parallelism.ops)
+        queries, keys = _tokens_at(_parallel_config, query, key)
+        if is_causal and _parallel_config.context.sharded_call() is not None:
+            if queries is None or keys is None:
+                raise ValueError("causal attention in a parallel model needs both its queries and its keys split")
+            masks.require_order(queries, "causal attention")
+            masks.require_order(keys, "causal attention")
+    elif _parallel_config is not None:
+        raise RuntimeError(
+            '"cp_triton" was reached through diffusers\' own context-parallel hooks. '
+            'Choose it for the whole model, with model.set_attention_backend("cp_triton")'
+        )
+    if keys is not None:
+        return _across_ranks(query, key, value, attn_mask, queries, keys, options)
+    if attn_mask is not None:
+        options.update(masks.whole_mask(attn_mask, query, key))
+    return attention(query, key, value, **options)
+
+
+def _tokens_at(site: Site, query: Tensor, key: Tensor) -> tuple[Tokens | None, Tokens | None]:
+    context, route = site.context, site.route
+    call = context.sharded_call()
+    if call is not None and site.surveyed_as is not None:
+        return survey.attention_tokens(context, call, site.surveyed_as, query, key, route)
+    if call is None or route is None:
+        return None, None
+    return context.tokens(call, route.queries) if route.queries else None, context.tokens(call, route.keys)
+
+
+def _across_ranks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    queries: Tokens | None,
+    keys: Tokens,
+    options: dict[str, Any],
+) -> Any:
+    if mask is not None:
+        options.update(masks.sharded_mask(mask, query, queries, keys))
+    key, value, kv_sharding = keys.drop_stand_ins(key), keys.drop_stand_ins(value), keys.sharding()
+    if queries is None:  # each rank's copy of the whole queries counts as its share of a longer sequence
+        sharding = Sharding.contiguous(query.shape[1] * keys.grid.world, keys.grid)
+        return attention(query, key, value, sharding=sharding, kv_sharding=kv_sharding, **options)
+    sharding = kv_sharding if queries.lengths == keys.lengths else queries.sharding()
+    result = attention(queries.drop_stand_ins(query), key, value, sharding=sharding, kv_sharding=kv_sharding, **options)
+    if options["return_lse"]:
+        return queries.restore_stand_ins(result[0]), queries.restore_stand_ins(result[1])
+    return queries.restore_stand_ins(result)

@@ -1,0 +1,83 @@
+"""The state of one call of a model, and how a checkpoint's recomputation gets it back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from cp_kernels.integrations.diffusers.plan import Plan
+from cp_kernels.integrations.diffusers.tokens import Tokens
+from cp_kernels.integrations.state import Parallelism
+
+
+@dataclass
+class Call:
+    """Every field is the same on all ranks, so it can decide whether they communicate."""
+
+    sharded: bool
+    shapes: tuple[Any, ...] = ()  # of the model's inputs
+    lengths: dict[str, int] = field(default_factory=dict)  # of the whole sequences that have been split so far
+    visits: dict[str, int] = field(default_factory=dict)  # how often each surveyed place has been passed
+
+    def copy(self) -> "Call":
+        return replace(self, lengths=dict(self.lengths), visits=dict(self.visits))
+
+
+@dataclass(eq=False)
+class Context:
+    """What the hooks of one model share."""
+
+    parallelism: Parallelism
+    plan: Plan
+    call: Call | None = None
+    findings: dict[Any, Any] = field(default_factory=dict)  # the survey's
+    removed: bool = False
+
+    def sharded_call(self) -> Call | None:
+        """The call in progress, or None if each rank runs the whole sequence."""
+        if self.call is None and self.parallelism.active:
+            raise RuntimeError(
+                "part of a parallel model ran outside a call of the model. Call model(...) rather than "
+                "model.forward(...) or a block, and checkpoint with enable_gradient_checkpointing or checkpoint_wrapper"
+            )
+        return self.call if self.call is not None and self.call.sharded else None
+
+    def tokens(self, call: Call, sequences: tuple[str, ...]) -> Tokens:
+        return Tokens(tuple([call.lengths[name] for name in sequences]), self.parallelism.grid)
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """Stands in for a checkpoint function, whose recomputation may come after a call of another length."""
+
+    context: Context
+    function: Callable[..., Any]
+
+    def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        call = self.context.call
+        if call is None:
+            return self.function(module, *args, **kwargs)
+        return self.function(_Replay(module, self.context, call, call.copy()), *args, **kwargs)
+
+
+class _Replay:
+    """A module that always runs in the state of the call that checkpointed it."""
+
+    def __init__(self, module: nn.Module, context: Context, call: Call, start: Call) -> None:
+        self._replayed = module, context, call, start
+
+    def __getattr__(self, name: str) -> Any:  # a user's checkpoint function may look at the module
+        return getattr(self._replayed[0], name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, context, call, start = self._replayed
+        if context.call is call:
+            return module(*args, **kwargs)
+        if context.removed:
+            raise RuntimeError('the model left "cp_triton" between forward and backward; switch after the backward')
+        current, context.call = context.call, start.copy()
+        try:
+            return module(*args, **kwargs)
+        finally:
+            context.call = current

@@ -1,0 +1,158 @@
+"""A model's hooks: those at its root, which keep the others in place."""
+
+from typing import Any
+
+import torch
+from diffusers.models.attention import AttentionModuleMixin
+from diffusers.models.attention_processor import Attention, MochiAttention
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.hooks import RemovableHandle
+
+from cp_kernels.integrations.diffusers.backend import Site
+from cp_kernels.integrations.diffusers.call import Call, Checkpoint, Context
+from cp_kernels.integrations.diffusers.live import ModelRef
+from cp_kernels.integrations.diffusers.plan import Plan, argument_names, find, is_known_processor
+from cp_kernels.integrations.diffusers.plan_hooks import Arguments, Attend, Gather, Split
+from cp_kernels.integrations.gradients import model_input, model_output, warn_if_averaged
+from cp_kernels.integrations.inputs import require_same_inputs
+from cp_kernels.integrations.state import Parallelism
+
+_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # diffusers', and checkpoint_wrapper's
+_CACHES_THAT_READ_A_SHARD = ("diffusers.hooks.first_block_cache", "diffusers.hooks.sea_cache")
+_SAME_INPUTS = "All ranks must pass the same whole inputs: seed the generator alike on each of them"
+
+
+def attention_modules(model: nn.Module) -> dict[str, Any]:
+    kinds = (Attention, MochiAttention, AttentionModuleMixin)
+    return {name: m for name, m in model.named_modules() if isinstance(m, kinds) and m.processor is not None}
+
+
+class Hooks:
+    """The methods marked as constant are run by the compiler, on the real model, rather than traced."""
+
+    def __init__(self, model: nn.Module, parallelism: Parallelism, plan: Plan) -> None:
+        self._model = ModelRef(model)
+        self._context = Context(parallelism, plan)
+        self._names = argument_names(model)
+        self._root_split = self._split("", model)
+        self._inputs_checked = False
+        self._placed_on: list[Any] = []
+        self._handles: list[RemovableHandle] = []
+        self._root_handles = [
+            model.register_forward_pre_hook(self._enter, with_kwargs=True),
+            model.register_forward_hook(self._leave, always_call=True),
+        ]
+        self.refresh()
+
+    def remove(self) -> None:
+        for handle in self._handles + self._root_handles:
+            handle.remove()
+        self._context.removed = True
+        for module in self._model().modules():
+            for name in _CHECKPOINT_FUNCTIONS:
+                if isinstance(function := module.__dict__.get(name), Checkpoint):
+                    setattr(module, name, function.function)
+
+    @torch.compiler.assume_constant_result
+    def refresh(self) -> None:
+        """Follow what has changed in the model: LoRA layers, processors and checkpointing."""
+        model = self._model()
+        modules = list(model.modules())
+        for module in modules:
+            for name in _CHECKPOINT_FUNCTIONS:
+                function = module.__dict__.get(name)
+                if function is not None and not isinstance(function, Checkpoint):
+                    setattr(module, name, Checkpoint(self._context, function))
+        parts = modules[1:] + [m.__dict__["processor"] for m in modules if "processor" in m.__dict__]
+        if parts != self._placed_on:
+            self._place(model)
+            self._placed_on = parts
+
+    def _place(self, model: nn.Module) -> None:
+        context, plan = self._context, self._context.plan
+        names = {module: name for name, module in model.named_modules()}
+        for handle in self._handles:
+            handle.remove()
+        self._handles = handles = []
+        for pattern, entries in plan.splits.items():
+            for module in find(model, pattern):
+                split = self._split(pattern, module)
+                if module is not model and any(isinstance(key, str) for key in entries):
+                    handles.append(module.register_forward_pre_hook(split.inputs, with_kwargs=True))
+                if any(isinstance(key, int) for key in entries):
+                    handles.append(module.register_forward_hook(split.outputs, prepend=True))
+        for pattern, entry in plan.gathers.items():
+            for module in find(model, pattern):
+                gather = Gather(context, entry, None if plan.trusted else names[module])
+                handles.append(module.register_forward_hook(gather.outputs, prepend=True))
+        routes = {module: route for pattern, route in plan.known.routes.items() for module in find(model, pattern)}
+        for name, module in attention_modules(model).items():
+            route = routes.get(module)
+            is_sure = plan.trusted and (route is None or is_known_processor(module.processor, plan))
+            attend = Attend(Site(context, route, None if is_sure else name), argument_names(module))
+            attend.bind(module)
+            handles.append(module.register_forward_pre_hook(attend.bind))
+            if not is_sure:
+                handles.append(module.register_forward_hook(attend.check, with_kwargs=True))
+
+    def _split(self, pattern: str, module: nn.Module) -> Split:
+        plan = self._context.plan
+        measured = (plan.known.output, *(name for route in plan.known.routes.values() for name in route.keys))
+        entries = plan.splits.get(pattern, {})
+        return Split(self._context, pattern, entries, argument_names(module), measured if plan.trusted else None)
+
+    def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        self.refresh()
+        context, parallelism = self._context, self._context.parallelism
+        if not parallelism.active or parallelism.grid.world == 1:
+            context.call = Call(sharded=False)
+            return args, kwargs
+        inputs = dict(zip(self._names[: len(args)], args[: len(self._names)], strict=True)) | kwargs
+        if self._is_first_call():
+            compiling = torch.compiler.is_compiling()  # which can hand over only plain tensors
+            checked = {name: x for name, x in inputs.items() if isinstance(x, Tensor) or not compiling}
+            self._check_inputs(tuple(checked), *checked.values())
+        for name in context.plan.known.refused:
+            if inputs.get(name) or model.config.get(name):  # type: ignore[operator, union-attr]
+                raise ValueError(
+                    f"{name} picks tokens by their place in the whole sequence, so it cannot be exact on a shard. "
+                    "Leave it off, or call the model inside cp_kernels.unsharded(model)"
+                )
+        self._refuse_caches()
+        warn_if_averaged(model, parallelism)
+        context.call = Call(sharded=True, shapes=() if torch.compiler.is_compiling() else _shapes(inputs))
+        if torch.is_grad_enabled():
+            args, kwargs = tree_map_only(Tensor, lambda x: model_input(x, parallelism), (args, kwargs))
+        return self._root_split.inputs(model, args, kwargs)
+
+    def _leave(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        context = self._context
+        call, context.call = context.call, None
+        if call is None or not call.sharded or not context.plan.gathers or not torch.is_grad_enabled():
+            return output
+        return tree_map_only(Tensor, lambda x: model_output(x, context.parallelism), output)
+
+    @torch.compiler.assume_constant_result
+    def _is_first_call(self) -> bool:
+        return not self._inputs_checked
+
+    @torch.compiler.assume_constant_result
+    def _check_inputs(self, names: tuple[str, ...], *values: Any) -> None:
+        require_same_inputs(self._context.parallelism.grid, dict(zip(names, values, strict=True)), _SAME_INPUTS)
+        self._inputs_checked = True
+
+    @torch.compiler.assume_constant_result
+    def _refuse_caches(self) -> None:
+        for module in (self._model(), *self._placed_on):
+            registry = module.__dict__.get("_diffusers_hook")
+            for hook in registry.hooks.values() if registry else ():
+                if type(hook).__module__ in _CACHES_THAT_READ_A_SHARD:
+                    raise ValueError(
+                        f"{type(hook).__name__} would decide from each rank's shard whether to skip blocks, and ranks "
+                        "that decide differently hang. Call model.disable_cache(), or use a cache with a fixed schedule"
+                    )
+
+
+def _shapes(inputs: dict[str, Any]) -> tuple[torch.Size, ...]:
+    return tuple(x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor))

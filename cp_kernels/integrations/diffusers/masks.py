@@ -1,0 +1,66 @@
+"""From the mask that a model hands to attention, to `key_mask` or `bias`."""
+
+import torch
+from torch import Tensor
+
+from cp_kernels.integrations.diffusers.tokens import Tokens
+
+
+def whole_mask(mask: Tensor, query: Tensor, key: Tensor) -> dict[str, Tensor]:
+    mask = _four_dims(mask, query, key.shape[1], key.shape[1])
+    if mask.shape[2] == 1:
+        return _key_mask(mask.expand(-1, -1, -1, key.shape[1]), query)
+    return _bias(mask.expand(-1, -1, -1, key.shape[1]), query)
+
+
+def sharded_mask(mask: Tensor, query: Tensor, queries: Tokens | None, keys: Tokens) -> dict[str, Tensor]:
+    """A mask's rows and its columns may each be this rank's, or the whole sequence's."""
+    local, whole = keys.rows(keys.grid.rank), sum(keys.lengths)
+    mask = _four_dims(mask, query, local, whole)
+    rows, columns = mask.shape[2:]
+    if columns == whole + local:  # what prepare_attention_mask makes of a mask that is longer than the keys
+        mask, columns = mask[..., :whole], whole
+    if columns != whole:
+        if rows != 1 or (columns != local and columns != 1):
+            raise ValueError(
+                f"the attention mask is {tuple(mask.shape)}; it needs a column for each of the {whole} keys, "
+                f"or a single row with this rank's {local}"
+            )
+        return _key_mask(keys.drop_stand_ins(mask.expand(-1, -1, -1, local), 3), query)
+
+    require_order(keys, "a mask over all keys")
+    # One row is every query's, unless it is a rank's only query. All ranks must choose alike, and the last has fewest.
+    if rows == 1 and (queries is None or queries.rows(keys.grid.world - 1) > 1):
+        return _key_mask(keys.sharding().split(mask, 3), query)
+    if queries is None:
+        return _bias(mask, query)
+    if rows == sum(queries.lengths):
+        require_order(queries, "a mask over all queries")
+        return _bias(queries.sharding().split(mask, 2), query)
+    return _bias(queries.drop_stand_ins(mask.expand(-1, -1, query.shape[1], -1), 2), query)
+
+
+def require_order(tokens: Tokens, what: str) -> None:
+    if not tokens.ordered:
+        raise ValueError(
+            f"{what} needs the order in which the model joins its sequences, and this cp_plan does not give it. "
+            "Use a key mask, and split it in the plan"
+        )
+
+
+def _four_dims(mask: Tensor, query: Tensor, local: int, whole: int) -> Tensor:
+    """As diffusers' native backend reads it: two dims are (batch, keys) where they can be, else (queries, keys)."""
+    if mask.ndim == 2 and mask.shape[0] == query.shape[0] and (mask.shape[1] == local or mask.shape[1] == whole):
+        return mask[:, None, None]
+    return mask[(None,) * (4 - mask.ndim)]
+
+
+def _key_mask(mask: Tensor, query: Tensor) -> dict[str, Tensor]:
+    mask = mask[:, 0, 0] if mask.shape[1] == 1 else mask[:, :, 0]
+    return {"key_mask": mask.expand(query.shape[0], *mask.shape[1:])}
+
+
+def _bias(mask: Tensor, query: Tensor) -> dict[str, Tensor]:
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), -torch.inf)
+    return {"bias": mask}

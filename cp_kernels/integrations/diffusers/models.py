@@ -1,0 +1,112 @@
+"""What each model's `_cp_plan` leaves unsaid or gets wrong.
+
+A split sequence is named after the argument that holds it, or "module[index]" after a module's output. Where there is
+a choice, the table names one that is split outside the blocks, since a compiled checkpoint may change no state.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
+
+
+@dataclass(frozen=True)
+class Route:
+    """The split sequences that make up an attention's queries and keys, in order. None of them means whole."""
+
+    queries: tuple[str, ...]
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    processors: tuple[str, ...]  # those known to follow `routes`
+    routes: dict[str, Route]  # by attention module; the others have whole keys, and need no other rank
+    output: str  # the sequence that is gathered
+    splits: dict[str, dict[Any, Any]] = field(default_factory=dict)  # laid over the plan's; None takes one out
+    gathers: dict[str, Any] | None = None  # instead of the plan's
+    refused: tuple[str, ...] = ()  # arguments and configuration fields that cannot be exact on a shard
+
+
+def _among(*sequences: str) -> Route:
+    return Route(sequences, sequences)
+
+
+_TOKENS = ContextParallelInput(split_dim=1)
+_ROWS = ContextParallelInput(split_dim=-2)  # with or without leading batch and head dims
+_ROPE = dict.fromkeys((0, 1), ContextParallelInput(split_dim=-2, split_output=True))
+_JOINT = _among("encoder_hidden_states", "hidden_states")
+_FLUX_ROUTES = {"transformer_blocks.*.attn": _JOINT, "single_transformer_blocks.*.attn": _JOINT}
+_FLUX_IDS = {"img_ids": _ROWS, "txt_ids": _ROWS}
+# LTX's text is short and only ever a key. Left whole, its attention sends nothing and takes masks of every form.
+_LTX_INPUTS = {"timestep": _TOKENS, "encoder_hidden_states": None, "encoder_attention_mask": None}
+_WAN = Model(("WanAttnProcessor",), {"blocks.*.attn1": _among("rope[0]")}, "rope[0]", {"": {"timestep": _TOKENS}})
+
+MODELS = {
+    "QwenImageTransformer2DModel": Model(
+        ("QwenDoubleStreamAttnProcessor2_0",),
+        {"transformer_blocks.*.attn": _among("pos_embed[1]", "pos_embed[0]")},
+        "pos_embed[0]",
+        {"": {"controlnet_block_samples": _TOKENS}},
+    ),
+    "FluxTransformer2DModel": Model(
+        ("FluxAttnProcessor",),
+        _FLUX_ROUTES,
+        "hidden_states",
+        {"": {**_FLUX_IDS, "controlnet_block_samples": _TOKENS, "controlnet_single_block_samples": _TOKENS}},
+    ),
+    "Flux2Transformer2DModel": Model(
+        (
+            "Flux2AttnProcessor",
+            "Flux2ParallelSelfAttnProcessor",
+            "Flux2KVAttnProcessor",
+            "Flux2KVParallelSelfAttnProcessor",
+        ),
+        _FLUX_ROUTES,
+        "hidden_states",
+        {"": _FLUX_IDS},
+        refused=("kv_cache_mode",),
+    ),
+    "WanTransformer3DModel": _WAN,
+    "ChronoEditTransformer3DModel": _WAN,
+    "LTXVideoTransformer3DModel": Model(
+        ("LTXVideoAttnProcessor",),
+        {"transformer_blocks.*.attn1": _among("hidden_states")},
+        "hidden_states",
+        {"": _LTX_INPUTS},
+    ),
+    "LTX2VideoTransformer3DModel": Model(
+        ("LTX2AudioVideoAttnProcessor", "LTX2PerturbedAttnProcessor"),
+        {
+            "transformer_blocks.*.attn1": _among("hidden_states"),
+            "transformer_blocks.*.video_to_audio_attn": Route((), ("hidden_states",)),
+        },
+        "hidden_states",
+        {
+            "": {**_LTX_INPUTS, "video_keyframes_mask": _TOKENS, "video_self_attention_mask": _ROWS},
+            "rope": _ROPE,
+            "cross_attn_rope": _ROPE,
+        },
+    ),
+    "HeliosTransformer3DModel": Model(
+        ("HeliosAttnProcessor",),
+        {"blocks.*.attn1": _among("hidden_states")},
+        "hidden_states",
+        gathers={f"blocks.*.{name}": ContextParallelOutput(gather_dim=1) for name in ("attn1", "attn2", "ffn")},
+        refused=("is_amplify_history",),
+    ),
+    "PAN2Transformer3DModel": Model(
+        ("PAN2AttnProcessor",),
+        {
+            "context_refiner.*.attn": _among("encoder_hidden_states"),
+            "transformer_blocks.*.attn": _among("rope[0]", "encoder_hidden_states"),
+        },
+        "rope[0]",
+    ),
+    "MiniMaxH3Transformer3DModel": Model(
+        ("MiniMaxH3AttnProcessor",), {"transformer_blocks.*.attn": _among("rope[0]")}, "rope[0]"
+    ),
+    "MiniMaxH3ImageTransformer2DModel": Model(
+        ("MiniMaxH3ImageAttnProcessor",), {"transformer_blocks.*.attn": _among("rope[0]")}, "rope[0]"
+    ),
+}

@@ -1,0 +1,106 @@
+"""Reading a `_cp_plan`, and finding the modules and arguments that it names."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
+from torch import nn
+
+from cp_kernels.integrations.diffusers.models import MODELS, Model
+
+
+@dataclass(frozen=True)
+class Plan:
+    splits: dict[str, dict[Any, Any]]  # module pattern -> argument name or output index -> ContextParallelInput(s)
+    gathers: dict[str, Any]  # module pattern -> ContextParallelOutput(s)
+    known: Model  # the table's entry, or an empty one
+    trusted: bool  # the plan and the forward are the ones that the table describes
+
+
+def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> Plan:
+    if cp_plan is None:
+        cp_plan = getattr(model, "_cp_plan", None)
+    if not cp_plan:
+        raise ValueError(
+            f"{type(model).__name__} has no `_cp_plan`: pass cp_plan= to enable_parallelism, or set model._cp_plan"
+        )
+    splits = {pattern: dict(entry) for pattern, entry in cp_plan.items() if isinstance(entry, dict)}
+    gathers = {pattern: entry for pattern, entry in cp_plan.items() if not isinstance(entry, dict)}
+    stock: Any = next((c for c in type(model).__mro__ if c.__name__ in MODELS and _is_diffusers(c)), None)
+    known = MODELS[stock.__name__] if stock else Model((), {}, "")
+    is_stock_plan = stock is not None and cp_plan == stock._cp_plan
+    if is_stock_plan:
+        taken = argument_names(model)
+        for pattern, corrections in known.splits.items():
+            merged = splits.get(pattern, {}) | corrections
+            # An older diffusers lacks some of the model's arguments.
+            splits[pattern] = {key: how for key, how in merged.items() if how and (pattern or key in taken)}
+        gathers = known.gathers or gathers
+    plan = Plan(splits, gathers, known, trusted=is_stock_plan and type(model).forward is stock.forward)
+    _check(plan, model)
+    return plan
+
+
+def find(module: nn.Module, pattern: str) -> list[nn.Module]:
+    """The modules at a dotted path, in which "*" stands for every child."""
+    module = _unwrapped(module)
+    if not pattern:
+        return [module]
+    name, _, rest = pattern.partition(".")
+    children = list(module.children()) if name == "*" else [getattr(module, name, None)]
+    return [found for child in children if isinstance(child, nn.Module) for found in find(child, rest)]
+
+
+def argument_names(module: nn.Module) -> tuple[str, ...]:
+    """The forward's parameters that can be passed by position."""
+    if hasattr(type(module), "get_base_layer"):  # a LoRA layer
+        module = module.get_base_layer()  # type: ignore[operator]
+    signatures = (inspect.signature(c.forward) for c in type(module).__mro__ if "forward" in vars(c))  # type: ignore[attr-defined]
+    for signature in signatures:  # a subclass may only pass *args on
+        names = [name for name, p in signature.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+        if names:
+            return tuple(names)
+    return ()
+
+
+def each(entry: Any) -> list[Any]:
+    return list(entry) if isinstance(entry, list | tuple) else [entry]
+
+
+def is_known_processor(processor: object, plan: Plan) -> bool:
+    return _is_diffusers(type(processor)) and type(processor).__name__ in plan.known.processors
+
+
+def _is_diffusers(kind: type) -> bool:
+    return kind.__module__.startswith("diffusers.")
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Inside the wrappers of torch.compile and of torch's activation checkpointing, which take any arguments."""
+    inner = module._modules.get("_orig_mod") or module._modules.get("_checkpoint_wrapped_module")
+    return module if inner is None else _unwrapped(inner)
+
+
+def _check(plan: Plan, model: nn.Module) -> None:
+    for pattern in (*plan.splits, *plan.gathers):
+        if not plan.trusted and not find(model, pattern):
+            raise ValueError(f"cp_plan names {pattern!r}, which is no module of {type(model).__name__}")
+    for pattern, entry in plan.gathers.items():
+        if not all(how is None or isinstance(how, ContextParallelOutput) for how in each(entry)):
+            raise ValueError(f"cp_plan[{pattern!r}] is {entry!r}; it must be a dict or ContextParallelOutput")
+    for pattern, splits in plan.splits.items():
+        for key, entry in splits.items():
+            is_output = isinstance(key, int)
+            if not all(isinstance(how, ContextParallelInput) and how.split_output == is_output for how in each(entry)):
+                raise ValueError(
+                    f"cp_plan[{pattern!r}][{key!r}] is {entry!r}; "
+                    f"it must be a ContextParallelInput with split_output={is_output}"
+                )
+            if not is_output and not all(_takes(module, key) for module in find(model, pattern)):
+                raise ValueError(f"cp_plan[{pattern!r}] names {key!r}, which is no argument of that module")
+
+
+def _takes(module: nn.Module, name: str) -> bool:
+    parameters = inspect.signature(type(module).forward).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -1,0 +1,121 @@
+"""The forward hooks that carry out a plan on one module."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from diffusers.models.attention_dispatch import AttentionBackendName
+from torch import Tensor, nn
+
+from cp_kernels.integrations.diffusers import survey, tokens
+from cp_kernels.integrations.diffusers.backend import Site
+from cp_kernels.integrations.diffusers.call import Call, Context
+from cp_kernels.integrations.diffusers.plan import each
+from cp_kernels.integrations.state import BACKEND
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_BACKEND = AttentionBackendName(BACKEND)
+
+
+@dataclass(eq=False)
+class Split:
+    context: Context
+    pattern: str
+    entries: dict[Any, Any]
+    names: tuple[str, ...]  # of the module's positional arguments
+    measured: tuple[str, ...] | None  # the sequences whose lengths are needed later; None for all
+
+    def inputs(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        call = self.context.sharded_call()
+        if call is None:
+            return args, kwargs
+        positional, kwargs = list(args), dict(kwargs)
+        for name, how in self.entries.items():
+            if name in kwargs:
+                kwargs[name] = self._split(call, name, kwargs[name], how)
+            elif name in self.names[: len(args)]:
+                index = self.names.index(name)
+                positional[index] = self._split(call, name, args[index], how)
+        return tuple(positional), kwargs
+
+    def outputs(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        call = self.context.sharded_call()
+        if call is None:
+            return output
+        outputs = each(output)
+        for index, how in self.entries.items():
+            if isinstance(index, int):
+                outputs[index] = self._split(call, f"{self.pattern}[{index}]", outputs[index], how)
+        return outputs[0] if isinstance(output, Tensor) else tuple(outputs)
+
+    def _split(self, call: Call, name: str, value: Any, how: Any) -> Any:
+        if value is None:
+            return None
+        if isinstance(value, (list, tuple)):
+            hows = how if isinstance(how, (list, tuple)) else [how] * len(value)
+            if len(hows) != len(value):
+                raise ValueError(f"cp_plan has {len(hows)} entries for {name}, which has {len(value)} elements")
+            return [self._split(call, f"{name}[{i}]", value[i], hows[i]) for i in range(len(value))]
+        if not isinstance(value, Tensor) or isinstance(how, (list, tuple)):
+            raise ValueError(f"cp_plan cannot split {name}, a {type(value).__name__}, as {how}")
+        if how.expected_dims not in (None, value.ndim) or not -value.ndim <= how.split_dim < value.ndim:
+            return value  # as in diffusers: a timestep, say, may be one for all tokens
+        if self.measured is None or name in self.measured:
+            call.lengths[name] = value.shape[how.split_dim]
+        return tokens.split(value, how.split_dim, self.context.parallelism.grid)
+
+
+@dataclass(eq=False)
+class Gather:
+    context: Context
+    entry: Any
+    surveyed_as: str | None
+
+    def outputs(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        call = self.context.sharded_call()
+        if call is None:
+            return output
+        outputs, hows = each(output), each(self.entry)
+        if len(outputs) != len(hows):
+            raise ValueError(f"cp_plan has {len(hows)} entries for the {len(outputs)} outputs of {self.surveyed_as}")
+        outputs = [x if how is None else self._gather(call, x, how.gather_dim) for x, how in zip(outputs, hows)]  # noqa: B905
+        return outputs[0] if isinstance(output, Tensor) else tuple(outputs)
+
+    def _gather(self, call: Call, x: Tensor, dim: int) -> Tensor:
+        if self.surveyed_as is None:
+            held = self.context.tokens(call, (self.context.plan.known.output,))
+        else:
+            held = survey.gathered_tokens(self.context, call, self.surveyed_as, x, dim)
+        return held.sharding().gather(held.drop_stand_ins(x, dim), dim)
+
+
+@dataclass(eq=False)
+class Attend:
+    site: Site
+    names: tuple[str, ...]
+
+    def bind(self, module: Any, args: tuple[Any, ...] = ()) -> None:
+        """One processor may serve several modules. Where it does not, a call changes no state, as compiling needs."""
+        processor = module.processor
+        if getattr(processor, "_parallel_config", None) is not self.site:
+            processor._parallel_config = self.site
+        if getattr(processor, "_attention_backend", None) is not _BACKEND:
+            processor._attention_backend = _BACKEND
+
+    def check(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        """Refuse a processor that attended within its shard."""
+        context, place = self.site.context, self.site.surveyed_as
+        call = context.sharded_call()
+        if call is None or place is None:
+            return
+        given = dict(zip(self.names, args, strict=False)) | kwargs
+        sources = {name: given.get(name) for name in ("hidden_states", "encoder_hidden_states")}
+        if getattr(module, "is_cross_attention", False) and sources["encoder_hidden_states"] is not None:
+            del sources["hidden_states"]
+        tensors = {name: x for name, x in sources.items() if isinstance(x, Tensor)}
+        if survey.missed_other_ranks(context, call, place, tensors, is_split=context.plan.trusted):
+            raise RuntimeError(
+                f"{type(module.processor).__name__} in {place} saw only this rank's keys. It must call "
+                "dispatch_attention_fn(..., backend=self._attention_backend, parallel_config=self._parallel_config), "
+                "or the cp_plan must leave its keys whole"
+            )

@@ -1,0 +1,56 @@
+"""The tokens that a rank holds inside a model: its share of each split sequence, end to end."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cp_kernels.parallel.grid import Grid
+from cp_kernels.plan.runs import share
+from cp_kernels.sharding import Sharding
+
+
+def rows_held(length: int, world: int, rank: int) -> int:
+    """Models fail on empty tensors, so a rank whose share is empty holds one stand-in row instead."""
+    return 1 if 0 < length < world else share(length, world, rank)
+
+
+def split(x: Tensor, dim: int, grid: Grid) -> Tensor:
+    length = x.shape[dim]
+    if 0 < length < grid.world:
+        return x.narrow(dim, min(grid.rank, length - 1), 1)
+    return Sharding.contiguous(length, grid).split(x, dim)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Stand-ins are dropped before attention and before a gather, so they reach no result and no gradient."""
+
+    lengths: tuple[int, ...]  # of the whole sequences
+    grid: Grid
+    ordered: bool = True  # whether a rank is known to hold the sequences in this order
+
+    def rows(self, rank: int) -> int:
+        return sum([rows_held(length, self.grid.world, rank) for length in self.lengths])
+
+    def sharding(self) -> Sharding:
+        parts = [Sharding.contiguous(length, self.grid) for length in self.lengths]
+        return parts[0] if len(parts) == 1 else Sharding.cat(*parts)
+
+    def drop_stand_ins(self, x: Tensor, dim: int = 1) -> Tensor:
+        for row in reversed(self._stand_ins()):
+            x = torch.cat([x.narrow(dim, 0, row), x.narrow(dim, row + 1, x.shape[dim] - row - 1)], dim)
+        return x
+
+    def restore_stand_ins(self, x: Tensor) -> Tensor:
+        for row in self._stand_ins():
+            x = torch.cat([x[:, :row], x.new_zeros(x.shape[0], 1, *x.shape[2:]), x[:, row:]], 1)
+        return x
+
+    def _stand_ins(self) -> list[int]:
+        found, row = [], 0
+        for length in self.lengths:
+            if 0 < length <= self.grid.rank:
+                found.append(row)
+            row = row + rows_held(length, self.grid.world, self.grid.rank)
+        return found
