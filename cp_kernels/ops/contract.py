@@ -15,6 +15,10 @@ from cp_kernels.plan.pieces import ALIGNMENT, Packing
 MAX_TENSORS = 5  # in one launch of pack, unpack or dense: Q, K, V, a key mask and a bias
 
 
+class Unavailable(RuntimeError):
+    """An implementation cannot run on a device. The message gives the reason and the remedy."""
+
+
 class FusedOps(ABC):
     name: str
 
@@ -43,7 +47,7 @@ class FusedOps(ABC):
 
     @abstractmethod
     def copy(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        """Copy each source to its target, which is contiguous and has the source's shape and dtype."""
+        """Copy each source, of up to four dimensions, to a target of the same shape and dtype."""
 
     def dense(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The tensors with the strides of a new tensor and an aligned start, copying only those that need it.
@@ -58,8 +62,8 @@ class FusedOps(ABC):
                 targets.append(tensor)
             strides = _dense_strides(tensor.shape)
             results.append(tensor if tensor.stride() == strides else tensor.as_strided(tensor.shape, strides))
-        if sources:
-            self.copy(sources, targets)
+        for start in range(0, len(sources), MAX_TENSORS):
+            self.copy(sources[start : start + MAX_TENSORS], targets[start : start + MAX_TENSORS])
         return tuple(results)
 
 

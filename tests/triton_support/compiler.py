@@ -116,10 +116,18 @@ def _inspect_cubin(binary):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()  # spills show as STACK, not as LOCAL
-    return int(registers), int(stack), sass
+        return inspect_cubin(file.name)
+
+
+def inspect_cubin(path):
+    """The most registers and spilled bytes of any kernel in the file, and all their SASS."""
+    usage, sass = (
+        subprocess.run([tool.path, flag, path], check=True, capture_output=True, text=True).stdout
+        for tool, flag in ((triton.knobs.nvidia.cuobjdump, "-res-usage"), (triton.knobs.nvidia.nvdisasm, "-c"))
+    )
+    # Spills show as STACK, not as LOCAL.
+    registers, stack = (max(map(int, re.findall(rf"{field}:(\d+)", usage))) for field in ("REG", "STACK"))
+    return registers, stack, sass
 
 
 def _inspect_amdgcn(metadata):

@@ -1,0 +1,83 @@
+"""What the Triton, CUDA and C++ operations share: the checks that their kernels rely on, and the copy tables."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cp_kernels.ops.contract import MAX_TENSORS, FusedOps
+from cp_kernels.ops.copy_table import CopyTable, layouts_of, packing_table, pairs_table
+from cp_kernels.plan.pieces import Packing
+
+SLOTS = 2 * MAX_TENSORS  # `kSlots` in csrc/api.h
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `Dtype` there
+
+
+class KernelOps(FusedOps):
+    """Kernels get bare addresses, so a wrong shape, dtype or device that reached them would corrupt memory."""
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+
+    def merge(
+        self, out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, new_out: Tensor, new_lse: Tensor
+    ) -> None:
+        outs, lses = (out, block_out, new_out), (lse, block_lse, new_lse)
+        rows = _common_shape(outs)[:3]
+        for each in lses:
+            if each.shape != rows or each.dtype != torch.float32:
+                raise ValueError(f"each lse must be {tuple(rows)} in fp32, but got {tuple(each.shape)} in {each.dtype}")
+        self._launch_merge(outs, lses, self._common_device(outs + lses))
+
+    def accumulate(self, total: Tensor, block: Tensor, result: Tensor) -> None:
+        tensors = (total, block, result)
+        _common_shape(tensors)
+        self._launch_accumulate(tensors, self._common_device(tensors))
+
+    def pack(self, tensors: Sequence[Tensor], packing: Packing, buffer: Tensor) -> None:
+        slots = (*tensors, buffer)
+        self._run(packing_table(packing, layouts_of(slots), False), slots)
+
+    def unpack(self, buffer: Tensor, packing: Packing, tensors: Sequence[Tensor]) -> None:
+        slots = (*tensors, buffer)
+        self._run(packing_table(packing, layouts_of(slots), True), slots)
+
+    def copy(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        slots = (*sources, *targets)
+        self._run(pairs_table(layouts_of(slots)), slots)
+
+    def _run(self, table: CopyTable, slots: Sequence[Tensor]) -> None:
+        if len(slots) > SLOTS:
+            raise ValueError(f"one launch takes at most {SLOTS} tensors, but got {len(slots)}")
+        if table.tiles:
+            addresses = [tensor.data_ptr() for tensor in slots] + [0] * (SLOTS - len(slots))
+            self._launch_copy(table.jobs.on(self._common_device(slots)), addresses, table.tiles)
+
+    def _common_device(self, tensors: Sequence[Tensor]) -> torch.device:
+        device = tensors[0].device
+        if device.type != self._device_type or any(tensor.device != device for tensor in tensors):
+            devices = ", ".join(str(tensor.device) for tensor in tensors)
+            raise ValueError(
+                f"ops={self.name!r} needs all tensors on one {self._device_type} device, but got {devices}"
+            )
+        return device
+
+    @abstractmethod
+    def _launch_merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor], device: torch.device) -> None:
+        """Each sequence holds the old tensor, the block's and the new one."""
+
+    @abstractmethod
+    def _launch_accumulate(self, tensors: Sequence[Tensor], device: torch.device) -> None: ...
+
+    @abstractmethod
+    def _launch_copy(self, jobs: Tensor, addresses: Sequence[int], tiles: int) -> None: ...
+
+
+def _common_shape(tensors: Sequence[Tensor]) -> torch.Size:
+    shape = tensors[0].shape
+    for tensor in tensors:
+        if len(shape) != 4 or tensor.shape != shape or tensor.dtype not in DTYPES:
+            got = ", ".join(f"{tuple(each.shape)} in {each.dtype}" for each in tensors)
+            raise ValueError(f"the tensors must have one 4-D shape and be fp32, fp16 or bf16, but got {got}")
+    return shape

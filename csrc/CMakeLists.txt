@@ -1,0 +1,50 @@
+# Builds each library whose compiler is there. setup.py drives this, and it also works by itself.
+cmake_minimum_required(VERSION 3.24)
+project(cp_kernels LANGUAGES NONE)
+
+include(CheckLanguage)
+include_directories(.)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 17)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler works, so the C++ and CUDA kernels are left out.")
+  return()
+endif()
+enable_language(CXX)
+
+add_library(cp_kernels_cpu MODULE cpu/copy.cpp cpu/library.cpp cpu/sum.cpp)
+# Nothing reads errno or the floating-point flags, and keeping them right would stop selects from being vectorised.
+target_compile_options(cp_kernels_cpu PRIVATE -O2 -Wall -Wextra -fopenmp-simd -fno-math-errno -fno-trapping-math)
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(cp_kernels_cpu PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "The compiler lacks OpenMP, so the C++ kernels will use one thread.")
+endif()
+
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+endif()
+if(NOT CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 11.8)
+  message(WARNING "No nvcc of version 11.8 or later works, so the CUDA kernels are left out.")
+  return()
+endif()
+
+add_library(cp_kernels_cuda MODULE cuda/kernels.cu)
+# A static runtime, so that the library needs only a driver, whichever CUDA torch was built with.
+set_target_properties(cp_kernels_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+if(NOT DEFINED ENV{CUDAARCHS})
+  set(architectures 75-virtual 80-real 90-real)  # the driver compiles the first for any other GPU
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND architectures 100-real)
+  endif()
+  set_target_properties(cp_kernels_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+endif()

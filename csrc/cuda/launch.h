@@ -1,0 +1,13 @@
+// How a kernel's body gets its threads. kernels.cu defines `launch` for a GPU. Bodies use no shared memory and no
+// barrier, so the tests can define it as a loop and run the same code on the host.
+#pragma once
+
+namespace cp {
+
+constexpr int kThreads = 256;  // in a block
+
+// Runs `body(block, thread)` for each thread of `body.blocks()` blocks. Returns null, or what went wrong.
+template <typename Body>
+const char* launch(const Body& body, void* stream);
+
+}  // namespace cp

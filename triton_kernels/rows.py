@@ -1,0 +1,75 @@
+"""Tiles of whole rows of (batch, tokens, heads, dim) tensors: the indexing that merge and accumulate share."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cp_kernels.triton_kernels.opaque import opaque, reveal
+from cp_kernels.triton_kernels.runtime import INTERPRETED, launching_on
+
+TILE = 16384 if INTERPRETED.value else 2048  # elements for each program; the interpreter's time goes by programs
+WARPS = 4
+MAX_ROWS = 2**31  # rows are divided in 32 bits, which is several times faster; offsets have 64
+VECTOR = tl.constexpr(8)  # elements in 16 bytes of the narrowest dtype
+
+
+def launch_over_rows(kernel: Any, *tensors: Tensor) -> None:
+    """Run `kernel(*tensors, *their strides, sizes, ...)`. The first three are 4-D, and any others lack `dim`."""
+    batch, tokens, heads, dim = tensors[0].shape
+    rows = batch * tokens * heads
+    if not rows:
+        return
+    if rows > MAX_ROWS:
+        raise ValueError(f'batch x tokens x heads is {rows}, but Triton takes at most {MAX_ROWS}; use ops="cuda"')
+    strides = [tensor.stride() for tensor in tensors]
+    vectors = all(s[3] == 1 and math.gcd(dim, *s[:3]) % VECTOR.value == 0 for s in strides[:3])
+    tile_width = min(1 << max(dim - 1, 0).bit_length(), TILE)
+    tile_height = TILE // max(tile_width, 16)  # few rows for each thread, since their offsets take registers
+    grid = (-(-rows // tile_height), max(-(-dim // tile_width), 1))
+    with launching_on(tensors[0].device):
+        kernel[grid](
+            *tensors,
+            *map(opaque, strides),
+            opaque((rows, tokens, heads)),
+            dim,
+            tile_height,
+            tile_width,
+            vectors,
+            num_warps=WARPS,
+        )
+
+
+@triton.jit
+def tile_rows(sizes, ROWS: tl.constexpr):
+    """The (batch, token, head) of this program's rows, and which of them exist."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.uint32)
+    rows, tokens, heads = [size.to(tl.uint32) for size in reveal(sizes)]
+    token = row // heads
+    batch = token // tokens
+    return (batch, token - batch * tokens, row - token * heads), row < rows
+
+
+@triton.jit
+def tile_columns(exists, DIM: tl.constexpr, COLUMNS: tl.constexpr):
+    """This program's columns, and the mask of its tile."""
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    return columns, exists[:, None] & (columns < DIM)[None, :]
+
+
+@triton.jit
+def row_offsets(strides, rows):
+    strides = reveal(strides)
+    return rows[0] * strides[0] + rows[1] * strides[1] + rows[2] * strides[2]
+
+
+@triton.jit
+def tile_offsets(strides, rows, columns, VECTORS: tl.constexpr):
+    starts = row_offsets(strides, rows)
+    if VECTORS:
+        starts = starts // VECTOR * VECTOR  # changes nothing, but proves the alignment to the compiler
+    else:
+        columns = columns * reveal(strides)[3]
+    return starts[:, None] + columns[None, :]
