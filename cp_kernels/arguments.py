@@ -91,7 +91,8 @@ def read_query_key_value(query: Tensor, key: Tensor, value: Tensor) -> tuple[Ten
         raise ValueError(f"key is {describe(key)}; it must have query's batch, {batch}, and head_dim, {head_dim}")
     if heads % kv_heads:
         raise ValueError(
-            f"key has {kv_heads} heads; that must divide query's {heads}. The layout is (batch, tokens, heads, head_dim)"
+            f"key has {kv_heads} heads; that must divide query's {heads}, "
+            "in the layout (batch, tokens, heads, head_dim)"
         )
     if value.shape[:3] != key.shape[:3]:
         raise ValueError(f"value is {describe(value)}; it must start with key's sizes, {(batch, keys, kv_heads)}")

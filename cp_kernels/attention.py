@@ -200,7 +200,7 @@ def _check_fit(name: str, sharding: Sharding | None, tensor_name: str, tensor: T
     if tensor.shape[1] != sharding.local_length:
         raise ValueError(
             f"{tensor_name} has {tensor.shape[1]} tokens, but {name} gives this rank {sharding.local_length} "
-            f"of {sharding.length}; pass {name}.split of the whole tensor, and a kv_sharding if keys differ from queries"
+            f"of {sharding.length}; pass {name}.split of the whole tensor, and a kv_sharding for keys of other lengths"
         )
 
 

@@ -57,8 +57,8 @@ def _merge(
 
 
 _MERGE = define_op(
-    "merge(Tensor? out, Tensor lse, Tensor block_out, Tensor block_lse, Tensor(a!) new_out, Tensor(b!) new_lse, str ops)"
-    " -> ()",
+    "merge(Tensor? out, Tensor lse, Tensor block_out, Tensor block_lse, Tensor(a!) new_out, "
+    "Tensor(b!) new_lse, str ops) -> ()",
     _merge,
     lambda *_: None,
 )

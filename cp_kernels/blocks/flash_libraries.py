@@ -1,12 +1,15 @@
 """One calling convention for the four flash attentions: flash-attn 4, 3 and 2, and the copy of 2 inside torch.
 
-Read in flash-attn 2.8.4 and its `hopper` (3.0.0) and `cute` (4) folders, and in torch 2.13. All four take
-(batch, tokens, heads, dim), or (all tokens, heads, dim) with int32 boundaries. They return lse as (batch, heads,
-tokens) or (heads, all tokens), and need it contiguous in backward. Causality and windows align bottom-right.
+Read in flash-attn 2.8.3 and 2.8.4, in their `hopper` folders (flash-attn 3), in flash-attn-4 4.0.0b43 and in torch
+2.13. All take (batch, tokens, heads, dim), or (all tokens, heads, dim) with int32 boundaries. They return lse as
+(batch, heads, tokens) or (heads, all tokens), and need it contiguous in backward. Causality and windows align
+bottom-right.
 """
 
+import inspect
 from abc import ABC, abstractmethod
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -101,6 +104,7 @@ class Package(Library):
     architectures: tuple[int, ...]  # major compute capabilities, for forward and backward
     largest_head: int
     no_window: int | None = -1
+    landmark: tuple[str, str]  # a function, and a parameter that it has in the releases that were read
 
     @cached_property
     def module(self) -> ModuleType:
@@ -108,9 +112,11 @@ class Package(Library):
 
     def why_not(self, call: Call, head_dim: int) -> str | None:
         try:
-            self.module  # noqa: B018
+            function = getattr(self.module, self.landmark[0])
         except Exception as error:  # a build for another torch fails in many ways
             return f"importing {self.module_name} failed ({error}); install it, or use torch's own flash kernel"
+        if self.landmark[1] not in _parameters(function):
+            return f"this release's {self.landmark[0]} has no {self.landmark[1]}; upgrade it"
         if (major := torch.cuda.get_device_capability(call.device)[0]) not in self.architectures:
             return f"it does not train on compute capability {major}.x"
         if head_dim > self.largest_head:
@@ -131,12 +137,11 @@ class Package(Library):
             **(problem.lengths._asdict() if problem.lengths else {}),
         }
 
-    def run_backward(
-        self, function: Any, options: dict[str, Any], problem: Problem, out: Tensor, dout: Tensor, lse: Tensor
-    ) -> Gradients:
+    def run_backward(self, function: Any, problem: Problem, out: Tensor, dout: Tensor, lse: Tensor) -> Gradients:
         """2 and 3 write into gradients that the caller brings."""
         dq, dk, dv = (x.new_empty(x.shape) for x in (problem.q, problem.k, problem.v))
         deterministic = torch.are_deterministic_algorithms_enabled()
+        options = self.options(problem)
         function(dout=dout, out=out, softmax_lse=lse, dq=dq, dk=dk, dv=dv, deterministic=deterministic, **options)
         return dq, dk, dv
 
@@ -144,6 +149,7 @@ class Package(Library):
 class FlashAttention2(Package):
     name = "flash-attn 2"
     module_name = "flash_attn.flash_attn_interface"
+    landmark = ("_flash_attn_forward", "window_size_left")  # from 2.7
     architectures = (8, 9, 10, 11, 12)
     largest_head = 256
 
@@ -157,28 +163,40 @@ class FlashAttention2(Package):
 
     def backward(self, problem: Problem, out: Tensor, dout: Tensor, lse: Tensor) -> Gradients:
         function = self.module._flash_attn_varlen_backward if problem.lengths else self.module._flash_attn_backward
-        return self.run_backward(function, self.options(problem), problem, out, dout, lse)
+        return self.run_backward(function, problem, out, dout, lse)
 
 
 class FlashAttention3(Package):
     name = "flash-attn 3"
     module_name = "flash_attn_interface"
+    landmark = ("_flash_attn_backward", "cu_seqlens_q")
     architectures = (9,)
     largest_head = 256
 
     def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = self.module._flash_attn_forward(**self.options(problem))
+        out, lse, *_ = self._call(self.module._flash_attn_forward, **self.options(problem))
         return out, lse
 
     def backward(self, problem: Problem, out: Tensor, dout: Tensor, lse: Tensor) -> Gradients:
-        options = self.options(problem)
-        options["is_causal"] = options.pop("causal")
-        return self.run_backward(self.module._flash_attn_backward, options, problem, out, dout, lse)
+        function = partial(self._call, self.module._flash_attn_backward)
+        return self.run_backward(function, problem, out, dout, lse)
+
+    @staticmethod
+    def _call(function: Any, **options: Any) -> Any:
+        """Until 2.8.3 the window is a pair and unused tensors have no default. Later, backward says `is_causal`."""
+        parameters = _parameters(function)
+        if "window_size" in parameters:
+            options["window_size"] = options.pop("window_size_left"), options.pop("window_size_right")
+        if "is_causal" in parameters:
+            options["is_causal"] = options.pop("causal")
+        unused = {name: None for name, parameter in parameters.items() if parameter.default is parameter.empty}
+        return function(**(unused | options))
 
 
 class FlashAttention4(Package):
     name = "flash-attn 4"
     module_name = "flash_attn.cute.interface"
+    landmark = ("_flash_attn_bwd", "window_size_left")  # flash-attn 2.8 ships an early copy without it
     architectures = (9, 10, 11)
     largest_head = 128  # beyond that it has only a few special shapes
     no_window = None
@@ -194,6 +212,11 @@ class FlashAttention4(Package):
             out=out, dout=dout, lse=lse, deterministic=deterministic, **options
         )
         return dq, dk, dv
+
+
+@lru_cache(maxsize=16)
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(function, "_init_fn", function)).parameters  # a custom op wraps its function
 
 
 BEST_FIRST = (FlashAttention4(), FlashAttention3(), FlashAttention2(), TorchFlash())

@@ -54,10 +54,9 @@ def _read_mesh(mesh: DeviceMesh) -> tuple[int, int, int, int, str, str]:
         if mesh.ndim != 1:
             raise ValueError(f'mesh has the dims {names or mesh.ndim}; it needs "ring" or "ulysses", or only one dim')
         ring = 0
-    elif ring is not None and ulysses is not None:
-        # A process group sorts its ranks. The rows' and the columns' groups form a grid only if that changes nothing.
-        if not all(mesh.mesh.diff(dim=dim).gt(0).all() for dim in (ring, ulysses)):
-            raise ValueError(f'mesh is {mesh.mesh.tolist()}; its ranks must ascend along "ring" and along "ulysses"')
+    # A process group sorts its ranks. The rows' and the columns' groups form a grid only if that changes nothing.
+    if ring is not None and ulysses is not None and any(mesh.mesh.diff(dim=dim).lt(0).any() for dim in (ring, ulysses)):
+        raise ValueError(f'mesh is {mesh.mesh.tolist()}; its ranks must ascend along "ring" and along "ulysses"')
     sizes, ranks, groups = zip(_read_dim(mesh, ring), _read_dim(mesh, ulysses), strict=True)
     return (*sizes, *ranks, *groups)
 

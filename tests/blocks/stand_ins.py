@@ -1,0 +1,259 @@
+"""CPU stand-ins for the GPU vendors' kernels. They compute real attention, with each vendor's quirks and failures."""
+
+import inspect
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch.library import _scoped_library
+
+from cp_kernels.blocks import cpu_flash, flash_libraries, select, vendor
+from tests.blocks.flash_signatures import RELEASES
+
+NAMES = ["cudnn", "efficient", "torch flash", *RELEASES]
+
+
+def block_name(name):
+    return {"cudnn": "cudnn", "efficient": "native"}.get(name, "flash")
+
+
+@contextmanager
+def standing_in(name):
+    """Make the adapter of that name take CPU tensors. Yields the list of the stand-in's calls."""
+    calls = []
+
+    def counted(function):
+        def call(*args, **kwargs):
+            calls.append(function)
+            return function(*args, **kwargs)
+
+        return call
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(vendor, "why_not_gpu", return_value=None))
+        stack.enter_context(mock.patch.object(vendor, "why_torch_declines", return_value=None))
+        stack.enter_context(mock.patch.object(cpu_flash.KERNEL, "why_not", return_value="a stand-in comes first"))
+        stack.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
+        modules = {package.module_name: None for package in flash_libraries.BEST_FIRST[:-1]}
+        if name in RELEASES:
+            module, functions = RELEASES[name]
+            modules[module] = SimpleNamespace(
+                **{key: _with_signature(counted(_package_function(key)), text) for key, text in functions.items()}
+            )
+        else:
+            library = stack.enter_context(_scoped_library("aten", "IMPL"))
+            for op, function in _ATEN[name].items():
+                library.impl(op, counted(function), "CPU")
+        stack.enter_context(mock.patch.object(flash_libraries, "import_module", lambda name: _module(modules, name)))
+        stack.callback(_forget_choices)
+        _forget_choices()
+        yield calls
+
+
+def _module(modules, name):
+    if modules[name] is None:
+        raise ModuleNotFoundError(name)
+    return modules[name]
+
+
+def _forget_choices():
+    select.choose.cache_clear()
+    for library in flash_libraries.BEST_FIRST:
+        vars(library).pop("module", None)
+
+
+def _check_inputs(*tensors, dtypes=(torch.float16, torch.bfloat16)):
+    for x in tensors:
+        assert x.dtype in dtypes, f"no kernel for {x.dtype}"
+        assert x.numel(), "an empty tensor"
+        assert x.stride(-1) == 1 and x.shape[-1] % 8 == 0, "heads must be dense, and a multiple of 8"
+        assert all(n * x.element_size() % 16 == 0 for n in (x.storage_offset(), *x.stride()[:-1])), "misaligned"
+
+
+def _check_bias(bias, query, key):
+    if bias is not None:
+        assert bias.dtype == query.dtype and bias.ndim == 4 and bias.shape[3] == key.shape[2], "a bad bias"
+        assert bias.stride(3) == 1 and all(stride % 8 == 0 for stride in bias.stride()[:3]), "a misaligned bias"
+
+
+def _scores(q, k, scale, bias=None, visible=None, softcap=None):
+    """All tensors here are (batch, heads, tokens, dim)."""
+    raw = q.float() @ k.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1).mT * scale
+    raw = softcap * torch.tanh(raw / softcap) if softcap else raw
+    scores = raw if bias is None else raw + bias
+    return raw, scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+
+
+def _forward(q, k, v, scale, empty_out, empty_lse, **masks):
+    _, scores = _scores(q, k, scale, **masks)
+    lse = scores.logsumexp(dim=-1)
+    out = scores.softmax(dim=-1) @ v.float().repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    empty = lse == -torch.inf
+    return out.masked_fill(empty[..., None], empty_out).to(q.dtype), lse.masked_fill(empty, empty_lse)
+
+
+def _backward(dout, q, k, v, out, lse, scale, **masks):
+    assert lse.dtype == torch.float32 and not lse.isneginf().any(), "an lse of -inf gives NaN"
+    raw, scores = _scores(q, k, scale, **masks)
+    per_kv, dout = q.shape[1] // k.shape[1], dout.float()
+    weights = (scores - lse[..., None]).exp()
+    dscores = weights * (dout @ v.float().repeat_interleave(per_kv, 1).mT - (out * dout).sum(-1, keepdim=True)) * scale
+    if masks.get("softcap"):
+        dscores = dscores * (1 - (raw / masks["softcap"]) ** 2)
+    dk, dv = (x.unflatten(1, (-1, per_kv)).sum(2) for x in (dscores.mT @ q.float(), weights.mT @ dout))
+    return [x.to(q.dtype) for x in (dscores @ k.float().repeat_interleave(per_kv, 1), dk, dv)]
+
+
+def _top_left(q, k, causal):
+    return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril() if causal else None
+
+
+def _cudnn_forward(q, k, v, bias, with_lse, dropout=0.0, causal=False, debug=False, *, scale):
+    _check_inputs(q, k, v)
+    _check_bias(bias, q, k)
+    assert k.shape[2] > 1, "cuDNN rejects one key"
+    out, lse = _forward(q, k, v, scale, torch.nan, torch.nan, bias=bias, visible=_top_left(q, k, causal))
+    in_query_layout = torch.empty_like(q[..., :1].expand(out.shape)) if out.shape != q.shape else torch.empty_like(q)
+    seed = torch.empty((), dtype=torch.int64)
+    return in_query_layout.copy_(out), lse[..., None], None, None, q.shape[2], k.shape[2], seed, seed, None
+
+
+def _cudnn_backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, dropout, causal, *, scale):
+    assert out.stride() == dout.stride(), "out and dout must have the same strides"
+    assert out.transpose(1, 2).is_contiguous() and lse.is_contiguous(), "a cached plan has other strides"
+    assert lse.shape == (*q.shape[:3], 1) and (max_q, max_k) == (q.shape[2], k.shape[2])
+    _check_inputs(dout, q, k, v, out)
+    _check_bias(bias, q, k)
+    gradients = _backward(dout, q, k, v, out, lse[..., 0], scale, bias=bias, visible=_top_left(q, k, causal))
+    return tuple(torch.empty_like(x).copy_(gradient) for x, gradient in zip((q, k, v), gradients, strict=True))
+
+
+def _check_efficient(q, k, v, bias):
+    _check_inputs(q, k, v, dtypes=(torch.float32, torch.float16, torch.bfloat16))
+    _check_bias(bias, q, k)
+    assert q.shape[1] == k.shape[1], "no GQA"
+    assert bias is None or bias.shape[:3] == q.shape[:3], "the bias must be expanded"
+
+
+def _efficient_forward(q, k, v, bias, with_lse, dropout=0.0, causal=False, *, scale):
+    _check_efficient(q, k, v, bias)
+    out, lse = _forward(q, k, v, scale, 0.0, 0.0, bias=bias, visible=_top_left(q, k, causal))
+    seed = torch.empty((), dtype=torch.int64)
+    return out, torch.nn.functional.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf), seed, seed
+
+
+def _efficient_backward(dout, q, k, v, bias, out, lse, seed, offset, dropout, wanted, causal=False, *, scale):
+    _check_efficient(q, k, v, bias)
+    assert lse.shape[2] % 32 == 0 and lse.is_contiguous(), "lse must be padded"
+    assert out.stride(2) == out.shape[1] * out.shape[3], "out's token stride is taken to be dense"
+    return *_backward(
+        dout, q, k, v, out, lse[..., : q.shape[2]], scale, bias=bias, visible=_top_left(q, k, causal)
+    ), None
+
+
+def _flash_sequences(q, k, cu_q, cu_k):
+    """For each sequence, how to index its queries and its keys."""
+    if cu_q is None:
+        assert q.ndim == 4
+        return [(row, row) for row in range(len(q))]
+    assert q.ndim == 3 and cu_q.dtype == cu_k.dtype == torch.int32 and cu_q[-1] == len(q) and cu_k[-1] <= len(k)
+    return [(slice(*cu_q[i : i + 2].tolist()), slice(*cu_k[i : i + 2].tolist())) for i in range(len(cu_q) - 1)]
+
+
+def _bottom_right(queries, keys, causal, left, right):
+    """flash-attn 2 drops a side that is as long as the keys, and puts the keys' length for a side that is missing."""
+    left, right = (-1 if side is None or side >= keys else side for side in (left, 0 if causal else right))
+    if left < 0 and right < 0:
+        return None
+    left, right = (keys if side < 0 else side for side in (left, right))
+    return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries + right).triu(keys - queries - left)
+
+
+def _one(x):
+    return x.transpose(0, 1)[None]
+
+
+def _flash_forward(q, k, v, cu_q, cu_k, scale, softcap, *shape):
+    _check_inputs(q, k, v)
+    assert q.shape[-1] == v.shape[-1] <= 256
+    out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
+    for rows, keys in _flash_sequences(q, k, cu_q, cu_k):
+        masks = {"visible": _bottom_right(len(q[rows]), len(k[keys]), *shape), "softcap": softcap}
+        one_out, one_lse = _forward(_one(q[rows]), _one(k[keys]), _one(v[keys]), scale, 0.0, torch.inf, **masks)
+        out[rows], lse[rows] = one_out[0].transpose(0, 1), one_lse[0].mT
+    return out, lse.mT.contiguous()
+
+
+def _flash_backward(dout, q, k, v, out, lse, cu_q, cu_k, scale, softcap, *shape):
+    _check_inputs(dout, q, k, v, out)
+    assert lse.is_contiguous() and lse.mT.shape == q.shape[:-1], "lse's strides are not read"
+    dq, dk, dv = (torch.full_like(x, torch.nan) for x in (q, k, v))  # rows in no sequence are never written
+    for rows, keys in _flash_sequences(q, k, cu_q, cu_k):
+        masks = {"visible": _bottom_right(len(q[rows]), len(k[keys]), *shape), "softcap": softcap}
+        tensors = map(_one, (dout[rows], q[rows], k[keys], v[keys], out[rows], lse.mT[rows]))
+        dq[rows], dk[keys], dv[keys] = (x[0].transpose(0, 1) for x in _backward(*tensors, scale, **masks))
+    return dq, dk, dv
+
+
+def _torch_flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, **window):
+    sides = window.get("window_size_left"), window.get("window_size_right")
+    return *_flash_forward(q, k, v, cu_q, cu_k, scale, None, causal, *sides), None, None, None
+
+
+def _torch_flash_backward(*args, scale, **window):
+    *tensors, _max_q, _max_k, _dropout, causal, _seed, _offset = args
+    return _flash_backward(
+        *tensors, scale, None, causal, window.get("window_size_left"), window.get("window_size_right")
+    )
+
+
+def _package_function(name):
+    def function(q, k, v, softmax_scale, softcap, **given):
+        sides = given.get("window_size") or (given["window_size_left"], given["window_size_right"])
+        assert name.endswith("wd") == (None in sides) or min(sides) >= 0, "flash-attn 4 alone says None for no window"
+        causal = given.get("causal", given.get("is_causal"))
+        rest = (given.get("cu_seqlens_q"), given.get("cu_seqlens_k"), softmax_scale, softcap, causal, *sides)
+        if "dout" not in given:
+            out, lse = _flash_forward(q, k, v, *rest)
+            return out, None if name == "_flash_attn_fwd" and not given.get("return_lse") else lse, None, None
+        gradients = _flash_backward(
+            given["dout"], q, k, v, given["out"], given.get("softmax_lse", given.get("lse")), *rest
+        )
+        if name == "_flash_attn_bwd":
+            return gradients
+        for key, gradient in zip(("dq", "dk", "dv"), gradients, strict=True):
+            given[key].copy_(gradient)
+        return torch.empty(0)
+
+    return function
+
+
+def _with_signature(function, text):
+    required, _, optional = (names.split() for names in text.partition("|"))
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature(
+        [*(inspect.Parameter(n, kind) for n in required), *(inspect.Parameter(n, kind, default=None) for n in optional)]
+    )
+
+    def call(*args, **kwargs):
+        return function(**signature.bind(*args, **kwargs).arguments)
+
+    call.__signature__ = signature
+    return call
+
+
+_ATEN = {
+    "cudnn": {
+        "_scaled_dot_product_cudnn_attention": _cudnn_forward,
+        "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
+    },
+    "efficient": {
+        "_scaled_dot_product_efficient_attention": _efficient_forward,
+        "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+    },
+    "torch flash": {
+        "_flash_attention_forward": _torch_flash_forward,
+        "_flash_attention_backward": _torch_flash_backward,
+    },
+}

@@ -1,0 +1,137 @@
+"""Every block kernel against fp64, alone and through the whole distributed path. GPU vendors are stood in for."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from cp_kernels.blocks import chunked, cpu_flash, cudnn, efficient, flash, select, vendor
+from cp_kernels.blocks.contract import Call, Keys, Merged, Scoring
+from cp_kernels.blocks.tile import Tile
+from cp_kernels.ops import select_ops
+from cp_kernels.ops.contract import FusedOps
+from cp_kernels.plan.block import tight
+from tests import cases
+from tests.blocks import stand_ins, suite
+from tests.cases import Case, check_case
+from tests.ranks import make_mesh, run_ranks
+from tests.triton_support.interpreter import bf16_shim
+
+CPU = torch.device("cpu")
+
+
+def check_stand_ins(ring, ulysses, names):
+    mesh = make_mesh(ring, ulysses)
+    for name in names:
+        block = stand_ins.block_name(name)
+        some_cases = [*suite.CONTRACT, *suite.FLASH_ONLY_SOFTCAP]
+        if name.startswith("flash-attn") and ring > 1:  # they differ from torch's flash only in how they are called
+            some_cases = [*cases.KEY_MASKS, *suite.FLASH_ONLY_SOFTCAP]
+        with stand_ins.standing_in(name) as calls:
+            for index, case in enumerate(some_cases):
+                case = case.but(block=block, dtype=(torch.float16, torch.bfloat16)[index % 2])
+                suite.check_or_refused(case, mesh, has_softcap=block == "native" or name.startswith("flash-attn"))
+        assert len(set(calls)) >= 2, f"{name} did not run both ways"
+
+
+@pytest.mark.parametrize("name", stand_ins.NAMES)
+def test_adapter_on_one_device(name):
+    run_ranks(1, check_stand_ins, 1, 1, [name])
+
+
+def test_adapters_on_a_mesh():
+    run_ranks(4, check_stand_ins, 2, 2, stand_ins.NAMES)
+
+
+def test_plain_torch_block():
+    with mock.patch.dict(select.FAMILIES, native=(chunked.KERNEL,)):
+        select.choose.cache_clear()
+        for case in [*cases.ALL, *suite.LARGE[:3]]:
+            check_case(case)
+    select.choose.cache_clear()
+
+
+def check_triton(ring, ulysses, some_cases):
+    mesh = make_mesh(ring, ulysses)
+    with bf16_shim():
+        for case in some_cases:
+            check_case(case.but(block="triton"), mesh)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles here; test_gpu.py covers it")
+@pytest.mark.parametrize(("ring", "ulysses", "first"), [(1, 1, 0), (3, 1, 1), (2, 2, 2)])
+def test_triton_in_the_interpreter(ring, ulysses, first):
+    run_ranks(ring * ulysses, check_triton, ring, ulysses, [*cases.ALL[first::3], cases.EVERYTHING])
+
+
+def check_cudnn_needs_the_stride_fix():
+    case = Case(block="cudnn", dtype=torch.bfloat16, strides="heads_first", causal=True, layout="balanced")
+    with stand_ins.standing_in("cudnn"):
+        check_case(case)
+        unfixed = mock.patch.object(FusedOps, "dense", lambda self, *tensors: tensors)
+        with unfixed, pytest.raises(AssertionError, match="out and dout must have the same strides"):
+            check_case(case)
+
+
+def test_cudnn_fails_without_the_stride_fix():
+    run_ranks(1, check_cudnn_needs_the_stride_fix)
+
+
+@pytest.mark.parametrize("kernel", [cudnn.KERNEL, efficient.KERNEL, flash.KERNELS[-1]], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(("keys", "lower", "upper"), [(50, -99, 99), (40, -99, 0), (50, 0, 10)])
+def test_aten_accepts_the_calls_on_meta_tensors(kernel, masked, keys, lower, upper):
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    query, key, value, ops = empty(2, 40, 4, 60), empty(2, keys, 2, 60), empty(2, keys, 2, 36), select_ops("torch", CPU)
+    mask = empty(2, 1, keys, dtype=torch.bool) if masked else None
+    tile = Tile.of(query, Keys(key, value, mask), tight(0, 40, 0, keys, lower, upper), Scoring(0.1))
+    out, lse = kernel.forward(tile, ops)
+    assert (out.shape, lse.shape, lse.dtype) == ((2, 40, 4, 36), (2, 4, 40), torch.float32)
+    gradients = kernel.backward(tile, Merged(out, out, lse), ops)
+    assert [x.shape for x in gradients] == [query.shape, key.shape, value.shape]
+
+
+def test_a_padding_mask_stays_one_row():
+    x = torch.empty(2, 512, 4, 8)
+    tile = Tile.of(x, Keys(x, x, torch.ones(2, 1, 512, dtype=torch.bool)), tight(0, 512, 0, 512, -999, 0), Scoring(1.0))
+    assert tile.additive_mask().shape == (2, 1, 1, 512)
+
+
+def test_a_kernel_asked_for_by_name_is_never_swapped():
+    for name in ("cudnn", "flash"):
+        with pytest.raises(ValueError, match=f'block="{name}" cannot take this call: it needs a CUDA device'):
+            check_case(Case(block=name, dtype=torch.bfloat16))
+
+
+def test_auto_says_what_it_took_and_why(caplog):
+    with caplog.at_level("DEBUG", logger="cp_kernels"):
+        check_case(Case(softcap=2.0, ops="torch"))
+    record = caplog.records[-1]
+    assert (record.block, record.ops) == (chunked.KERNEL.name, "torch")
+    assert record.passed_over[cpu_flash.KERNEL.name] == vendor.NO_SOFTCAP
+
+
+@pytest.mark.parametrize(
+    ("major", "facts", "expected"),
+    [
+        (9, {}, "cudnn"),
+        (9, {"causal": True, "key_mask": "bool"}, "cudnn"),
+        (8, {}, "flash (torch)"),
+        (8, {"key_mask": "additive"}, "cudnn"),
+        (9, {"dtype": torch.float32}, "native (efficient)"),
+        *((9, {fact: True}, "triton") for fact in ("window", "documents", "bias", "softcap")),
+    ],
+)
+def test_auto_on_a_gpu(major, facts, expected):
+    call = Call(
+        **{"device": torch.device("cuda", 0), "dtype": torch.bfloat16, "head_dim": 64, "value_dim": 64, **facts}
+    )
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(major, 0)),
+        mock.patch.object(vendor, "why_torch_declines", return_value=None),
+        mock.patch("cp_kernels.blocks.flash_libraries.Package.why_not", return_value="not installed"),
+        mock.patch.object(select.triton.KERNEL, "why_not", return_value=None),
+    ):
+        assert select.choose.__wrapped__("auto", call).kernel.name == expected

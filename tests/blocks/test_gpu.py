@@ -1,0 +1,73 @@
+"""The contract suite on the real GPU kernels. The ranks of a mesh share one GPU, over gloo."""
+
+import pytest
+import torch
+
+import cp_kernels
+from cp_kernels import Sharding
+from cp_kernels.blocks import flash_libraries, select
+from cp_kernels.blocks.contract import Call
+from tests import cases
+from tests.blocks import suite
+from tests.cases import Case, whole_inputs
+from tests.ranks import make_mesh, run_ranks
+
+pytestmark = pytest.mark.gpu
+
+
+def check_all(ring, ulysses, some_cases):
+    mesh, failures = make_mesh(ring, ulysses), []
+    call = Call(torch.device("cuda", 0), torch.bfloat16, 64, 64)
+    has_package = any(library.why_not(call, 64) is None for library in flash_libraries.BEST_FIRST[:-1])
+    for case in some_cases:
+        case = case.but(device="cuda")
+        has_softcap = case.block != "cudnn" and (case.block != "flash" or has_package)
+        too_wide = Call(call.device, case.dtype, case.head_dim, case.value_dim or case.head_dim)
+        if case.block == "cudnn" and case.head_dim > 128 and select.FAMILIES["cudnn"][0].why_not(too_wide):
+            continue  # it depends on the GPU and on cuDNN's release
+        try:
+            suite.check_or_refused(case, mesh, has_softcap)
+        except AssertionError as failure:  # every rank has the same verdict, so they stay in step
+            failures.append(str(failure))
+    assert not failures, "\n".join(failures)
+
+
+def in_16_bits(some_cases, block):
+    return [case.but(block=block, dtype=(torch.float16, torch.bfloat16)[i % 2]) for i, case in enumerate(some_cases)]
+
+
+# cuDNN and Triton compile a kernel for each kind of call, so the suite comes in parts that can run side by side.
+@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("block", ["cudnn", "flash", "native", "triton"])
+def test_block_on_one_device(block, part):
+    run_ranks(1, check_all, 1, 1, in_16_bits([*suite.CONTRACT, *suite.LARGE], block)[part::4])
+
+
+@pytest.mark.parametrize("block", ["cudnn", "flash", "native", "triton"])
+def test_block_on_a_mesh(block):
+    some_cases = [*suite.LARGE[:4], Case(length=3), cases.HEADS[2], cases.EVERYTHING.but(softcap=None)]
+    run_ranks(4, check_all, 2, 2, in_16_bits(some_cases, block))
+
+
+@pytest.mark.parametrize("ops", ["triton", "cuda", "torch"])
+def test_fp32_on_a_ring(ops):
+    run_ranks(3, check_all, 3, 1, [case.but(block="native", ops=ops) for case in (*suite.LARGE[:3], cases.EVERYTHING)])
+
+
+def check_no_host_sync(block):
+    case = Case(length=512, head_dim=64, dtype=torch.bfloat16, device="cuda", key_mask="bool")
+    (*leaves, dout), options = whole_inputs(case)
+    leaves = [x.requires_grad_() for x in leaves]
+    for masks in ({}, {"causal": True}, {"causal": True, "window": (100, 0), "cu_seqlens": [0, 200, 512]}):
+        for mode in ("default", "error"):  # the first call may load and compile
+            torch.cuda.set_sync_debug_mode(mode)
+            sharding = Sharding.balanced(512, None)
+            out = cp_kernels.attention(*leaves, sharding=sharding, key_mask=options["key_mask"], block=block, **masks)
+            sharding.split(out).backward(dout)
+    with pytest.raises(RuntimeError, match="synchroniz"):
+        out.sum().item()
+
+
+@pytest.mark.parametrize("block", ["cudnn", "flash", "native", "triton"])
+def test_no_host_sync(block):
+    run_ranks(1, check_no_host_sync, block)
