@@ -1,0 +1,128 @@
+"""A schedule's blocks cut into tiles: the table from which one launch computes a whole step.
+
+Each program owns a tile of consecutive *rows* and streams *columns* past it. Rows are queries and columns are keys,
+or the reverse for dK and dV. Tiles lie on a fixed grid, so whatever the blocks share, no two programs write one row.
+The table grows with the tiles and the blocks, not with the pairs. Its records are six int32s each:
+
+    tile: first row, whether an earlier step left its state, whether a later one takes it up, its spans' range, unused
+    span: its columns' range, the range of the columns that every row sees, its bands' range
+    band: its rows' range, its columns' range, lower, upper (a `Block`, clipped to the tile)
+
+A span's bands share no row, and together leave no gap in its columns. So a tile of many short documents has one span,
+which is streamed once.
+"""
+
+from array import array
+from collections.abc import Iterable
+from itertools import chain
+from operator import itemgetter
+from typing import NamedTuple
+
+from cp_kernels.plan.block import Block
+from cp_kernels.plan.schedule import Schedule
+
+Record = tuple[int, int, int, int, int, int]
+
+
+class Launch(NamedTuple):
+    start: int  # the index of its first tile's record
+    tiles: int
+
+
+class Tiles(NamedTuple):
+    records: "array[int]"
+    launches: dict[int, Launch]  # by the index of the step; none for a step without blocks
+    carries: bool  # whether any tile's state outlives a step
+
+
+def query_tiles(schedule: Schedule, size: int) -> Tiles:
+    """The query tiles that each step touches. The last step also gets those that none touches, to write them."""
+    steps = {index: _clip(step.blocks, size) for index, step in enumerate(schedule.steps) if step.blocks}
+    last = {row: index for index, tiles in steps.items() for row in tiles}
+    first = {row: index for index, tiles in reversed(steps.items()) for row in tiles}
+    records: list[Record] = []
+    launches = {}
+    for index, tiles in steps.items():
+        states = {row: (first[row] < index, index < last[row]) for row in tiles}
+        if index == max(steps):
+            tiles.update((row, []) for row in range(0, schedule.queries, size) if row not in last)
+        launches[index] = _append_launch(records, tiles, states, size, schedule.queries)
+    return Tiles(_flat(records), launches, first != last)
+
+
+def key_tiles(schedule: Schedule, size: int) -> Tiles:
+    """All of each step's key tiles, seen or not, since each gets a gradient."""
+    records: list[Record] = []
+    launches = {}
+    for index, step in enumerate(schedule.steps):
+        if step.blocks:
+            keys = step.keys
+            tiles = {row: [] for row in range(0, keys, size)} | _clip(map(_transposed, step.blocks), size)
+            launches[index] = _append_launch(records, tiles, {}, size, keys)
+    return Tiles(_flat(records), launches, False)
+
+
+def _flat(records: list[Record]) -> "array[int]":
+    return array("i", list(chain.from_iterable(records)))
+
+
+def _transposed(block: Block) -> Record:
+    return block.k_start, block.k_stop, block.q_start, block.q_stop, -block.upper, -block.lower
+
+
+def _clip(blocks: Iterable[Record], size: int) -> dict[int, list[Record]]:
+    """The parts of tight blocks in each tile that they touch, by the tile's first row."""
+    tiles: dict[int, list[Record]] = {}
+    for block in blocks:
+        row_start, row_stop, start, stop, lower, upper = block
+        first = row_start - row_start % size
+        if row_stop <= first + size:
+            tiles.setdefault(first, []).append(block)
+            continue
+        for row in range(first, row_stop, size):
+            top, bottom = max(row, row_start), min(row + size, row_stop)
+            band = top, bottom, max(start, top + lower), min(stop, bottom + upper), lower, upper
+            tiles.setdefault(row, []).append(band)
+    return tiles
+
+
+def _append_launch(
+    records: list[Record], tiles: dict[int, list[Record]], states: dict[int, tuple[bool, bool]], size: int, rows: int
+) -> Launch:
+    order = []
+    for row, bands in tiles.items():
+        spans, weight = [], 0
+        for start, stop, members in _spans(bands):
+            clear = _seen_by_all(members[0], row, min(row + size, rows))
+            spans.append((start, stop, *clear, len(records), len(records) + len(members)))
+            records += members
+            weight += stop - start
+        # Heaviest first, so that light tiles fill the launch's tail. But only by powers of two: neighbours read the
+        # same columns, and must run together to find them in the L2 cache.
+        tile = row, *states.get(row, (False, False)), len(records), len(records) + len(spans), 0
+        order.append((-weight.bit_length(), tile))
+        records += spans
+    records += [tile for _, tile in sorted(order)]
+    return Launch(len(records) - len(order), len(order))
+
+
+def _spans(bands: list[Record]) -> list[tuple[int, int, list[Record]]]:
+    """A tile's bands, joined wherever they follow one another in rows and leave no gap in columns."""
+    spans: list[tuple[int, int, list[Record]]] = []
+    for band in sorted(bands, key=itemgetter(2, 0)):
+        top, _, start, stop, _, _ = band
+        if spans and start <= spans[-1][1] and top >= spans[-1][2][-1][1]:
+            span_start, span_stop, members = spans.pop()
+            members.append(band)
+            spans.append((span_start, max(stop, span_stop), members))
+        else:
+            spans.append((start, stop, [band]))
+    return spans
+
+
+def _seen_by_all(band: Record, row_start: int, row_stop: int) -> tuple[int, int]:
+    """The band's columns that need no mask in a tile of these rows. There are none if stop <= start."""
+    top, bottom, start, stop, lower, upper = band
+    if (top, bottom) != (row_start, row_stop):
+        return 0, 0
+    return max(start, bottom - 1 + lower), min(stop, top + upper + 1)

@@ -1,0 +1,71 @@
+"""One ring step forward: an online softmax that starts where the previous step stopped."""
+
+import triton.language as tl
+
+from cp_kernels.triton_kernels.attention.memory import kernel, load_dense, load_rows, padded, store_dense
+from cp_kernels.triton_kernels.attention.scores import LOG2E, dot, load_bias, load_mask, score, shift_for, weigh
+from cp_kernels.triton_kernels.attention.table import hide, read_span, read_tile
+
+
+@kernel
+def attention_forward(
+    query, query_strides, key, key_strides, value, value_strides, mask, mask_strides, bias, bias_strides,
+    table, table_start: tl.int32, tiles: tl.int32, section: tl.int32,
+    heads: tl.int32, group: tl.int32, query_count: tl.int32, scale, softcap,
+    sinks, accumulator, denominators, out, lse,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, VECTOR: tl.constexpr,
+    FUSED: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
+):  # fmt: skip
+    """Between steps a row's state is its `accumulator`, its denominator, and in `lse` its largest logit.
+
+    Folding the last two into one lse would shrink later weights by the number of keys seen, into fp16's subnormals.
+    """
+    batch, head, row, resumes, continues, span_start, span_stop = read_tile(table, table_start, tiles, heads, section)
+    place = (batch, head, row, heads, query_count)
+    queries = row + tl.arange(0, ROWS)
+    real = queries < query_count
+    statistics = (batch * heads + head).to(tl.int64) * query_count + queries
+
+    q = load_rows(query, query_strides, batch, head, row, query_count, ROWS, DIM, VECTOR)
+    total = tl.full((ROWS, padded(VALUE_DIM)), 0, tl.float32)
+    largest = tl.full((ROWS,), -float("inf"), tl.float32)
+    denominator = tl.full((ROWS,), 1, tl.float32)  # a sink's weight, beside the largest logit that it is
+    if sinks is not None:
+        largest = tl.maximum(largest, tl.load(sinks + head))
+    if resumes:
+        total = load_dense(accumulator, place, ROWS, VALUE_DIM)
+        largest = tl.load(lse + statistics, real, 0.0)
+        denominator = tl.load(denominators + statistics, real, 1.0)
+        tl.debug_barrier()  # several warps may read a row's state, and one of them overwrites it below
+
+    kv_head = head // group
+    for span in range(span_start, span_stop):
+        start, stop, visible = read_span(table, span, queries)
+        for column in range(start, stop, COLUMNS):
+            keys = (column + tl.arange(0, COLUMNS))[None, :]
+            if mask is not None:  # asked for early, to arrive during the product
+                mask_term = load_mask(mask, mask_strides, batch, head, keys, stop)
+            k = load_rows(key, key_strides, batch, kv_head, column, stop, COLUMNS, DIM, VECTOR)
+            scores = score(dot(q, k.T), scale, softcap, FUSED)[0]
+            if mask is not None:
+                scores += mask_term
+            if bias is not None:
+                scores += load_bias(bias, bias_strides, batch, head, queries[:, None], query_count, keys, stop, HIDDEN_BELOW)
+            scores = hide(scores, column, visible)
+
+            previous = largest
+            largest = tl.maximum(largest, tl.max(scores, 1) * (scale if FUSED else 1.0))
+            weights = weigh(scores, shift_for(largest, FUSED)[:, None], scale, FUSED)
+            decay = tl.exp2((previous - shift_for(largest, False)) * LOG2E)
+            denominator = denominator * decay + tl.sum(weights, 1)
+            v = load_rows(value, value_strides, batch, kv_head, column, stop, COLUMNS, VALUE_DIM, VECTOR)
+            total = dot(weights, v, total * decay[:, None])
+
+    if continues:
+        store_dense(accumulator, place, total, VALUE_DIM)
+        tl.store(denominators + statistics, denominator, real)
+    else:
+        denominator = tl.where(denominator == 0, 1.0, denominator)
+        store_dense(out, place, total * (1 / denominator)[:, None], VALUE_DIM)
+        largest += tl.log(denominator)
+    tl.store(lse + statistics, largest, real)

@@ -1,0 +1,80 @@
+"""From q and k to softmax weights, in the same way forward and backward.
+
+Where FUSED, scores stay bare products and the scale joins the exponent's one multiply-add. That takes a positive scale
+and nothing to add. Otherwise they are logits, and the row's largest is subtracted before the change to base 2, so that
+a large additive term cancels exactly.
+"""
+
+import triton
+import triton.language as tl
+
+from cp_kernels.triton_kernels.opaque import reveal
+from cp_kernels.triton_kernels.runtime import INTERPRETED, rounded
+
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def dot(a, b, total=None):
+    """total + a @ b, with `a` rounded to b's dtype. fp32 stays fp32, where Triton's default is TF32."""
+    if a.dtype != b.dtype:
+        a = rounded(a, b.dtype)
+    if INTERPRETED:  # it would multiply bf16's bits as integers
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def score(products, scale, softcap, FUSED: tl.constexpr):
+    """The scores of a tile of q.k, and the softcap's derivative."""
+    scores, slope = products, 1.0
+    if softcap is not None:
+        squashed = _tanh(products * (scale / softcap))
+        scores, slope = squashed * softcap, 1 - squashed * squashed
+    elif not FUSED:
+        scores = products * scale
+    return scores, slope
+
+
+@triton.jit
+def load_mask(mask, strides, batch, head, keys, key_stop):
+    """A bool or additive key mask as a term to add. The opaque strides are (batch, head, key)."""
+    batch_stride, head_stride, key_stride = reveal(strides)
+    term = tl.load(mask + batch * batch_stride + head * head_stride + keys * key_stride, keys < key_stop, 0)
+    if term.dtype != tl.float32:
+        term = tl.where(term != 0, 0.0, -float("inf"))
+    return term
+
+
+@triton.jit
+def load_bias(bias, strides, batch, head, queries, query_stop, keys, key_stop, HIDDEN_BELOW: tl.constexpr):
+    """The bias at `queries` and `keys`, which broadcast either way round. The opaque strides are (batch, head, query)."""
+    batch_stride, head_stride, query_stride = reveal(strides)
+    bias += batch * batch_stride + head * head_stride
+    inside = (queries < query_stop) & (keys < key_stop)
+    term = tl.load(bias + queries * query_stride + keys, inside, 0.0).to(tl.float32)
+    return tl.where(term <= HIDDEN_BELOW, -float("inf"), term)
+
+
+@triton.jit
+def shift_for(logit, FUSED: tl.constexpr):
+    """What `weigh` subtracts, given each row's largest logit or lse. Never -inf, so an empty row gets zeros, not NaN."""
+    shift = tl.where(logit == -float("inf"), 0.0, logit)
+    if FUSED:
+        shift *= LOG2E
+    return shift
+
+
+@triton.jit
+def weigh(scores, shift, scale, FUSED: tl.constexpr):
+    return tl.exp2(scores * (scale * LOG2E) - shift if FUSED else (scores - shift) * LOG2E)
+
+
+@triton.jit
+def _tanh(x):
+    """Accurate to fp32, unlike the GPU's instruction, and with no library that the interpreter or AMD lacks."""
+    decay = tl.exp2(tl.abs(x) * (-2 * LOG2E))
+    far = (1 - decay) / (1 + decay)  # cancels near 0, where the series takes over
+    square = x * x
+    near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.09, near, tl.where(x < 0, -far, far))
