@@ -5,6 +5,7 @@ from cp_kernels.attention import attention
 from cp_kernels.integrations.backend import set_attention_backend
 from cp_kernels.integrations.gradients import reduce_gradients
 from cp_kernels.integrations.parallelize import parallelize, unsharded
+from cp_kernels.integrations.verify import verify
 from cp_kernels.merge import merge
 from cp_kernels.sharding import Sharding
 
@@ -16,6 +17,7 @@ __all__ = [
     "reduce_gradients",
     "set_attention_backend",
     "unsharded",
+    "verify",
 ]
 
 _integrations.register_hosts()

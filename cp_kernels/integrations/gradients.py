@@ -44,7 +44,7 @@ def warn_if_averaged(model: nn.Module, parallelism: Parallelism) -> None:
     if not torch.is_grad_enabled() or model in _warned:
         return
     under_ddp = DistributedDataParallel._get_active_ddp_module() is not None
-    if under_ddp or any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
+    if under_ddp or under_fsdp(model):
         _warned.add(model)
         warnings.warn(
             f"{'DDP' if under_ddp else 'FSDP'} averages gradients, but this model's are meant to be summed over its "
@@ -61,12 +61,20 @@ def reduce_gradients(model: nn.Module) -> None:
     This is for training without DDP or FSDP. It follows the model's `grad_reduction`.
     """
     for module, parallelism in parallelized_in(model, "reduce_gradients"):
-        for bucket in _buckets(_local_gradients(module, parallelism)):
-            total = torch.cat([gradient.reshape(-1) for gradient in bucket]).to(comm.summing_dtype(bucket[0].dtype))
-            comm.all_reduce(total, parallelism.grid)
-            total *= _reduction_factor(parallelism)
-            for gradient, part in zip(bucket, total.split([gradient.numel() for gradient in bucket]), strict=True):
-                gradient.copy_(part.view_as(gradient))
+        reduce_in_place(_local_gradients(module, parallelism), parallelism)
+
+
+def reduce_in_place(gradients: list[Tensor], parallelism: Parallelism) -> None:
+    for bucket in _buckets(gradients):
+        total = torch.cat([gradient.reshape(-1) for gradient in bucket]).to(comm.summing_dtype(bucket[0].dtype))
+        comm.all_reduce(total, parallelism.grid)
+        total *= _reduction_factor(parallelism)
+        for gradient, part in zip(bucket, total.split([gradient.numel() for gradient in bucket]), strict=True):
+            gradient.copy_(part.view_as(gradient))
+
+
+def under_fsdp(model: nn.Module) -> bool:
+    return any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
 
 
 def _reduction_factor(parallelism: Parallelism) -> float:

@@ -1,0 +1,45 @@
+"""The stretch of a program in which `scaled_dot_product_attention` runs over the ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from cp_kernels.integrations.torch_api.sdpa import sharded_sdpa
+from cp_kernels.parallel.grid import Grid
+
+_SDPA = torch._C._nn.scaled_dot_product_attention
+
+open_scopes: list["Scope"] = []
+
+
+class Scope(TorchFunctionMode):
+    """Takes SDPA's calls in two ways, since each misses some.
+
+    The mode sees a call through `from torch.nn.functional import ...`. Replacing the function reaches a call inside
+    another of torch's functions, such as `nn.MultiheadAttention`'s, where modes are off.
+    """
+
+    def __init__(self, grid: Grid, balancer: str | None, module: nn.Module | None = None) -> None:
+        super().__init__()
+        self.grid, self.balancer = grid, balancer
+        self.module = module  # whose forward this is, under `_ContextParallel`
+
+    def attend(self, *args: Any, **kwargs: Any) -> Tensor:
+        return sharded_sdpa(self.grid, self.balancer, *args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self.attend if func is _SDPA else func)(*args, **(kwargs or {}))
+
+    def open(self) -> None:
+        self.replaced = functional.scaled_dot_product_attention
+        functional.scaled_dot_product_attention = self.attend
+        open_scopes.append(self)
+        self.__enter__()
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+        open_scopes.pop()
+        functional.scaled_dot_product_attention = self.replaced

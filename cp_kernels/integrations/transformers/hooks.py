@@ -1,0 +1,158 @@
+"""The hooks that split a causal language model's tokens over the ranks.
+
+The decoder's hooks split its inputs and gather its outputs, so any head on top computes what it would unsharded.
+The exception is the language-modelling loss: there the head runs on this rank's tokens, and only the loss is summed.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers import GenerationMixin
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from cp_kernels.integrations.gradients import model_output, warn_if_averaged
+from cp_kernels.integrations.parallelize import unsharded
+from cp_kernels.integrations.state import BACKEND, Parallelism, attach, parallelism_of
+from cp_kernels.integrations.transformers import support
+from cp_kernels.integrations.transformers.batch import Batch, shard_inputs
+from cp_kernels.integrations.transformers.loss import Call, causal_lm_loss
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def install(model: nn.Module, parallelism: Parallelism) -> None:
+    if existing := parallelism_of(model):
+        vars(existing).update(vars(parallelism))  # the hooks are in place, and read it at each call
+        return
+    decoder = support.decoder_of(model)
+    if any(parallelism_of(module) for module in model.modules()) or hasattr(decoder, "_cp_hooks"):
+        raise ValueError("this model shares its decoder with one that is parallelized; parallelize only one of them")
+    support.check_model(model)
+    model.set_attn_implementation(BACKEND)
+    attach(model, parallelism)
+
+    hooks = decoder._cp_hooks = _Hooks(parallelism, _parameter_names(model), _parameter_names(decoder))
+    decoder.register_forward_pre_hook(hooks.enter_decoder, with_kwargs=True)
+    decoder.register_forward_hook(hooks.leave_decoder, always_call=True)
+    for rotary in support.rotary_embeddings(decoder, in_layers=False):
+        rotary.register_forward_pre_hook(hooks.enter_rotary, with_kwargs=True)
+        rotary.register_forward_hook(hooks.leave_rotary)
+    if model is not decoder:
+        model.register_forward_pre_hook(hooks.enter_model, with_kwargs=True)
+        model.register_forward_hook(hooks.leave_model, with_kwargs=True)
+    if isinstance(model, GenerationMixin):
+        model.generate = partial(_generate, model, model.generate)
+        if model.loss_function is ForCausalLMLoss:
+            model.loss_function = causal_lm_loss
+
+
+class _Hooks:
+    """Holds no module, so a deep copy of the model gets hooks that serve the copy."""
+
+    def __init__(self, parallelism: Parallelism, model_names: list[str], decoder_names: list[str]) -> None:
+        self.parallelism = parallelism
+        self.model_names, self.decoder_names = model_names, decoder_names
+        # Set only while the decoder runs. No layer reads it, since a layer may be recomputed later.
+        self.call: Call | None = None
+        self.outermost = False
+
+    def enter_model(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if not self.parallelism.active:
+            return None
+        inputs = _by_name(self.model_names, args, kwargs)
+        labels, kept = inputs.get("labels"), inputs.get("logits_to_keep", 0)
+        every_logit = not isinstance(kept, Tensor) and kept == 0
+        local_head = labels is not None and every_logit and getattr(model, "_loss_function", None) is causal_lm_loss
+        call = Call(labels, local_head, _wants_tuple(model, inputs))
+        return (), {**inputs, "return_dict": True, "cp_call": call}
+
+    def enter_decoder(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        self.call = None
+        if not self.parallelism.active:
+            return None
+        inputs = _by_name(self.decoder_names, args, kwargs)
+        call = inputs.pop("cp_call", None)
+        self.outermost = call is None
+        if call is None:
+            support.check_direct_call(decoder, self.parallelism)
+            call = Call(None, local_head=False, as_tuple=_wants_tuple(decoder, inputs))
+        support.check_call(decoder, inputs)
+        warn_if_averaged(decoder, self.parallelism)
+        call.batch, inputs = shard_inputs(inputs, call.labels, self.parallelism, decoder.config)
+        call.reached_decoder = True
+        self.call = call
+        return (), {**inputs, "return_dict": True}
+
+    def enter_rotary(self, rotary: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """Dynamic scaling depends on the largest position, so the tables are made for all positions, then split."""
+        if self.call is None or self.call.batch is None:
+            return None
+        gather = self.call.batch.sharding.gather
+        if "position_ids" in kwargs:
+            return args, {**kwargs, "position_ids": gather(kwargs["position_ids"], dim=-1)}
+        return (args[0], gather(args[1], dim=-1), *args[2:]), kwargs
+
+    def leave_rotary(self, rotary: nn.Module, args: tuple[Any, ...], tables: Any) -> Any:
+        if self.call is None or self.call.batch is None:
+            return None
+        sharding = self.call.batch.sharding
+        return tree_map_only(Tensor, lambda table: sharding.split(table, dim=-2), tables)
+
+    def leave_decoder(self, decoder: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        call, self.call = self.call, None
+        if call is None or output is None:  # unsharded, or the forward raised
+            return None
+        fields = dict(output.items())
+        if call.batch is not None:
+            fields = {name: _gather(name, value, call.batch, call.local_head) for name, value in fields.items()}
+        return self._finish(type(output), fields, call) if self.outermost else type(output)(**fields)
+
+    def leave_model(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        call = kwargs.get("cp_call")
+        if call is None:
+            return None
+        if not call.reached_decoder or (call.local_head and call.batch is not None and not call.reached_loss):
+            raise NotImplementedError(
+                f"{type(model).__name__} does not hand its keyword arguments to its decoder and to loss_function, as "
+                "happens with a patched forward or a fused loss; use the stock forward"
+            )
+        fields = {name: value for name, value in output.items() if not (name == "logits" and call.local_head)}
+        return self._finish(type(output), fields, call)
+
+    def _finish(self, output_type: Any, fields: dict[str, Any], call: Call) -> Any:
+        output = output_type(**tree_map_only(Tensor, lambda x: model_output(x, self.parallelism), fields))
+        return output.to_tuple() if call.as_tuple else output
+
+
+def _gather(name: str, value: Any, batch: Batch, local_head: bool) -> Any:
+    if name == "last_hidden_state":
+        return value if local_head else batch.gather(value)
+    if name in ("hidden_states", "router_logits"):  # with whole router logits, the balancing loss is exact too
+        return tree_map_only(Tensor, lambda x: batch.gather_flat(x) if x.ndim == 2 else batch.gather(x), value)
+    if isinstance(value, tuple) and not value:
+        return value
+    raise NotImplementedError(
+        f"the model's {name} would cover only this rank's tokens; use cp_kernels.unsharded(model)"
+    )
+
+
+def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with unsharded(model):
+        return generate(*args, **kwargs)
+
+
+def _parameter_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+
+def _by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(names[: len(args)], args, strict=True)), **kwargs}
+
+
+def _wants_tuple(module: Any, inputs: dict[str, Any]) -> bool:
+    return not (module.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"])
