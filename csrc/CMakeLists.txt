@@ -20,8 +20,8 @@ endif()
 enable_language(CXX)
 
 add_library(cp_kernels_cpu MODULE cpu/copy.cpp cpu/library.cpp cpu/sum.cpp)
-# Nothing reads errno or the floating-point flags, and keeping them right would stop selects from being vectorised.
-target_compile_options(cp_kernels_cpu PRIVATE -O2 -Wall -Wextra -fopenmp-simd -fno-math-errno -fno-trapping-math)
+# -O3 is far slower to compile. Keeping the floating-point flags right would stop vectorisation.
+target_compile_options(cp_kernels_cpu PRIVATE -O2 -ftree-vectorize -fopenmp-simd -fno-trapping-math -Wall -Wextra)
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(cp_kernels_cpu PRIVATE OpenMP::OpenMP_CXX)

@@ -5,7 +5,7 @@
 
 namespace cp {
 
-constexpr int kInterfaceVersion = 1;  // raise it, here and in native_ops.py, with any change to this file
+constexpr int kInterfaceVersion = 2;  // raise it, here and in native_ops.py, with any change to this file
 
 enum class Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
 
@@ -35,7 +35,7 @@ struct MergeArgs {
 };
 
 constexpr int kSlots = 10;
-constexpr int kTileUnits = 1024;
+constexpr int kTileUnits = 512;
 
 struct CopySide {
   int64_t slot, offset;  // the array starts at `addresses[slot] + offset` bytes

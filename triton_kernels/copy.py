@@ -12,7 +12,7 @@ from torch import Tensor
 from cp_kernels.triton_kernels.opaque import opaque, reveal
 from cp_kernels.triton_kernels.runtime import launching_on
 
-WARPS = 8
+WARPS = 4
 
 
 def launch_copy(table: Tensor, addresses: Sequence[int], tiles: int, tile_units: int) -> None:

@@ -1,6 +1,8 @@
 """Tiles of whole rows of (batch, tokens, heads, dim) tensors: the indexing that merge and accumulate share."""
 
 import math
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import triton
@@ -18,28 +20,23 @@ VECTOR = tl.constexpr(8)  # elements in 16 bytes of the narrowest dtype
 
 def launch_over_rows(kernel: Any, *tensors: Tensor) -> None:
     """Run `kernel(*tensors, *their strides, sizes, ...)`. The first three are 4-D, and any others lack `dim`."""
-    batch, tokens, heads, dim = tensors[0].shape
+    grid, arguments = _geometry(tensors[0].shape, *[tensor.stride() for tensor in tensors])
+    if grid[0]:
+        with launching_on(tensors[0].device):
+            kernel[grid](*tensors, *arguments, num_warps=WARPS)
+
+
+@lru_cache(maxsize=1024)
+def _geometry(shape: Sequence[int], *strides: Sequence[int]) -> tuple[tuple[int, int], tuple[object, ...]]:
+    batch, tokens, heads, dim = shape
     rows = batch * tokens * heads
-    if not rows:
-        return
     if rows > MAX_ROWS:
         raise ValueError(f'batch x tokens x heads is {rows}, but Triton takes at most {MAX_ROWS}; use ops="cuda"')
-    strides = [tensor.stride() for tensor in tensors]
-    vectors = all(s[3] == 1 and math.gcd(dim, *s[:3]) % VECTOR.value == 0 for s in strides[:3])
-    tile_width = min(1 << max(dim - 1, 0).bit_length(), TILE)
-    tile_height = TILE // max(tile_width, 16)  # few rows for each thread, since their offsets take registers
-    grid = (-(-rows // tile_height), max(-(-dim // tile_width), 1))
-    with launching_on(tensors[0].device):
-        kernel[grid](
-            *tensors,
-            *map(opaque, strides),
-            opaque((rows, tokens, heads)),
-            dim,
-            tile_height,
-            tile_width,
-            vectors,
-            num_warps=WARPS,
-        )
+    vectors = all(each[3] == 1 and math.gcd(dim, *each[:3]) % VECTOR.value == 0 for each in strides[:3])
+    width = min(triton.next_power_of_2(max(dim, 1)), TILE)
+    height = TILE // max(width, 16)  # few rows for each thread, since their offsets take registers
+    grid = (triton.cdiv(rows, height), triton.cdiv(max(dim, 1), width))  # a row of no elements still has an lse
+    return grid, (*map(opaque, strides), opaque((rows, tokens, heads)), dim, height, width, vectors)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ have strides of 0. Empty tensors are fine. No operation waits for the device, an
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -67,6 +68,7 @@ class FusedOps(ABC):
         return tuple(results)
 
 
+@lru_cache(maxsize=256)
 def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides = [1]
     for size in shape[:0:-1]:

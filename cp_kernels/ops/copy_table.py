@@ -18,7 +18,7 @@ from torch import Tensor
 from cp_kernels.ops.table import DeviceTable
 from cp_kernels.plan.pieces import ALIGNMENT, Packing
 
-TILE_UNITS = 1024  # `kTileUnits` in csrc/api.h
+TILE_UNITS = 512  # `kTileUnits` in csrc/api.h
 _AXES = 4
 _MAX_UNITS = 2**31 - 1  # in a job, so that kernels can divide its indices in 32 bits
 

@@ -15,7 +15,7 @@ from cp_kernels.ops.kernel_ops import DTYPES, SLOTS, KernelOps
 from cp_kernels.ops.table import current_stream
 
 _FOLDER = Path(__file__).parent
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 _REINSTALL = "reinstall cp-kernels with `pip install --force-reinstall --no-deps --no-cache-dir`"
 
 # The structs of csrc/api.h. Packing them is several times faster than filling a ctypes.Structure.

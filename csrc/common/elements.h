@@ -1,5 +1,5 @@
 // The element types and their conversions to and from fp32, which round to nearest even.
-// On the host they are integer arithmetic without branches, so that any compiler can vectorise them.
+// On the host they are plain arithmetic, which compilers vectorise with no special instructions.
 #pragma once
 
 #include <cstdint>

@@ -6,7 +6,7 @@
 namespace cp {
 namespace {
 
-constexpr int64_t kGrainTiles = 8;  // less than this is not worth waking a thread
+constexpr int64_t kGrainTiles = 16;  // less than this is not worth waking a thread
 
 template <typename Unit>
 void copy_units(const CopyJob& job, const Unit* sources, Unit* targets, int64_t begin, int64_t end) {

@@ -9,6 +9,7 @@ namespace cp {
 // Calls `function(begin, end)` on consecutive shares of [0, count), each of at least `grain` items.
 template <typename Function>
 void parallel_for(int64_t count, int64_t grain, int threads, Function function) {
+  if (count == 0) return;
   const int64_t shares = std::min<int64_t>(count / std::max<int64_t>(grain, 1), threads);
   if (shares <= 1) return function(0, count);
   // All threads join even if some get no share: GNU OpenMP ends those that a smaller team leaves out.

@@ -1,68 +1,95 @@
 // Merge and accumulate on the CPU.
 #include "common/sum.h"
 
+#include "cpu/dispatch.h"
 #include "cpu/parallel.h"
 
 namespace cp {
 namespace {
 
 constexpr int64_t kGrainElements = 32768;  // less than this is not worth waking a thread
+constexpr int kGroupRows = 16;             // whose weights are worked out together, in vectors
+constexpr int kPrefetchElements = 1024;
 
 template <typename Sum>
-using RowKernel = void (*)(const AccumulateArgs&, Row, Sum);
+struct Group {
+  int size;
+  Row rows[kGroupRows];
+  Sum sums[kGroupRows];
+};
+
+Row next_row(const AccumulateArgs& tensors, Row row) {
+  if (row.head + 1 < tensors.heads) return {row.batch, row.token, row.head + 1};
+  return row.token + 1 < tensors.tokens ? Row{row.batch, row.token + 1, 0} : Row{row.batch + 1, 0, 0};
+}
+
+CP_INLINE void weigh(const MergeArgs& args, Group<SoftmaxSum>& group) {
+  float lses[kGroupRows] = {}, block_lses[kGroupRows] = {}, new_lses[kGroupRows];
+  for (int i = 0; i < group.size; ++i) {
+    lses[i] = lse_at(args.lse, group.rows[i]);
+    block_lses[i] = lse_at(args.block_lse, group.rows[i]);
+  }
+  for (int i = 0; i < kGroupRows; ++i) group.sums[i] = softmax_sum(lses[i], block_lses[i], new_lses[i]);
+  for (int i = 0; i < group.size; ++i) lse_at(args.new_lse, group.rows[i]) = new_lses[i];
+}
+
+// The processor's own prefetching stops at the end of each page, and while the weights are being worked out.
+template <typename Element>
+CP_INLINE void prefetch_ahead(const Element* row, int64_t dim) {
+  const uintptr_t start = uintptr_t(row) + kPrefetchElements * sizeof(Element);
+  for (uintptr_t line = start; line < start + dim * sizeof(Element); line += 64) __builtin_prefetch((const void*)line);
+}
 
 template <typename Sum, typename Total, typename Block, typename Result>
-CP_INLINE void sum_dense_row(const AccumulateArgs& tensors, Row row, Sum sum) {
-  const auto* total = static_cast<Total*>(tensors.total.data) + row.offset(tensors.total.strides);
-  const auto* block = static_cast<Block*>(tensors.block.data) + row.offset(tensors.block.strides);
-  auto* result = static_cast<Result*>(tensors.result.data) + row.offset(tensors.result.strides);
-  const int64_t dim = tensors.dim;
+CP_INLINE void add_dense(const AccumulateArgs& args, const Group<Sum>& group) {
+  const AccumulateArgs tensors = args;  // a copy, which the compiler knows that no store changes
+  for (int index = 0; index < group.size; ++index) {
+    const Row row = group.rows[index];
+    const Sum sum = group.sums[index];
+    const auto* total = static_cast<Total*>(tensors.total.data) + row.offset(tensors.total.strides);
+    const auto* block = static_cast<Block*>(tensors.block.data) + row.offset(tensors.block.strides);
+    auto* result = static_cast<Result*>(tensors.result.data) + row.offset(tensors.result.strides);
+    prefetch_ahead(total, tensors.dim);
+    prefetch_ahead(block, tensors.dim);
 #pragma omp simd simdlen(16)
-  for (int64_t i = 0; i < dim; ++i) narrow(sum(widen(total[i]), widen(block[i])), result[i]);
-}
-
-#ifdef __x86_64__
-template <typename Sum, typename... Elements>
-__attribute__((target("avx2,fma"))) void sum_dense_row_avx2(const AccumulateArgs& tensors, Row row, Sum sum) {
-  sum_dense_row<Sum, Elements...>(tensors, row, sum);
-}
-#endif
-
-// The instruction set is chosen at run time, so that one build is safe and fast on every machine of a cluster.
-template <typename Sum, typename... Elements>
-RowKernel<Sum> dense_kernel(Elements*...) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return sum_dense_row_avx2<Sum, Elements...>;
-#endif
-  return sum_dense_row<Sum, Elements...>;
+    for (int64_t i = 0; i < tensors.dim; ++i) narrow(sum(widen(total[i]), widen(block[i])), result[i]);
+  }
 }
 
 template <typename Sum>
-void sum_strided_row(const AccumulateArgs& tensors, Row row, Sum sum) {
-  for (int64_t column = 0; column < tensors.dim; ++column) sum_element(tensors, row, column, sum);
+void add_strided(const AccumulateArgs& tensors, const Group<Sum>& group) {
+  for (int i = 0; i < group.size; ++i)
+    for (int64_t column = 0; column < tensors.dim; ++column) sum_element(tensors, group.rows[i], column, group.sums[i]);
+}
+
+template <typename Sum, typename... Elements>
+auto fastest_add_dense(Elements*...) {
+  return fastest<add_dense<Sum, Elements...>>();
 }
 
 template <typename Sum>
-RowKernel<Sum> choose_kernel(const AccumulateArgs& tensors) {
-  RowKernel<Sum> kernel = sum_strided_row<Sum>;
-  if (tensors.total.strides[3] != 1 || tensors.block.strides[3] != 1 || tensors.result.strides[3] != 1) return kernel;
+auto choose_add(const AccumulateArgs& tensors) {
+  auto add = add_strided<Sum>;
+  if (tensors.total.strides[3] != 1 || tensors.block.strides[3] != 1 || tensors.result.strides[3] != 1) return add;
   with_elements(tensors.total, [&](auto* total) {
     with_elements(tensors.block, [&](auto* block) {
-      with_elements(tensors.result, [&](auto* result) { kernel = dense_kernel<Sum>(total, block, result); });
+      with_elements(tensors.result, [&](auto* result) { add = fastest_add_dense<Sum>(total, block, result); });
     });
   });
-  return kernel;
+  return add;
 }
 
-template <typename Args>
-const char* sum_rows(const Args& args, int threads) {
-  const AccumulateArgs& tensors = terms(args);
-  const auto kernel = choose_kernel<decltype(start_row(args, {}, true))>(tensors);
+template <typename Sum, typename Weigh>
+const char* sum_rows(const AccumulateArgs& tensors, int threads, Weigh weigh_group) {
+  const auto add = choose_add<Sum>(tensors);
   const int64_t grain = kGrainElements / std::max<int64_t>(tensors.dim, 1);
   parallel_for(row_count(tensors), grain, threads, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      const Row row = locate_row(tensors, index);
-      kernel(tensors, row, start_row(args, row, true));
+    Group<Sum> group;
+    for (Row row = locate_row(tensors, begin); begin < end; begin += group.size) {
+      group.size = int(std::min<int64_t>(kGroupRows, end - begin));
+      for (int i = 0; i < group.size; ++i, row = next_row(tensors, row)) group.rows[i] = row;
+      weigh_group(group);
+      add(tensors, group);
     }
   });
   return nullptr;
@@ -71,6 +98,11 @@ const char* sum_rows(const Args& args, int threads) {
 }  // namespace
 }  // namespace cp
 
-const char* cp_merge(const cp::MergeArgs* args, int threads, void*) { return cp::sum_rows(*args, threads); }
+const char* cp_merge(const cp::MergeArgs* args, int threads, void*) {
+  const auto weigh = cp::fastest<cp::weigh>();
+  return cp::sum_rows<cp::SoftmaxSum>(args->outs, threads, [&](auto& group) { weigh(*args, group); });
+}
 
-const char* cp_accumulate(const cp::AccumulateArgs* args, int threads, void*) { return cp::sum_rows(*args, threads); }
+const char* cp_accumulate(const cp::AccumulateArgs* args, int threads, void*) {
+  return cp::sum_rows<cp::PlainSum>(*args, threads, [](auto&) {});
+}

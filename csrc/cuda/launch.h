@@ -4,7 +4,7 @@
 
 namespace cp {
 
-constexpr int kThreads = 256;  // in a block
+constexpr int kThreads = 128;  // in a block
 
 // Runs `body(block, thread)` for each thread of `body.blocks()` blocks. Returns null, or what went wrong.
 template <typename Body>

@@ -55,6 +55,19 @@ CP_INLINE void store_vector(const Tensor& tensor, Row row, int64_t column, const
   });
 }
 
+CP_INLINE const AccumulateArgs& terms(const AccumulateArgs& args) { return args; }
+CP_INLINE const AccumulateArgs& terms(const MergeArgs& args) { return args.outs; }
+
+// How to add the elements of a row. Of the threads that share the row, only its `owner` writes the new lse.
+CP_INLINE PlainSum start_row(const AccumulateArgs&, Row, bool /*owner*/) { return {}; }
+
+CP_INLINE SoftmaxSum start_row(const MergeArgs& args, Row row, bool owner) {
+  float new_lse;
+  const SoftmaxSum sum = softmax_sum(lse_at(args.lse, row), lse_at(args.block_lse, row), new_lse);
+  if (owner) lse_at(args.new_lse, row) = new_lse;
+  return sum;
+}
+
 // Each thread takes `kColumns` elements of a row: a vector, or one element at any strides.
 template <typename Args, int kColumns>
 struct SumRows {

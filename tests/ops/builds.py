@@ -1,5 +1,6 @@
 """Builds of csrc/ that only tests need."""
 
+import os
 import shutil
 import subprocess
 import tempfile
@@ -10,23 +11,28 @@ import pytest
 
 from cp_kernels.ops.native_ops import NativeOps, open_library
 
-ROOT = Path(__file__).parents[2]
-CPU_SOURCES = tuple(sorted((ROOT / "csrc/cpu").glob("*.cpp")))
-CUDA_ON_HOST_SOURCES = (Path(__file__).with_name("cuda_on_host.cpp"),)
+CSRC = Path(__file__).parents[2] / "csrc"
+SOURCES = {
+    "cpu_baseline": sorted(CSRC.glob("cpu/*.cpp")),  # as a processor without AVX2 runs it
+    "cuda_on_host": [Path(__file__).with_name("cuda_on_host.cpp")],
+}
+PREBUILT = "CP_KERNELS_TEST_LIBRARIES"  # test_sanitizers.py passes the folder of its builds in this variable
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
 
-def compile_library(path, sources, *flags):
-    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-fopenmp", f"-I{ROOT / 'csrc'}", *flags]
-    subprocess.run([*command, *sources, "-o", path], check=True)
+def build(name, folder, *flags):
+    command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fopenmp", "-DCP_BASELINE_ONLY", f"-I{CSRC}", *flags]
+    subprocess.run([*command, "-Wall", "-Wextra", "-Werror", *SOURCES[name], "-o", Path(folder, name)], check=True)
 
 
 @cache
-def _cuda_on_host():
+def library(name):
+    if PREBUILT in os.environ:
+        return open_library(Path(os.environ[PREBUILT], name), "g++")
     with tempfile.TemporaryDirectory() as folder:
-        compile_library(Path(folder, "library.so"), CUDA_ON_HOST_SOURCES, "-O1")
-        return open_library(Path(folder, "library.so"), "g++")
+        build(name, folder)
+        return open_library(Path(folder, name), "g++")
 
 
 class CudaOnHost(NativeOps):
@@ -34,8 +40,8 @@ class CudaOnHost(NativeOps):
 
     name = "cuda on the host"
 
-    def __init__(self, backwards, library=None):
-        super().__init__("cpu", library or _cuda_on_host())
+    def __init__(self, backwards):
+        super().__init__("cpu", library("cuda_on_host"))
         self._backwards = backwards
 
     def _call(self, entry, arguments, device):

@@ -1,11 +1,9 @@
-from pathlib import Path
-
 import pytest
 import torch
 
-from cp_kernels.ops import select_ops, why_not
-from cp_kernels.ops.native_ops import CppOps, open_library
-from tests.ops.builds import CudaOnHost, needs_compiler
+from cp_kernels.ops import select_ops
+from cp_kernels.ops.native_ops import CppOps
+from tests.ops.builds import CudaOnHost, library, needs_compiler
 
 pytest.register_assert_rewrite("tests.ops.tensors")
 
@@ -13,6 +11,7 @@ IMPLEMENTATIONS = [
     "torch-cpu",
     "triton-cpu",
     pytest.param("cpp-cpu", marks=needs_compiler),
+    pytest.param("cpp_baseline-cpu", marks=needs_compiler),
     pytest.param("threads_forwards-cpu", marks=needs_compiler),
     pytest.param("threads_backwards-cpu", marks=needs_compiler),
     pytest.param("torch-cuda", marks=pytest.mark.gpu),
@@ -33,16 +32,16 @@ def device(implementation):
 
 
 @pytest.fixture
-def ops(implementation, device, request):
+def ops(implementation, device, monkeypatch):
     name = implementation[0]
-    sanitized = request.config.getoption("--sanitized-libraries", None)
     if name.startswith("threads"):
-        library = sanitized and open_library(Path(sanitized, "cuda_on_host.so"), "g++")
-        return CudaOnHost(name == "threads_backwards", library)
-    if name == "cpp" and sanitized:
-        return CppOps("cpu", open_library(Path(sanitized, "cpu.so"), "g++"))
-    if (name, device.type) == ("triton", "cpu") and torch.cuda.is_available():
-        pytest.skip(why_not(name, device) or "the GPU runs these kernels")
+        return CudaOnHost(backwards=name == "threads_backwards")
+    if name == "cpp_baseline":
+        return CppOps("cpu", library("cpu_baseline"))
+    if (name, device.type) == ("triton", "cpu"):
+        if torch.cuda.is_available():
+            pytest.skip("the interpreter is off where there is a GPU")
+        monkeypatch.setattr("cp_kernels.triton_kernels.rows.TILE", 2048)  # as on a GPU
     return select_ops(name, device)
 
 
@@ -51,7 +50,3 @@ def kernel_ops(ops):
     if ops.name == "torch":
         pytest.skip("only kernels work on bare addresses")
     return ops
-
-
-def pytest_addoption(parser):
-    parser.addoption("--sanitized-libraries", help="a folder with the builds that test_sanitizers.py makes")

@@ -1,4 +1,4 @@
-// The CUDA library with its threads run one after another on the host. A race shows as a result that depends on their order.
+// The CUDA library with its threads run in turn on the host. A race shows as a result that depends on their order.
 #include "cuda/entries.h"
 
 template <typename Body>

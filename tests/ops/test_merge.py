@@ -132,3 +132,12 @@ def test_what_would_corrupt_memory_is_refused(kernel_ops, device, index, spoil, 
     tensors[index] = spoil(tensors[index])
     with pytest.raises(ValueError, match=message):
         kernel_ops.merge(*tensors)
+
+
+def test_the_weights_are_right_at_every_gap(ops, device):
+    gaps = torch.cat([torch.linspace(-80, 80, 1500), torch.linspace(-2, 2, 500)]).to(device).view(1, -1, 1)
+    ones = torch.ones_like(gaps)[..., None]
+    weights, _ = check_merge(ops, ones, gaps, 0 * ones, 0 * gaps)
+    # A GPU's exp scales its argument in fp32, so a tiny weight's relative error grows with the gap.
+    error = (weights[..., 0] / gaps.double().sigmoid() - 1).abs()
+    assert (error <= (4 + gaps.abs()) * FP32_EPS).all()
