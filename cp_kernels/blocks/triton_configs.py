@@ -21,6 +21,7 @@ class Config(NamedTuple):
     key_gradients: Tiling
 
 
+MAX_TILE = 256  # rows or columns
 HEAD_SIZES = (64, 128, 256)
 
 HALF = {

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from cp_kernels.blocks import triton_operands as operands
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
 from cp_kernels.blocks.triton_configs import Config, Tiling, choose_config
 from cp_kernels.ops import FusedOps
@@ -19,21 +20,32 @@ from cp_kernels.plan.schedule import Schedule
 from cp_kernels.plan.tiles import Tiles, key_tiles, query_tiles
 from cp_kernels.triton_kernels.attention.forward import attention_forward
 from cp_kernels.triton_kernels.attention.key_gradients import attention_key_gradients
-from cp_kernels.triton_kernels.attention.memory import padded
 from cp_kernels.triton_kernels.attention.query_gradient import attention_query_gradient
-from cp_kernels.triton_kernels.opaque import opaque
 from cp_kernels.triton_kernels.runtime import INTERPRETED, launching_on
 
-L2_BUDGET = 24 << 20  # bytes of streamed tensors in use at a time
-MAX_TILE = 256  # rows or columns
-MAX_TOKEN_STRIDE = 2**31 // MAX_TILE  # elements; offsets inside a tile then fit 32 bits
+L2_BUDGET = 24 << 20  # bytes of streamed tensors in use at a time: half of an H100's cache
 
-Table = tuple[Tiles, DeviceTable]
+
+class Table(NamedTuple):
+    tiles: Tiles
+    records: DeviceTable
+
+
+class StepInputs(NamedTuple):
+    index_of_step: int
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None  # as lines
+    bias: operands.Operand
+    fused: bool  # see `triton_kernels/attention/scores.py`
+    config: Config
+
+
 _TABLES: WeakKeyDictionary[Schedule, dict[object, Table]] = WeakKeyDictionary()
 
 
 class _Pass:
-    """What the two directions share: the inputs' layout, the tables and the kernels' leading arguments."""
+    """What the two directions share: the inputs' layout, the tables and the kernels' common arguments."""
 
     def __init__(
         self, schedule: Schedule, query: Tensor, value_dim: int, scoring: Scoring, ops: FusedOps, config: Config | None
@@ -41,75 +53,63 @@ class _Pass:
         self.schedule, self.scoring, self.ops, self.config = schedule, scoring, ops, config
         self.dim, self.value_dim = query.shape[3], value_dim
         self.vector = math.gcd(self.dim, value_dim, ALIGNMENT // query.itemsize)  # elements in the widest load
-        (self.query,) = self._loadable(query)
+        self.query = self._readable(query)
         self.started = False
 
-    def _begin(self, keys: Keys) -> tuple[Keys, Config]:
-        """The step's keys as the kernels take them, and the pass's configuration, which its first step settles."""
+    def prepare(self, index: int, keys: Keys) -> StepInputs:
+        key, value, mask, bias = keys
+        half, (scale, softcap) = key.itemsize == 2, self.scoring
+        additive = bias is not None or (mask is not None and mask.dtype != torch.bool)
+        if self.config is None:  # settled once, since a tile's state is carried by its first row
+            target = None if INTERPRETED.value else _architecture(triton.runtime.driver.active, key.device)
+            self.config = choose_config(target, max(self.dim, self.value_dim), half, bias is not None)
         self.started = True
-        key, value = self._loadable(keys.key, keys.value)
-        bias = keys.bias
-        if bias is not None and bias.stride(3) != 1:
-            bias = bias.contiguous()
-        if self.config is None:
-            with launching_on(key.device):
-                target = None if INTERPRETED.value else triton.runtime.driver.active.get_current_target()
-            architecture = target and (f"sm_{target.arch}" if target.backend == "cuda" else target.arch)
-            self.config = choose_config(architecture, max(self.dim, self.value_dim), key.itemsize == 2, bias is not None)
-        return Keys(key, value, keys.mask, bias), self.config
+        return StepInputs(
+            index,
+            self._readable(key),
+            self._readable(value),
+            None if mask is None else operands.mask_lines(mask, self.query.shape[2]),
+            (None, None) if bias is None else operands.bias_tiles(bias),
+            half and scale > 0 and softcap is None and not additive,
+            self.config,
+        )
 
-    def _loadable(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """The tensors, copying any that cannot be read in whole vectors: one pass, where attention makes many."""
-        awkward = [tensor for tensor in tensors if not _reads_in_vectors(tensor, self.vector)]
-        if not awkward:
-            return tensors
-        copies = dict(zip(map(id, awkward), self.ops.dense(*awkward), strict=True))
-        return tuple(copies.get(id(tensor), tensor) for tensor in tensors)
+    def _readable(self, tensor: Tensor) -> Tensor:
+        return operands.readable(tensor, self.vector, self.ops)
 
     def _table(self, cut: Callable[[Schedule, int], Tiles], tiling: Tiling) -> Table:
-        tables = _TABLES.setdefault(self.schedule, {})
-        if (table := tables.get((cut, tiling.rows))) is None:
+        tables, name = _TABLES.setdefault(self.schedule, {}), (cut, tiling.rows)
+        if name not in tables:
             tiles = cut(self.schedule, tiling.rows)
-            table = tables[cut, tiling.rows] = tiles, DeviceTable(torch.frombuffer(tiles.records, dtype=torch.int32))
-        return table
+            tables[name] = Table(tiles, DeviceTable(torch.frombuffer(tiles.records, dtype=torch.int32)))
+        return tables[name]
 
-    def _rows(self, tensor: Tensor, streamed_by: Tiling | None = None) -> tuple[object, ...]:
-        """A tensor as `load_rows` takes it: a pointer or a descriptor, and three strides in vectors."""
-        batches, tokens, heads, dim = tensor.shape
-        batch, token, head, _ = tensor.stride()
-        vector = self.vector
-        # The stride of a dimension of size 1 is arbitrary, but a descriptor checks it.
-        batch, token, head = batch if batches > 1 else dim, token if tokens > 1 else dim, head if heads > 1 else dim
-        if streamed_by and streamed_by.descriptors and vector * tensor.itemsize == ALIGNMENT:
-            tile = [1, 1, streamed_by.columns, padded(dim)]
-            return TensorDescriptor(tensor, [batches, heads, tokens, dim], [batch, head, token, 1], tile), None
-        return tensor, opaque((batch // vector, token // vector, head // vector))
-
-    def _launch(
-        self, kernel: Any, tiling: Tiling, table: Table, index: int, keys: Keys, *rest: object, by_key: bool = False
-    ) -> None:
-        query, (key, value, mask, bias), (scale, softcap) = self.query, keys, self.scoring
-        batches, queries, heads, _ = query.shape
-        _, key_count, kv_heads, _ = key.shape
-        group = heads // kv_heads
-        start, tiles = table[0].launches[index]
-        lanes = batches * (kv_heads if by_key else heads)
-        # The heads that run together: those whose streamed tensors fit the cache. A group shares its K and V.
-        resident = max(1, L2_BUDGET // ((self.dim + self.value_dim) * query.itemsize * (queries if by_key else key_count)))
-        section = min(lanes, resident if by_key else resident * group)
-        additive = bias is not None or (mask is not None and mask.dtype != torch.bool)
-        fused = query.itemsize == 2 and scale > 0 and softcap is None and not additive
-        over_queries, over_keys = (tiling, None) if by_key else (None, tiling)
+    def _launch(self, kernel: Any, tiling: Tiling, table: Table, step: StepInputs, *own: object, by_key: bool = False) -> None:
+        """`own` are the kernel's own arguments. Its programs own queries and stream keys, or `by_key` the reverse."""
+        query, vector, descriptors, (scale, softcap) = self.query, self.vector, tiling.descriptors, self.scoring
+        (batches, queries, heads, _), (_, keys, kv_heads, _) = query.shape, step.key.shape
+        group, token_bytes = heads // kv_heads, (self.dim + self.value_dim) * query.itemsize
+        if by_key:
+            query_tile, key_tile, lanes = tiling.columns, tiling.rows, batches * kv_heads
+            section = max(1, L2_BUDGET // (token_bytes * queries))
+        else:
+            query_tile, key_tile, lanes = tiling.rows, tiling.columns, batches * heads
+            section = max(1, L2_BUDGET // (token_bytes * keys)) * group
+        start, tiles = table.tiles.launches[step.index_of_step]
+        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+        if tiling.registers:
+            options["maxnreg"] = tiling.registers
         with launching_on(query.device):
             kernel[(tiles * lanes,)](
-                *self._rows(query, over_queries), *self._rows(key, over_keys), *self._rows(value, over_keys),
-                mask, _broadcast_strides(mask), bias, _broadcast_strides(bias),
-                table[1].on(query.device), start, tiles, section,
+                *operands.rows(query, query_tile, vector, descriptors),
+                *operands.rows(step.key, key_tile, vector, descriptors),
+                *operands.rows(step.value, key_tile, vector, descriptors),
+                *operands.lines(step.mask, key_tile, descriptors and not by_key), *step.bias,
+                table.records.on(query.device), start, tiles, min(section, lanes),
                 heads, group, queries, float(scale), None if softcap is None else float(softcap),
-                *rest,
-                tiling.rows, tiling.columns, self.dim, self.value_dim, self.vector, fused, HIDDEN_BELOW,
-                num_warps=tiling.warps, num_stages=tiling.stages,
-                **({"maxnreg": tiling.registers} if tiling.registers else {}),
+                *own,
+                tiling.rows, tiling.columns, self.dim, self.value_dim, vector, step.fused, HIDDEN_BELOW,
+                **options,
             )  # fmt: skip
 
 
@@ -132,12 +132,12 @@ class TritonForward(_Pass):
         self.accumulator = self.denominators = self.lse  # stand-ins, until a tile's state has to outlive a step
 
     def step(self, index: int, keys: Keys) -> None:
-        keys, config = self._begin(keys)
-        table = self._table(query_tiles, config.forward)
-        if table[0].carries and self.accumulator is self.lse:
+        step = self.prepare(index, keys)
+        table = self._table(query_tiles, step.config.forward)
+        if table.tiles.carries and self.accumulator is self.lse:
             self.accumulator, self.denominators = _accumulator_for(self.out), torch.empty_like(self.lse)
         state = self.sinks, self.accumulator, self.denominators, self.out, self.lse
-        self._launch(attention_forward, config.forward, table, index, keys, *state)
+        self._launch(attention_forward, step.config.forward, table, step, *state)
 
     def finish(self) -> tuple[Tensor, Tensor]:
         if not self.started:
@@ -157,33 +157,32 @@ class TritonBackward(_Pass):
         config: Config | None = None,
     ) -> None:
         super().__init__(schedule, query, merged.out.shape[3], scoring, ops, config)
-        (self.out,), (self.dout,) = ops.dense(merged.out), self._loadable(merged.dout)
-        self.lse = merged.lse.contiguous()
-        # Padded and finite throughout, so that dK and dV read them with no mask.
-        self.pitch = (query.shape[1] // MAX_TILE + 2) * MAX_TILE
-        self.statistics = self.lse.new_zeros(2 * query.shape[0] * query.shape[2], self.pitch)
+        batches, queries, heads, _ = query.shape
+        self.out, self.dout, self.lse = ops.dense(merged.out)[0], self._readable(merged.dout), merged.lse.contiguous()
+        # Zeros, since a tile of dK may read past the queries that any step touches, and 0 * NaN is NaN.
+        self.statistics = self.lse.new_zeros(2 * batches * heads, operands.pitch_for(queries))
         self.dquery = query.new_empty(query.shape)
         self.accumulator = self.statistics  # a stand-in, until a tile's sum has to outlive a step
 
     def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
-        keys, config = self._begin(keys)
-        self.add_query_gradient(index, keys, config.query_gradient)
-        return self.key_gradients(index, keys, config.key_gradients)
+        step = self.prepare(index, keys)
+        self.query_gradient(step, step.config.query_gradient)
+        return self.key_gradients(step, step.config.key_gradients)
 
-    def add_query_gradient(self, index: int, keys: Keys, tiling: Tiling) -> None:
+    def query_gradient(self, step: StepInputs, tiling: Tiling) -> None:
         table = self._table(query_tiles, tiling)
-        if table[0].carries and self.accumulator is self.statistics:
+        if table.tiles.carries and self.accumulator is self.statistics:
             self.accumulator = _accumulator_for(self.dquery)
-        rest = *self._rows(self.dout), self.statistics, self.pitch, self.out, self.lse, self.accumulator, self.dquery
-        self._launch(attention_query_gradient, tiling, table, index, keys, *rest)
+        dout = operands.rows(self.dout, tiling.rows, self.vector, tiling.descriptors)
+        own = *dout, self.statistics, self.statistics.shape[1], self.out, self.lse, self.accumulator, self.dquery
+        self._launch(attention_query_gradient, tiling, table, step, *own)
 
-    def key_gradients(self, index: int, keys: Keys, tiling: Tiling) -> tuple[Tensor, Tensor]:
-        dkey, dvalue = keys.key.new_empty(keys.key.shape), keys.value.new_empty(keys.value.shape)
-        statistics: object = self.statistics
-        if tiling.descriptors:
-            statistics = TensorDescriptor.from_tensor(statistics, [1, tiling.columns])
-        rest = *self._rows(self.dout, tiling), statistics, self.pitch, dkey.shape[2], dkey.shape[1], dkey, dvalue
-        self._launch(attention_key_gradients, tiling, self._table(key_tiles, tiling), index, keys, *rest, by_key=True)
+    def key_gradients(self, step: StepInputs, tiling: Tiling) -> tuple[Tensor, Tensor]:
+        dkey, dvalue = step.key.new_empty(step.key.shape), step.value.new_empty(step.value.shape)
+        dout = operands.rows(self.dout, tiling.columns, self.vector, tiling.descriptors)
+        statistics = operands.lines(self.statistics, tiling.columns, tiling.descriptors)
+        own = *dout, *statistics, dkey.shape[2], dkey.shape[1], dkey, dvalue
+        self._launch(attention_key_gradients, tiling, self._table(key_tiles, tiling), step, *own, by_key=True)
         return dkey, dvalue
 
     def finish(self) -> Tensor:
@@ -194,15 +193,8 @@ def _accumulator_for(result: Tensor) -> Tensor:
     return result if result.dtype == torch.float32 else torch.empty_like(result, dtype=torch.float32)
 
 
-def _reads_in_vectors(tensor: Tensor, vector: int) -> bool:
-    *strides, last = tensor.stride()
-    if last != 1 or tensor.data_ptr() % ALIGNMENT or strides[1] >= MAX_TOKEN_STRIDE:
-        return False
-    return all(size == 1 or (stride and stride % vector == 0) for size, stride in zip(tensor.shape, strides, strict=False))
-
-
-def _broadcast_strides(tensor: Tensor | None) -> tuple[int, ...] | None:
-    """The first three strides of a mask or a bias, with 0 for a dimension of size 1."""
-    if tensor is None:
-        return None
-    return opaque(stride * (size > 1) for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False))
+@cache
+def _architecture(driver: Any, device: torch.device) -> str:
+    with launching_on(device):
+        target = driver.get_current_target()
+    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)

@@ -2,14 +2,14 @@
 
 import triton.language as tl
 
-from cp_kernels.triton_kernels.attention.memory import kernel, load_dense, load_rows, padded, store_dense
-from cp_kernels.triton_kernels.attention.scores import LOG2E, dot, load_bias, load_mask, score, shift_for, weigh
+from cp_kernels.triton_kernels.attention import memory
+from cp_kernels.triton_kernels.attention.scores import LOG2E, add, dot, score, shift_for, weigh
 from cp_kernels.triton_kernels.attention.table import hide, read_span, read_tile
 
 
-@kernel
+@memory.kernel
 def attention_forward(
-    query, query_strides, key, key_strides, value, value_strides, mask, mask_strides, bias, bias_strides,
+    query, query_strides, key, key_strides, value, value_strides, mask, mask_pitch, bias, bias_layout,
     table, table_start: tl.int32, tiles: tl.int32, section: tl.int32,
     heads: tl.int32, group: tl.int32, query_count: tl.int32, scale, softcap,
     sinks, accumulator, denominators, out, lse,
@@ -21,36 +21,31 @@ def attention_forward(
     Folding the last two into one lse would shrink later weights by the number of keys seen, into fp16's subnormals.
     """
     batch, head, row, resumes, continues, span_start, span_stop = read_tile(table, table_start, tiles, heads, section)
-    place = (batch, head, row, heads, query_count)
+    place, lane = (batch, head, row, heads, query_count), batch * heads + head
     queries = row + tl.arange(0, ROWS)
-    real = queries < query_count
-    statistics = (batch * heads + head).to(tl.int64) * query_count + queries
+    slots, real = lane.to(tl.int64) * query_count + queries, queries < query_count
 
-    q = load_rows(query, query_strides, batch, head, row, query_count, ROWS, DIM, VECTOR)
-    total = tl.full((ROWS, padded(VALUE_DIM)), 0, tl.float32)
+    q = memory.load_rows(query, query_strides, batch, head, row, query_count, ROWS, DIM, VECTOR)
+    total = tl.full((ROWS, memory.padded(VALUE_DIM)), 0, tl.float32)
     largest = tl.full((ROWS,), -float("inf"), tl.float32)
-    denominator = tl.full((ROWS,), 1, tl.float32)  # a sink's weight, beside the largest logit that it is
+    denominator = tl.full((ROWS,), 1, tl.float32)  # a sink's weight; without one, the first decay makes it 0
     if sinks is not None:
         largest = tl.maximum(largest, tl.load(sinks + head))
     if resumes:
-        total = load_dense(accumulator, place, ROWS, VALUE_DIM)
-        largest = tl.load(lse + statistics, real, 0.0)
-        denominator = tl.load(denominators + statistics, real, 1.0)
+        total = memory.load_dense(accumulator, place, ROWS, VALUE_DIM)
+        largest, denominator = tl.load(lse + slots, real, 0.0), tl.load(denominators + slots, real, 1.0)
         tl.debug_barrier()  # several warps may read a row's state, and one of them overwrites it below
 
     kv_head = head // group
     for span in range(span_start, span_stop):
-        start, stop, visible = read_span(table, span, queries)
+        start, stop, visible = read_span(table, span, queries, mask is not None or bias is not None)
         for column in range(start, stop, COLUMNS):
-            keys = (column + tl.arange(0, COLUMNS))[None, :]
-            if mask is not None:  # asked for early, to arrive during the product
-                mask_term = load_mask(mask, mask_strides, batch, head, keys, stop)
-            k = load_rows(key, key_strides, batch, kv_head, column, stop, COLUMNS, DIM, VECTOR)
+            k = memory.load_rows(key, key_strides, batch, kv_head, column, stop, COLUMNS, DIM, VECTOR)
             scores = score(dot(q, k.T), scale, softcap, FUSED)[0]
             if mask is not None:
-                scores += mask_term
+                scores = add(scores, memory.load_line(mask, mask_pitch, lane, column, COLUMNS)[None, :])
             if bias is not None:
-                scores += load_bias(bias, bias_strides, batch, head, queries[:, None], query_count, keys, stop, HIDDEN_BELOW)
+                scores += memory.load_bias(bias, bias_layout, batch, head, row, column, ROWS, COLUMNS, HIDDEN_BELOW)
             scores = hide(scores, column, visible)
 
             previous = largest
@@ -58,14 +53,14 @@ def attention_forward(
             weights = weigh(scores, shift_for(largest, FUSED)[:, None], scale, FUSED)
             decay = tl.exp2((previous - shift_for(largest, False)) * LOG2E)
             denominator = denominator * decay + tl.sum(weights, 1)
-            v = load_rows(value, value_strides, batch, kv_head, column, stop, COLUMNS, VALUE_DIM, VECTOR)
+            v = memory.load_rows(value, value_strides, batch, kv_head, column, stop, COLUMNS, VALUE_DIM, VECTOR)
             total = dot(weights, v, total * decay[:, None])
 
     if continues:
-        store_dense(accumulator, place, total, VALUE_DIM)
-        tl.store(denominators + statistics, denominator, real)
+        memory.store_dense(accumulator, place, total, VALUE_DIM)
+        tl.store(denominators + slots, denominator, real)
     else:
         denominator = tl.where(denominator == 0, 1.0, denominator)
-        store_dense(out, place, total * (1 / denominator)[:, None], VALUE_DIM)
+        memory.store_dense(out, place, total * (1 / denominator)[:, None], VALUE_DIM)
         largest += tl.log(denominator)
-    tl.store(lse + statistics, largest, real)
+    tl.store(lse + slots, largest, real)

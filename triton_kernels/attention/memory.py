@@ -1,4 +1,4 @@
-"""Moving tiles of (batch, tokens, heads, dim) tensors. Offsets are 64-bit up to a tile's corner, and 32-bit inside it."""
+"""Moving tiles to and from memory. Offsets are 64-bit up to a tile's corner."""
 
 from collections.abc import Callable
 
@@ -8,12 +8,13 @@ import triton.language as tl
 from cp_kernels.triton_kernels.opaque import reveal
 from cp_kernels.triton_kernels.runtime import rounded
 
+GRAIN = tl.constexpr(8)  # tiles of a line or a bias start at a multiple of this, which puts them on 16 bytes
+
 
 def kernel(function: Callable[..., None]) -> triton.JITFunction:
-    """`triton.jit` with one compilation for all lengths: no integer is specialised, nor the address of a small input."""
+    """`triton.jit` that compiles once for all lengths, whatever the values of the integers and the address of lse."""
     integers = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
-    unaligned = [name for name in ("mask", "bias", "sinks", "lse") if name in function.__code__.co_varnames]
-    return triton.jit(function, do_not_specialize=integers, do_not_specialize_on_alignment=unaligned)
+    return triton.jit(function, do_not_specialize=integers, do_not_specialize_on_alignment=["sinks", "lse"])
 
 
 @triton.constexpr_function
@@ -25,8 +26,8 @@ def padded(dim):
 def load_rows(source, strides, batch, head, start, stop, ROWS: tl.constexpr, DIM: tl.constexpr, VECTOR: tl.constexpr):
     """`source[batch, start : start + ROWS, head]`, padded with zeros. Rows from `stop` on may or may not be zeros.
 
-    `source` is a pointer or a (batch, heads, tokens, dim) descriptor. The opaque (batch, token, head) strides count
-    vectors of VECTOR elements, which tells the compiler their alignment and nothing else about them.
+    `source` is a (batch, heads, tokens, dim) descriptor, or a pointer. Then its opaque (batch, token, head) strides
+    count vectors of VECTOR elements, which tells the compiler their alignment and nothing else about them.
     """
     if isinstance(source, tl.tensor_descriptor):
         tile = source.load([batch, head, start, 0]).reshape(ROWS, padded(DIM))
@@ -39,8 +40,31 @@ def load_rows(source, strides, batch, head, start, stop, ROWS: tl.constexpr, DIM
 
 
 @triton.jit
+def load_line(lines, pitch, line, start, SIZE: tl.constexpr):
+    """`lines[line, start : start + SIZE]`, by descriptor or pointer. Lines are padded, so that it needs no mask."""
+    if isinstance(lines, tl.tensor_descriptor):
+        values = lines.load([line, start]).reshape(SIZE)
+    else:
+        values = tl.load(lines + line.to(tl.int64) * pitch + start + tl.arange(0, SIZE))
+    return values
+
+
+@triton.jit
+def load_bias(
+    bias, layout, batch, head, query, key, QUERIES: tl.constexpr, KEYS: tl.constexpr, HIDDEN_BELOW: tl.constexpr
+):
+    """The fp32 tile at (query, key). The opaque layout is three strides and the keys, in grains, then the queries."""
+    batch_stride, head_stride, query_stride, grains, query_count = reveal(layout)
+    queries, keys = query + tl.arange(0, QUERIES)[:, None], key + tl.arange(0, KEYS)[None, :]
+    rows = bias + (batch * batch_stride + head * head_stride + queries * query_stride) * GRAIN
+    inside = (queries < query_count.to(tl.int32)) & (keys < grains.to(tl.int32) * GRAIN)
+    tile = tl.load(rows + keys, inside, 0.0).to(tl.float32)
+    return tl.where(tile <= HIDDEN_BELOW, -float("inf"), tile)
+
+
+@triton.jit
 def load_dense(source, place, ROWS: tl.constexpr, DIM: tl.constexpr):
-    """The tile of a contiguous tensor at `place`: (batch, head, first row, heads, tokens)."""
+    """The tile of a contiguous (batch, tokens, heads, dim) tensor at `place`: (batch, head, row, heads, tokens)."""
     pointers, inside = _dense_tile(source, place, ROWS, DIM)
     return tl.load(pointers, inside, 0.0)
 

@@ -1,14 +1,13 @@
 """From q and k to softmax weights, in the same way forward and backward.
 
 Where FUSED, scores stay bare products and the scale joins the exponent's one multiply-add. That takes a positive scale
-and nothing to add. Otherwise they are logits, and the row's largest is subtracted before the change to base 2, so that
+and nothing to add but 0 or -inf. Otherwise they are logits, and the row's largest is subtracted before the change to base 2, so that
 a large additive term cancels exactly.
 """
 
 import triton
 import triton.language as tl
 
-from cp_kernels.triton_kernels.opaque import reveal
 from cp_kernels.triton_kernels.runtime import INTERPRETED, rounded
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -37,23 +36,9 @@ def score(products, scale, softcap, FUSED: tl.constexpr):
 
 
 @triton.jit
-def load_mask(mask, strides, batch, head, keys, key_stop):
-    """A bool or additive key mask as a term to add. The opaque strides are (batch, head, key)."""
-    batch_stride, head_stride, key_stride = reveal(strides)
-    term = tl.load(mask + batch * batch_stride + head * head_stride + keys * key_stride, keys < key_stop, 0)
-    if term.dtype != tl.float32:
-        term = tl.where(term != 0, 0.0, -float("inf"))
-    return term
-
-
-@triton.jit
-def load_bias(bias, strides, batch, head, queries, query_stop, keys, key_stop, HIDDEN_BELOW: tl.constexpr):
-    """The bias at `queries` and `keys`, which broadcast either way round. The opaque strides are (batch, head, query)."""
-    batch_stride, head_stride, query_stride = reveal(strides)
-    bias += batch * batch_stride + head * head_stride
-    inside = (queries < query_stop) & (keys < key_stop)
-    term = tl.load(bias + queries * query_stride + keys, inside, 0.0).to(tl.float32)
-    return tl.where(term <= HIDDEN_BELOW, -float("inf"), term)
+def add(scores, term):
+    """Triton would fold a plain sum into the product's accumulator, and then stop prefetching the term."""
+    return tl.fma(scores, tl.full(scores.shape, 1, tl.float32), tl.broadcast_to(term, scores.shape))
 
 
 @triton.jit

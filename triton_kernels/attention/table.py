@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from cp_kernels.triton_kernels.attention.memory import GRAIN
+
 
 @triton.jit
 def read_tile(table, start, tiles, heads, section):
@@ -16,13 +18,15 @@ def read_tile(table, start, tiles, heads, section):
     place = tl.program_id(0) - first * tiles
     lane = first + place % width
     row, resumes, continues, span_start, span_stop, _ = _read(table, start + place // width)
-    return lane // heads, lane % heads, row, resumes != 0, continues != 0, span_start, span_stop
+    return lane // heads, lane % heads, tl.multiple_of(row, 16), resumes != 0, continues != 0, span_start, span_stop
 
 
 @triton.jit
-def read_span(table, span, rows):
+def read_span(table, span, rows, ALIGNED: tl.constexpr):
     """The range of the span's columns, and for `hide`, which of them each of `rows` sees."""
     start, stop, clear_start, clear_stop, band_start, band_stop = _read(table, span)
+    if ALIGNED:
+        start = start // GRAIN * GRAIN
     low, high = rows * 0, rows * 0
     for band in range(band_start, band_stop):
         top, bottom, left, right, lower, upper = _read(table, band)
