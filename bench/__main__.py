@@ -1,0 +1,151 @@
+"""cp-kernels' benchmarks, on a CPU, on one GPU or under torchrun.
+
+Each result is checked before it is timed, and contenders take turns. A time is a median, its spread is the
+interquartile range, and its error is relative to plain torch in fp32. The exit status is 1 if any contender failed.
+"""
+
+import argparse
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from bench import machine, progress, ranks
+from bench.problem import MASKS
+from bench.race import Unavailable, explain
+from bench.results import FAILED, UNAVAILABLE, Report, Row, Table
+from bench.settings import Rates, Settings
+from bench.suites import attention, blocks, host, kernels, replay, scale, traffic
+
+# Under torchrun only `attention` needs the other ranks, so it comes first and they can leave.
+SUITES = {
+    "attention": attention,
+    "kernels": kernels,
+    "blocks": blocks,
+    "replay": replay,
+    "host": host,
+    "traffic": traffic,
+    "scale": scale,
+}
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = _parse(arguments)
+    leads = not ranks.under_torchrun() or os.environ["RANK"] == "0"
+    console = Console(width=None if sys.stdout.isatty() else 150, quiet=not leads, markup=False, highlight=False)
+    if options.load:
+        report = Report.load(options.load)
+        console.print(_heading(report), *report.tables)
+    else:
+        settings = _settings(options)
+        report = Report(shlex.join(["python", "-m", "bench", *arguments]), machine.describe(settings.device))
+        console.print(_heading(report))
+        names = [name for name in SUITES if name in (options.suites or SUITES) and (leads or name == "attention")]
+        for table in _run(names, settings, console):
+            report.tables.append(table)
+            console.print(table)
+            if options.json and leads:
+                options.json.write_text(report.to_json(indent=1))  # each time, so that a crash loses little
+    if options.plot and leads:
+        from bench import plots
+
+        console.print("\nPlots:", *map(str, plots.draw(report, options.plot)))
+    return int(bool(report.failures))
+
+
+def _heading(report: Report) -> str:
+    return f"{report.command}\n" + "; ".join(f"{name}: {value}" for name, value in report.machine.items())
+
+
+def _run(names: Sequence[str], settings: Settings, console: Console) -> Iterator[Table]:
+    columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
+    # It is redrawn only between samples: a thread that did so would disturb them.
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+        whole, part = bar.add_task("", total=len(names)), bar.add_task("")
+        progress.listeners.append(
+            lambda update: bar.reset(part, description=update.doing, completed=update.done, total=update.total)
+        )
+        for index, name in enumerate(names):
+            bar.update(whole, description=name, completed=index, refresh=True)
+            try:
+                yield from SUITES[name].run(settings)
+            except Unavailable as error:
+                yield Table(name, name, [Row(name, "the rest of the suite", {}, UNAVAILABLE, str(error))])
+            except Exception as error:
+                traceback.print_exc()
+                yield Table(name, name, [Row(name, "the rest of the suite", {}, FAILED, explain(error))])
+        progress.listeners.pop()
+
+
+def _settings(options: argparse.Namespace) -> Settings:
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    return Settings(
+        device,
+        options.dtype and getattr(torch, options.dtype),
+        options.tokens,
+        options.heads,
+        tuple(options.ranks),
+        tuple(options.shape),
+        tuple(options.mask),
+        options.link,
+        Rates(*options.rates),
+        options.rounds,
+        tuple(options.skip),
+    )
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    summaries = "\n".join(f"  {name:10} {(suite.__doc__ or '').splitlines()[0]}" for name, suite in SUITES.items())
+    parser = argparse.ArgumentParser(
+        "python -m bench",
+        description=__doc__,
+        epilog=f"suites:\n{summaries}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help="default: all")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--plot", type=Path, metavar="FOLDER", help="draw a PNG for each table")
+    add("--load", type=Path, metavar="FILE", help="run nothing: show or plot saved JSON, or a GPU report")
+    add("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one; ranks that it starts use the CPU")
+    add("--dtype", choices=("float32", "bfloat16", "float16"))
+    add("--tokens", type=int, help="of one rank")
+    add("--heads", type=int)
+    add("--ranks", type=int, nargs="+", default=(), help="the worlds of attention, replay, traffic and scale")
+    add("--shape", nargs="+", default=(), choices=attention.WORKLOADS, help="for attention")
+    add("--mask", nargs="+", default=(), choices=MASKS, help="for blocks and replay")
+    add("--link", type=float, metavar="GBIT", help="put attention's or scale's ranks behind a link of this rate")
+    add(
+        "--rates",
+        type=float,
+        nargs=3,
+        default=Rates(),
+        metavar=("TFLOPS", "NODE", "NETWORK"),
+        help="for scale: TFLOP/s, and Gbit/s within and between nodes",
+    )
+    add("--rounds", type=int, help="samples of each contender; default: 3 to 21, as time allows")
+    add("--skip", nargs="+", default=(), metavar="WORD", help="leave out the contenders whose names contain one")
+    options = parser.parse_args(arguments)
+
+    if unknown := [name for name in options.suites if name not in SUITES]:
+        parser.error(f"there is no suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
+    numbers = (options.tokens, options.heads, options.link, options.rounds, *options.rates)
+    if any(number is not None and number <= 0 for number in numbers) or min(options.ranks, default=2) < 2:
+        parser.error("numbers must be positive, and --ranks at least 2")
+    if options.plot and find_spec("matplotlib") is None:
+        parser.error("--plot needs matplotlib; install it, or save --json and plot elsewhere with --load")
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

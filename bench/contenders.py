@@ -1,0 +1,79 @@
+"""Attention on one device: ours with a named block kernel, and torch's."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+import cp_kernels
+from bench.problem import FORWARD, Problem
+from bench.race import Trial, Unavailable
+from cp_kernels.blocks.contract import Call
+from cp_kernels.blocks.select import choose
+
+
+def ours(problem: Problem, direction: str, block: str = "auto") -> Trial:
+    require_block(problem, direction, block)
+    return problem.trial(partial(cp_kernels.attention, block=block, **problem.shape.options), direction)
+
+
+def require_block(problem: Problem, direction: str, block: str) -> None:
+    shape = problem.shape
+    call = Call(
+        problem.device,
+        problem.dtype,
+        shape.head_dim,
+        shape.head_dim,
+        grouped=shape.kv_heads < shape.heads,
+        causal=shape.mask != "full",
+        window=shape.mask == "window",
+        documents=shape.mask == "documents",
+        training=direction != FORWARD,
+    )
+    try:
+        choose(block, call)
+    except ValueError as error:
+        raise Unavailable(str(error)) from None
+
+
+def sdpa(problem: Problem, direction: str) -> Trial:
+    """With the backend that torch picks. It can take a window or documents only as a dense mask."""
+    shape = problem.shape
+    attend = partial(
+        scaled_dot_product_attention,
+        attn_mask=None if shape.mask in ("full", "causal") else problem.visible(),
+        is_causal=shape.mask == "causal",
+        enable_gqa=shape.kv_heads < shape.heads,
+    )
+    return problem.trial(partial(_heads_first, attend), direction)
+
+
+def flex(problem: Problem, direction: str) -> Trial:
+    """Every mask is the same function of two tensors, so all share one compilation. Making the mask is not timed."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    if problem.device.type == "cpu" and direction != FORWARD:
+        raise Unavailable("it has no backward on a CPU")
+    shape, first, last = problem.shape, problem.first_key.int(), problem.last_key.int()
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (first[query] <= key) & (key <= last[query])
+
+    mask = create_block_mask(sees, None, None, shape.queries, shape.keys, device=problem.device)
+    attend = partial(_compiled_flex(), block_mask=mask, enable_gqa=shape.kv_heads < shape.heads)
+    return problem.trial(partial(_heads_first, attend), direction)
+
+
+@cache
+def _compiled_flex() -> Any:
+    from torch._functorch import config
+    from torch.nn.attention.flex_attention import flex_attention
+
+    config.donated_buffer = False  # or its backward could not run twice on one forward
+    return torch.compile(flex_attention, fullgraph=True, dynamic=False)
+
+
+def _heads_first(attend: Any, *inputs: Tensor) -> Tensor:
+    return attend(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)

@@ -1,0 +1,34 @@
+"""The hardware and the versions that a figure was measured with."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+_PACKAGES = ("cp-kernels", "triton", "diffusers", "flash-attn", "ring-flash-attn", "yunchang")
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    facts = {"CPU": f"{_processor()}, {os.cpu_count()} cores, {torch.get_num_threads()} threads"}
+    if device.type == "cuda":
+        facts["GPU"] = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(device)}"
+        facts["CUDA"] = str(torch.version.cuda or torch.version.hip)
+        facts["cuDNN"] = str(torch.backends.cudnn.version())
+    facts |= {"Python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            facts[package] = metadata.version(package)
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        facts["Triton's interpreter"] = "on, so Triton's times mean nothing"
+    return facts
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return name[1]
+    return platform.processor() or platform.machine()

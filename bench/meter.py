@@ -1,0 +1,61 @@
+"""Counting what a call sends and allocates, at torch's dispatcher, so that every library is measured alike."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_SENDS_NOTHING = ("recv_", "wait_tensor", "_wrap_tensor_autograd")
+
+
+class Meter(TorchDispatchMode):
+    """`peak_bytes` is of the tensors made under it, results included. A kernel's own workspace is not seen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.collectives = self.sent_bytes = self.peak_bytes = 0
+        self._sizes: dict[StorageWeakRef, int] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # a subclass unwraps itself, and comes back here
+        if op.namespace == "cp_kernels":
+            with self:  # look inside
+                return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
+        if "c10d" in op.namespace and op._opname not in _SENDS_NOTHING:
+            self.collectives += 1
+            self.sent_bytes += _sent_bytes(op._opname, args)
+        results = op(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        made = {storage: size for storage, size in _storages(results).items() if storage not in given}
+        if made:
+            self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()} | made
+            self.peak_bytes = max(self.peak_bytes, sum(self._sizes.values()))
+        return results
+
+
+def _storages(tree: Any) -> dict[StorageWeakRef, int]:
+    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if type(leaf) is Tensor]
+    return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
+
+
+def _sent_bytes(name: str, args: Any) -> int:
+    """What leaves this rank."""
+    if name == "send":
+        return sum(tensor.nbytes for tensor in args[0])
+    if name == "all_gather_into_tensor":
+        return args[0].nbytes * (args[1] - 1)
+    if name == "alltoall_base_":
+        tensor, splits, group = args[1], args[4], dist.ProcessGroup.unbox(args[2])
+    elif name == "all_to_all_single":
+        tensor, splits, group = args[0], args[2], args[3]
+        group = _resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+    else:
+        raise NotImplementedError(f"the meter cannot count the bytes of {name}")
+    splits = splits or [1] * group.size()
+    return tensor.nbytes - tensor.nbytes * splits[group.rank()] // max(sum(splits), 1)

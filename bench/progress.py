@@ -1,0 +1,18 @@
+"""Where the measuring code says how far it is. It may be in another process than the bar."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Update(NamedTuple):
+    doing: str
+    done: int
+    total: int
+
+
+listeners: list[Callable[[Update], None]] = []
+
+
+def tell(doing: str, done: int = 0, total: int = 1) -> None:
+    for listener in listeners:
+        listener(Update(doing, done, total))

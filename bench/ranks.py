@@ -1,0 +1,129 @@
+"""Running a suite on several ranks: torchrun's, or gloo ranks of our own, on loopback or behind a slow link."""
+
+import importlib
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from bench import progress
+from bench.race import Unavailable
+
+_T = TypeVar("_T")
+
+_TIMEOUT = timedelta(minutes=5)
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def on_torchrun_ranks(job: Callable[[], Iterator[_T]], device: torch.device) -> Iterator[_T]:
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+    try:
+        yield from job()
+    finally:
+        dist.destroy_process_group()
+
+
+def on_own_ranks(
+    job: Callable[[], Iterator[_T]], worlds: Sequence[int], link: float | None = None, preload: Sequence[str] = ()
+) -> Iterator[_T]:
+    """In each world in turn, every rank runs the job on one CPU thread, and rank 0's results come back.
+
+    With `link`, they live in a new network namespace, whose loopback carries that many Gbit/s for all of them together.
+    They fork from one process that has imported the job and, where they are installed, the modules in `preload`.
+    """
+    prefix = [] if link is None else _slow_link(link)
+    progress.tell("starting ranks")
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory() as folder, reader:
+        Path(folder, "job").write_bytes(pickle.dumps((job, worlds, preload)))
+        with writer:
+            launcher = subprocess.Popen(
+                [*prefix, sys.executable, "-m", "bench.ranks", folder, str(writer.fileno())],
+                cwd=Path(__file__).parent.parent,
+                env=environment,
+                pass_fds=[writer.fileno()],
+                start_new_session=True,
+            )
+        try:
+            with suppress(EOFError):
+                while True:
+                    if isinstance(message := reader.recv(), progress.Update):
+                        progress.tell(*message)
+                    else:
+                        yield message
+            if launcher.wait():
+                raise RuntimeError("a rank failed; its traceback is above")
+        finally:
+            if launcher.poll() is None:
+                os.killpg(launcher.pid, signal.SIGKILL)
+                launcher.wait()
+
+
+def _slow_link(gbit: float) -> list[str]:
+    """A command that runs its arguments behind the link. Nothing outside the new namespace is touched."""
+    path = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+    unshare, ip, tc = (shutil.which(tool, path=path) for tool in ("unshare", "ip", "tc"))
+    if not (unshare and ip and tc):
+        raise Unavailable("a slow link needs unshare, ip and tc; install util-linux and iproute2")
+    shaping = f"tbf rate {gbit * 1e3:g}mbit burst 1mb latency 200ms"
+    script = f'{ip} link set lo up && {tc} qdisc add dev lo root {shaping} && exec "$@"'
+    prefix = [unshare, "--map-root-user", "--net", "sh", "-c", script, "sh"]
+    probe = subprocess.run([*prefix, "true"], capture_output=True, text=True)
+    if probe.returncode:
+        raise Unavailable(f"a slow link needs a network namespace with tc's tbf: {probe.stderr.strip()}")
+    return prefix
+
+
+def _launch(folder: Path, results: Connection) -> int:
+    job, worlds, preload = pickle.loads((folder / "job").read_bytes())
+    for module in preload:
+        with suppress(Exception):  # the contender that needs it will say why
+            importlib.import_module(module)
+    stores = [folder / f"store {index}" for index in range(len(worlds))]
+    return int(not all(_run_world(job, world, store, results) for world, store in zip(worlds, stores, strict=True)))
+
+
+def _run_world(job: Callable[[], Iterator[object]], world: int, store: Path, results: Connection) -> bool:
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=_rank, args=(job, rank, world, store, results)) for rank in range(world)]
+    for process in ranks:
+        process.start()
+    while running := [process for process in ranks if process.exitcode is None]:
+        if any(process.exitcode for process in ranks):
+            for process in running:
+                process.kill()
+        wait([process.sentinel for process in running])
+    return not any(process.exitcode for process in ranks)
+
+
+def _rank(job: Callable[[], Iterator[object]], rank: int, world: int, store: Path, results: Connection) -> None:
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(store), world), rank=rank, world_size=world, timeout=_TIMEOUT
+    )
+    if rank == 0:
+        progress.listeners.append(results.send)
+    for result in job():
+        if rank == 0:
+            results.send(result)
+    dist.barrier()  # a rank that left early would close its connections under the others
+
+
+if __name__ == "__main__":
+    sys.exit(_launch(Path(sys.argv[1]), Connection(int(sys.argv[2]), readable=False)))

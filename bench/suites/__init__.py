@@ -1,0 +1,1 @@
+"""One module for each suite. Its `run(settings)` yields tables as they are finished."""

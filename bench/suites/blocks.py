@@ -1,0 +1,42 @@
+"""TFLOP/s of every block kernel on one device, for each mask, beside SDPA and FlexAttention."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from bench import contenders
+from bench.problem import BACKWARD, FORWARD, MASKS, Problem, Shape
+from bench.race import race
+from bench.results import Row, Table
+from bench.settings import Settings, dtype_name
+from cp_kernels.blocks.select import NAMES
+
+_NOTES = [
+    "Only visible pairs count as work: 4 x head_dim FLOP each forward, and 2.5 times that backward.",
+    "window: causal, over a quarter of the sequence. documents: 12 causal documents of log-normal lengths.",
+]
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    tokens = settings.tokens or (16384 if settings.on_gpu else 2048)
+    heads = settings.heads or (16 if settings.on_gpu else 4)
+    dtype = settings.attention_dtype
+    shapes = [Shape(tokens, tokens, heads, heads, mask) for mask in settings.masks or MASKS]
+    problems = [Problem(shape, dtype, settings.device) for shape in shapes]
+    for direction in (FORWARD, BACKWARD):
+        rows = [row for problem in problems for row in _rows(problem, direction, settings)]
+        title = f"Block kernels, {direction}: {tokens:,} tokens, {heads} heads of 128, {dtype_name(dtype)}"
+        yield Table(f"blocks-{direction}", title, rows, _NOTES, plotted="TFLOP/s")
+
+
+def _rows(problem: Problem, direction: str, settings: Settings) -> Iterator[Row]:
+    entries = {f"block={name}": partial(contenders.ours, problem, direction, name) for name in NAMES}
+    entries["SDPA"] = partial(contenders.sdpa, problem, direction)
+    entries["FlexAttention"] = partial(contenders.flex, problem, direction)
+    outcomes = race(f"{problem.shape.mask}, {direction}", entries, settings)
+    for name, outcome in outcomes.items():
+        derived = {
+            "TFLOP/s": problem.flop(direction) / outcome.seconds / 1e12,
+            "time / SDPA": outcome.seconds / outcomes["SDPA"].seconds,
+            "time / Flex": outcome.seconds / outcomes["FlexAttention"].seconds,
+        }
+        yield outcome.row(problem.shape.mask, name, derived)

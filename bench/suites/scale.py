@@ -1,0 +1,82 @@
+"""Predicted time and memory up to 512 ranks and 4M tokens, and the same predictions held against a slow link."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from bench import peers, progress, ranks, step
+from bench.model import RANKS_PER_NODE, predict
+from bench.problem import STEP, Problem, Shape
+from bench.race import race
+from bench.results import Row, Table
+from bench.settings import Rates, Settings
+from bench.suites.attention import WORKLOADS, shape_of
+from cp_kernels.plan.cost import choose_degrees
+
+_LENGTHS = {"256k": 1 << 18, "1M": 1 << 20, "4M": 1 << 22}
+_LINKS = (1.5, 0.4)  # Gbit/s: one that the arithmetic can hide, and one that it cannot
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    yield _predictions(settings)
+    settings = replace(settings, device=torch.device("cpu"))
+    shape = shape_of(WORKLOADS["slow-link"], 2, settings)
+    links = (settings.link,) if settings.link else _LINKS
+    rows = [row for link in links for row in ranks.on_own_ranks(partial(_measured, shape, link, settings), [2], link)]
+    title = f"The prediction beside a measurement: 2 CPU ranks, {shape.keys // 2:,} tokens a rank, {shape.heads} heads"
+    note = "The prediction is given the floor's measured FLOP/s, and each rank's half of the link's nominal rate."
+    yield Table("scale-check", title, rows, [note], plotted="predicted / measured")
+
+
+def _predictions(settings: Settings) -> Table:
+    llama, rates, rows = WORKLOADS["llama"], settings.rates, []
+    worlds = settings.ranks or (8, 16, 32, 64, 128, 256, 512)
+    for index, world in enumerate(worlds):
+        progress.tell(f"predicting {world} ranks", index, len(worlds))
+        default = choose_degrees(world, llama.heads, llama.kv_heads, RANKS_PER_NODE)
+        for label, length in _LENGTHS.items():
+            shape = Shape(length, length, llama.heads, llama.kv_heads, llama.mask)
+            for name, split in (("default split", default), ("ring only", (world, 1))):
+                prediction = predict(shape, *split, itemsize=2, rates=rates)
+                values = {
+                    "ranks": world,
+                    "Ulysses": split[1],
+                    "predicted ms": prediction.seconds * 1e3,
+                    "predicted % of floor's speed": 100 * prediction.floor_seconds / prediction.seconds,
+                    "predicted peak GB": prediction.peak_bytes / 1e9,
+                }
+                rows.append(Row(f"{label} tokens", name, values))
+    rows.sort(key=lambda row: (list(_LENGTHS).index(row.case.split()[0]), row.contender))
+    notes = [
+        f"Not measured. It assumes {rates.tflops:g} TFLOP/s, and that a rank sends {rates.node_gbit:g} Gbit/s within "
+        f"its node of {RANKS_PER_NODE} and {rates.network_gbit:g} Gbit/s beyond it.",
+        "Merging, packing, launching and latency are taken to be free. Memory leaves out the inputs.",
+    ]
+    title = f"PREDICTION: one Llama layer's attention, {STEP}, causal, 32 heads (8 K/V) of 128, bfloat16"
+    return Table("scale", title, rows, notes, plotted="predicted % of floor's speed", against="ranks")
+
+
+def _measured(shape: Shape, link: float, settings: Settings) -> Iterator[Row]:
+    world, problem = dist.get_world_size(), Problem(shape, settings.attention_dtype, settings.device)
+    for ring, ulysses in step.splits(world):
+        name = step.split_name(ring, ulysses)
+        entries = {
+            name: partial(peers.ours, problem, STEP, peers.make_mesh(ring, ulysses, settings.device)),
+            step.FLOOR: partial(step.floor, problem, ulysses),
+        }
+        outcomes = race(f"{link:g} Gbit/s, {name}", entries, settings)
+        measured, floor = outcomes[name], outcomes[step.FLOOR]
+        rates = Rates(problem.flop(STEP) / world / floor.seconds / 1e12, link / world, link / world)
+        prediction = predict(shape, ring, ulysses, problem.dtype.itemsize, rates)
+        derived = {
+            "floor ms": floor.seconds * 1e3,
+            "predicted ms": prediction.seconds * 1e3,
+            "predicted / measured": prediction.seconds / measured.seconds,
+            step.PEAK: step.counts(measured).get(step.PEAK, math.nan),
+            "predicted peak MB": prediction.peak_bytes / 1e6,
+        }
+        yield (floor if floor.status else measured).row(f"{link:g} Gbit/s", name, derived)

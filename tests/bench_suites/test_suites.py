@@ -1,0 +1,130 @@
+"""Every suite at a tiny size. Times are never asserted; counts are."""
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench import step
+from bench.__main__ import main
+from bench.model import predict
+from bench.problem import Shape
+from bench.results import TIME, UNAVAILABLE, Report
+from bench.settings import Rates
+
+ROOT = Path(__file__).parents[2]
+QUICK = ["--device", "cpu", "--rounds", "1", "--skip", "compile", "flex", "triton"]
+
+
+@pytest.fixture
+def bench(tmp_path):
+    def run(command, *more):
+        assert main([*command.split(), *QUICK, *more, "--json", str(tmp_path / "report.json")]) == 0
+        return {table.name: table for table in Report.load(tmp_path / "report.json").tables}
+
+    return run
+
+
+def values(table):
+    return {(row.case, row.contender): row.values for row in table.rows if row.values}
+
+
+def skip_without_a_slow_link(table):
+    if table.rows[0].status == UNAVAILABLE:
+        pytest.skip(table.rows[0].reason)
+
+
+def test_kernels_and_blocks_and_their_plots_from_saved_results(bench, tmp_path):
+    tables = bench("kernels blocks --tokens 32 --heads 4")
+    for case in ("merge", "accumulate", "pack", "unpack"):
+        assert {(case, name) for name in ("ops=cpp", "ops=torch", "eager", "copy")} <= set(values(tables["kernels"]))
+    assert len(values(tables["blocks-forward"])) == len(values(tables["blocks-backward"])) == 4 * 2
+    assert "block=cudnn: unavailable: " in tables["blocks-forward"].markdown()
+
+    pytest.importorskip("matplotlib")
+    assert main(["--load", str(tmp_path / "report.json"), "--plot", str(tmp_path / "plots")]) == 0
+    assert {path.stem for path in (tmp_path / "plots").glob("*.png")} == set(tables)
+
+
+@pytest.mark.parametrize("world", [3, 8])
+def test_replay_is_exact_and_does_the_arithmetic_of_its_single_call(bench, world):
+    rows = values(bench(f"replay --tokens 32 --heads 2 --ranks {world}")[f"replay-{world}"])
+    cases = {case for case, _ in rows}
+    assert len(cases) == 4
+    for case in cases:
+        replayed, single = rows[case, "replay, block=native"], rows[case, "single, block=native"]
+        assert replayed["error"] < 1e-5
+        assert replayed["GFLOP"] == pytest.approx(single["GFLOP"], rel=1 / 32)  # the diagonals differ
+
+
+def test_a_wrong_kernel_is_a_failed_row_and_a_failed_run(monkeypatch, capsys):
+    monkeypatch.setattr("cp_kernels.ops.torch_ops.TorchOps.accumulate", lambda *_: None)
+    assert main(["kernels", "--tokens", "8", "--heads", "4", *QUICK]) == 1
+    assert "ops=torch: failed for accumulate: Inexact" in capsys.readouterr().out
+
+
+def test_host(bench):
+    tables = bench("host --tokens 32")
+    assert len(values(tables["host-call"])) == 8
+    assert len(values(tables["host-planning"])) == 3
+    balance = values(tables["host-balance"])
+    assert balance["causal", "Sharding.balanced"]["worst"] == 1
+    assert balance["causal", "Sharding.contiguous"]["worst"] == pytest.approx(15 / 8, rel=0.01)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("diffusers") is None, reason="needs diffusers")
+def test_traffic_beside_diffusers(bench):
+    """Every size here is proportional to tokens x heads, so small tensors give the ratios of large ones."""
+    tables = bench("traffic --tokens 16 --heads 8", "torch")
+    forward, training = values(tables["traffic-forward"]), values(tables["traffic-step"])
+    for world in (2, 4, 8):
+        case = f"Ulysses {world}"
+        assert [rows[case, "cp_kernels"][step.COLLECTIVES] for rows in (forward, training)] == [2, 4]
+        assert [rows[case, "diffusers"][step.COLLECTIVES] for rows in (forward, training)] == [4, 8]
+        keys_and_values = 2 * 16 * 8 * 128 * 2 / 1e6
+        assert training[f"ring {world}", "cp_kernels"][step.SENT] == pytest.approx(3 * (world - 1) * keys_and_values)
+    assert training["ring 2", "cp_kernels"]["sent / diffusers"] <= 0.52
+    assert training["ring 4", "cp_kernels"]["sent / diffusers"] <= 0.66
+    assert forward["ring 8", "cp_kernels"][step.PEAK] == forward["ring 4", "cp_kernels"][step.PEAK]
+    assert forward["ring 8", "cp_kernels"]["peak / diffusers"] <= 0.3
+
+
+def test_attention_under_torchrun(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    arguments = ["attention", "--shape", "llama", "--tokens", "16", "--heads", "8", *QUICK, "diffusers"]
+    command = [*torchrun, "--nproc-per-node=2", "-m", "--", "bench", *arguments, "--json", tmp_path / "report.json"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    (table,) = Report.load(tmp_path / "report.json").tables
+    timed = {key for key, row in values(table).items() if TIME in row}
+    assert timed == {("ring 2", "torch")} | {
+        (split, name) for split in ("ring 2", "Ulysses 2") for name in ("cp_kernels", "floor")
+    }
+    assert table.notes[0].startswith("Fastest split here: ")
+
+
+def test_scale_and_its_check_behind_a_slow_link(bench):
+    tables = bench("scale --ranks 512 --tokens 32 --heads 4 --link 1")
+    assert "PREDICTION" in tables["scale"].title
+    assert len(values(tables["scale"])) == 3 * 2
+    *_, check = tables.values()
+    skip_without_a_slow_link(check)
+    assert list(values(check)) == [("1 Gbit/s", "ring 2"), ("1 Gbit/s", "Ulysses 2")]
+
+
+@pytest.mark.parametrize(("ring", "ulysses", "tensors_sent"), [(4, 1, 3 * 2 * 3), (1, 4, 8 * 3 / 4)])
+def test_a_prediction_tends_to_the_arithmetic_or_to_the_bytes(ring, ulysses, tensors_sent):
+    shape = Shape(4096, 4096, 8, 8)
+    free_link = predict(shape, ring, ulysses, 2, Rates(1, 1e12, 1e12))
+    assert free_link.seconds == pytest.approx(14 * 1024 * 4096 * 8 * 128 / 1e12)
+    assert free_link.seconds == pytest.approx(free_link.floor_seconds)
+    free_arithmetic = predict(shape, ring, ulysses, 2, Rates(1e12, 8, 8))
+    assert free_arithmetic.seconds == pytest.approx(tensors_sent * 1024 * 8 * 128 * 2 / 1e9)
+
+
+@pytest.mark.parametrize("arguments", [["nothing"], ["--tokens", "0"], ["--ranks", "1"]])
+def test_bad_arguments_are_refused(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert "error: " in capsys.readouterr().err
