@@ -1,13 +1,11 @@
 """The Triton block kernel: a whole ring step in one launch, with the merge inside it. Triton is imported on first use."""
 
-from functools import cache
-from importlib.util import find_spec
-
 import torch
 from torch import Tensor
 
+from cp_kernels import ops as fused_ops
 from cp_kernels.blocks.contract import BackwardPass, Call, ForwardPass, Merged, Scoring
-from cp_kernels.blocks.triton_configs import HEAD_SIZES
+from cp_kernels.blocks.triton_configs import MAX_HEAD_SIZE
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.schedule import Schedule
 
@@ -18,9 +16,14 @@ class TritonKernel:
     def why_not(self, call: Call) -> str | None:
         if call.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             return f'it takes fp16, bf16 and fp32, not {call.dtype}; cast the inputs, or use block="native"'
-        if (size := max(call.head_dim, call.value_dim)) > HEAD_SIZES[-1]:
-            return f'it takes head sizes up to {HEAD_SIZES[-1]}, not {size}; use block="native"'
-        return _why_not_on(call.device)
+        if (size := max(call.head_dim, call.value_dim)) > MAX_HEAD_SIZE:
+            return f'it takes head sizes up to {MAX_HEAD_SIZE}, not {size}; use block="native"'
+        if reason := fused_ops.why_not("triton", call.device):  # whether Triton runs there at all
+            return reason
+        on_nvidia = call.device.type == "cuda" and torch.version.hip is None
+        if on_nvidia and torch.cuda.get_device_capability(call.device) < (8, 0):
+            return 'it needs compute capability 8.0 or later; use block="native"'
+        return None
 
     def start_forward(
         self, schedule: Schedule, query: Tensor, value_dim: int, sinks: Tensor | None, scoring: Scoring, ops: FusedOps
@@ -35,21 +38,6 @@ class TritonKernel:
         from cp_kernels.blocks.triton_passes import TritonBackward
 
         return TritonBackward(schedule, query, merged, scoring, ops)
-
-
-@cache
-def _why_not_on(device: torch.device) -> str | None:
-    if find_spec("triton") is None:
-        return 'Triton is not installed; run `pip install triton`, or use block="native"'
-    from cp_kernels.triton_kernels.runtime import INTERPRETED
-
-    if device.type == "cpu" and not INTERPRETED.value:
-        return 'on a CPU it runs only in the interpreter; set TRITON_INTERPRET=1 before Python starts, or use block="native"'
-    if device.type not in ("cpu", "cuda"):
-        return f'it runs on NVIDIA and AMD GPUs, not on {device.type}; use block="native"'
-    if device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
-        return 'it needs compute capability 8.0 or later; use block="native"'
-    return None
 
 
 KERNEL = TritonKernel()

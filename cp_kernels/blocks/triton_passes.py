@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cp_kernels.blocks import triton_operands as operands
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
-from cp_kernels.blocks.triton_configs import Config, Tiling, choose_config
+from cp_kernels.blocks.triton_configs import INTERPRETER, Config, Tiling, choose_config
 from cp_kernels.ops import FusedOps
 from cp_kernels.ops.table import DeviceTable
 from cp_kernels.plan.pieces import ALIGNMENT
@@ -50,7 +50,8 @@ class _Pass:
     def __init__(
         self, schedule: Schedule, query: Tensor, value_dim: int, scoring: Scoring, ops: FusedOps, config: Config | None
     ) -> None:
-        self.schedule, self.scoring, self.ops, self.config = schedule, scoring, ops, config
+        self.schedule, self.scoring, self.ops = schedule, scoring, ops
+        self.config = config or (INTERPRETER if INTERPRETED.value else None)
         self.dim, self.value_dim = query.shape[3], value_dim
         self.vector = math.gcd(self.dim, value_dim, ALIGNMENT // query.itemsize)  # elements in the widest load
         self.query = self._readable(query)
@@ -61,8 +62,8 @@ class _Pass:
         half, (scale, softcap) = key.itemsize == 2, self.scoring
         additive = bias is not None or (mask is not None and mask.dtype != torch.bool)
         if self.config is None:  # settled once, since a tile's state is carried by its first row
-            target = None if INTERPRETED.value else _architecture(triton.runtime.driver.active, key.device)
-            self.config = choose_config(target, max(self.dim, self.value_dim), half, bias is not None)
+            kind = "fp32" if not half else "half" if bias is None else "bias"
+            self.config = _config(triton.runtime.driver.active, key.device, kind, max(self.dim, self.value_dim))
         self.started = True
         return StepInputs(
             index,
@@ -194,7 +195,7 @@ def _accumulator_for(result: Tensor) -> Tensor:
 
 
 @cache
-def _architecture(driver: Any, device: torch.device) -> str:
+def _config(driver: Any, device: torch.device, kind: str, head_size: int) -> Config:
     with launching_on(device):
         target = driver.get_current_target()
-    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+    return choose_config(f"sm_{target.arch}" if target.backend == "cuda" else target.arch, kind, head_size)
