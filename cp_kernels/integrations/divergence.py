@@ -1,7 +1,7 @@
 """Finding the first module whose sharded output differs, without knowing how any tensor was split.
 
-Each output is kept as a few random projections. Summed over its rows, they add up over the ranks in any order of
-tokens. Weighted by row, they show a whole tensor's order too.
+Each output is kept as a few random projections. Summed over its rows, they and their squares add up over the ranks
+in any order of tokens. Weighted by row, they show a whole tensor's order too.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from cp_kernels.parallel import comm
 from cp_kernels.parallel.grid import Grid
 
 _PROJECTIONS = 8
-_SIZES = (1, 1, 1, _PROJECTIONS, _PROJECTIONS)  # a sketch: rows, columns, norm, sums, weighted sums
+_SIZES = (1, 1, *[_PROJECTIONS] * 3)  # a sketch: rows, columns, sums, sums of squares, weighted sums
 
 Sketches = dict[tuple[str, int, str], Tensor]  # by (module, which of its calls, which output), in order of finishing
 
@@ -63,17 +63,19 @@ def first_divergence(sharded: Sketches, whole: Sketches, grid: Grid, tolerance: 
     absent = torch.zeros(sum(_SIZES), dtype=torch.float64, device="cpu")
     gathered = comm.all_gather(torch.stack([sharded.get(key, absent) for key in whole]), grid)
     for ((name, _, _), right), parts in zip(whole.items(), gathered.unbind(1), strict=True):
-        rows, columns, _, sums, weighted = parts.split(_SIZES, dim=1)
-        all_rows, all_columns, norm, right_sums, right_weighted = right.split(_SIZES)
-        if (columns[rows > 0] != all_columns).any():
+        rows, columns, sums, squares, weighted = parts.split(_SIZES, dim=1)
+        all_rows, all_columns, right_sums, right_squares, right_weighted = right.split(_SIZES)
+        norm = right_squares.mean().sqrt()  # about the tensor's own
+        if not norm.isfinite() or (columns[rows > 0] != all_columns).any():
             continue
         if (rows == all_rows).all():
             error, size = _rms(weighted - right_weighted), norm
         elif rows.sum() == all_rows:
-            error, size = _rms(sums.sum(0) - right_sums), norm.maximum(_rms(right_sums))
+            error = _rms(sums.sum(0) - right_sums) + _rms(squares.sum(0).sqrt() - right_squares.sqrt())
+            size = norm + _rms(right_sums)
         else:
             continue
-        if norm.isfinite() and not error <= tolerance * size:
+        if not error <= tolerance * size:
             return name
     return None
 
@@ -85,8 +87,8 @@ def _sketch(tensor: Tensor) -> Tensor:
     across, down = (torch.randn(size, _PROJECTIONS, generator=generator, device="cpu") for size in (columns, rows))
     with torch.autocast(matrix.device.type, enabled=False):
         projected = (matrix @ across.to(matrix.device)).cpu().double()
-    sizes = projected.new_tensor([rows, columns, matrix.norm().item()])
-    return torch.cat([sizes, projected.sum(0), (projected * down).sum(0)])
+    sizes = projected.new_tensor([rows, columns])
+    return torch.cat([sizes, projected.sum(0), projected.square().sum(0), (projected * down).sum(0)])
 
 
 def _rms(x: Tensor) -> Tensor:

@@ -12,6 +12,9 @@ from cp_kernels.parallel.grid import Grid
 
 _SDPA = torch._C._nn.scaled_dot_product_attention
 
+# The compiler shows a mode only the functions in this cached list. Made inside a scope, it would lack SDPA.
+torch.overrides.get_overridable_functions()
+
 open_scopes: list["Scope"] = []
 
 

@@ -45,7 +45,7 @@ def sharded_sdpa(
         causal=is_causal,
         scale=scale,
     )
-    *preferred, last = _allowed_blocks(query.device)
+    *preferred, last = _allowed_blocks(query.is_cuda)
     for block in preferred:
         with suppress(ValueError):  # a kernel declines on every rank, before anything is sent
             return attend(block=block).transpose(1, 2)
@@ -85,16 +85,17 @@ def _head_tail(tokens: int, grid: Grid, balancer: str) -> Sharding:
     )
 
 
-def _allowed_blocks(device: torch.device) -> list[str | None]:
+@torch.compiler.assume_constant_result
+def _allowed_blocks(on_gpu: bool) -> tuple[str | None, ...]:
     """The block kernels that `sdpa_kernel` leaves, fastest first. None is the default choice."""
     flags = torch.backends.cuda
     cudnn, flash = flags.cudnn_sdp_enabled(), flags.flash_sdp_enabled()
     native = flags.mem_efficient_sdp_enabled() or flags.math_sdp_enabled()
     if cudnn and flash and native:
-        return [None]
-    if device.type != "cuda":
+        return (None,)
+    if not on_gpu:
         flash, native = False, native or flash  # torch's flash kernel for CPUs is the first of "native"
-    blocks: list[str | None] = [name for name, on in (("cudnn", cudnn), ("flash", flash), ("native", native)) if on]
+    blocks = tuple(name for name, on in (("cudnn", cudnn), ("flash", flash), ("native", native)) if on)
     if not blocks:
         raise ValueError("sdpa_kernel has switched every backend off; allow at least one")
     return blocks

@@ -82,6 +82,8 @@ def _why_not(model: nn.Module) -> str | None:
     for name, module in model.named_modules():
         if isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase):
             return f"{name} is a {type(module).__name__}, which mixes tokens outside attention"
+        if "PositionalEmbedding" in type(module).__name__ or hasattr(module, "create_position_ids_from_input_ids"):
+            return f"{name} counts positions in its own way, and would count only this rank's tokens"
     if any(getattr(rotary, "rope_type", "default") != "default" for rotary in rotary_embeddings(model, in_layers=True)):
         return "its layers scale their own rotary embeddings, and would see only this rank's positions"
     if not model._can_set_attn_implementation() or not any(hasattr(module, "is_causal") for module in model.modules()):

@@ -1,0 +1,41 @@
+"""One graph for a parallelized model, forward and backward."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.ranks import run_ranks
+from tests.transformers_models.zoo import build_pair, check_logits, check_loss, packed_positions, tokens
+
+
+def _inductor():
+    model, reference = build_pair(num_hidden_layers=1)
+    model.compile(fullgraph=True)
+    ids = tokens()
+    check_loss(model, reference, input_ids=ids, labels=ids)
+    with pytest.raises(ValueError, match="same whole batch"):
+        model(input_ids=ids if dist.get_rank() else ids.flip(1), labels=ids)
+
+
+def test_fullgraph_with_inductor():
+    run_ranks(2, _inductor)
+
+
+def _traced():
+    model, reference = build_pair("gpt2", {"ulysses": 2, "grad_reduction": "sum"}, n_layer=1)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    ids = tokens()
+    check_logits(
+        compiled, reference, input_ids=ids, attention_mask=(torch.arange(19) < torch.tensor([[19], [4]])).long()
+    )
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    check_loss(compiled, reference, input_ids=ids, labels=ids, position_ids=packed_positions([5, 14], [2, 9, 8]))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        ids = tokens(2, 30)
+        check_loss(compiled, reference, input_ids=ids, labels=ids, position_ids=packed_positions([30], [20, 10]))
+
+
+@pytest.mark.slow
+def test_padding_packing_and_checkpointing_trace_once_for_all_lengths():
+    run_ranks(2, _traced)

@@ -1,0 +1,141 @@
+"""What cannot be exact is refused on every rank, with the reason, and the ranks carry on."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import cp_kernels
+from cp_kernels.integrations.inputs import require_same_inputs
+from cp_kernels.parallel.grid import Grid
+from tests.ranks import make_mesh, run_ranks
+from tests.transformers_models.zoo import build, build_pair, check_logits, tokens, transformers
+
+
+def test_without_a_process_group():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        cp_kernels.parallelize(build(), ring=2)
+
+
+def test_a_model_that_is_not_parallelized():
+    with pytest.raises(TypeError, match="diffusers or transformers model"):
+        cp_kernels.parallelize(torch.nn.Linear(2, 2))
+    for call in (cp_kernels.reduce_gradients, cp_kernels.verify, lambda model: cp_kernels.unsharded(model).__enter__()):
+        with pytest.raises(ValueError, match="not parallelized"):
+            call(build())
+
+
+def _bad_arguments():
+    model = build()
+    for options, message in (
+        ({"ring": 2, "ulysses": 2}, "do not fit the world of 2"),
+        ({"ring": 1}, "do not fit the world of 2"),
+        ({"ring": -1, "ulysses": -2}, "positive ints"),
+        ({"ring": 2, "mesh": make_mesh(ring=2)}, "both a mesh and degrees"),
+        ({"grad_reduction": "avg"}, "grad_reduction is 'avg'"),
+        ({"block": "fast"}, "block is 'fast'"),
+        ({"ops": "fast"}, "ops is 'fast'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            cp_kernels.parallelize(model, **options)
+    assert model.config._attn_implementation == "eager"
+    cp_kernels.parallelize(model, block="cudnn")
+    with pytest.raises(ValueError, match='block="cudnn" cannot take this call'):
+        model(tokens())
+    with pytest.raises(ValueError, match="shares its decoder"):
+        cp_kernels.parallelize(model.model)
+
+
+def test_bad_arguments():
+    run_ranks(2, _bad_arguments)
+
+
+def _bad_models():
+    seq2seq = {"auto": transformers.AutoModelForSeq2SeqLM, "d_model": 16, "d_ff": 16, "num_layers": 1}
+    with_convolution = build()
+    with_convolution.model.layers[0].mlp.smooth = torch.nn.Conv1d(24, 24, 3)
+    for model, message in (
+        (build("mamba"), "mix.* tokens outside"),
+        (build("lfm2", layer_types=["conv", "full_attention"]), "conv layers mix tokens"),
+        (with_convolution, "smooth is a Conv1d"),
+        (build("bloom"), "AttentionInterface"),
+        (build("opt", ffn_dim=16), "counts positions"),
+        (build("t5", **seq2seq), "has an encoder"),
+    ):
+        with pytest.raises(NotImplementedError, match=message):
+            cp_kernels.parallelize(model)
+
+
+def test_models_that_cannot_be_exact():
+    run_ranks(2, _bad_models)
+
+
+def _bad_calls():
+    model, reference = build_pair()
+    ids, rank = tokens(), dist.get_rank()
+    for inputs, kind, message in (
+        ({"input_ids": tokens(seed=rank)}, ValueError, "input_ids.*sampler"),
+        ({"input_ids": ids.roll(rank, 0)}, ValueError, "input_ids.*sampler"),
+        ({"input_ids": tokens(2, 1 + 9 * rank)}, ValueError, "shape.*sampler"),
+        ({"input_ids": ids, "labels": tokens(seed=rank)}, ValueError, "labels.*sampler"),
+        ({"inputs_embeds": torch.full((1, 4, 24), 1.0 + rank)}, ValueError, "inputs_embeds.*sampler"),
+        ({"input_ids": ids, "attention_mask": torch.ones(2, 1, 19, 19)}, ValueError, r"must be \(batch, tokens\)"),
+        ({"input_ids": ids, "past_key_values": transformers.DynamicCache()}, NotImplementedError, "unsharded"),
+        ({"input_ids": ids, "token_weights": ids}, NotImplementedError, "token_weights cannot be split"),
+        ({"input_ids": ids, "cu_seq_lens_q": torch.tensor([0, 19])}, ValueError, "without position_ids"),
+        ({"input_ids": ids, "is_causal": False}, NotImplementedError, "not causal"),
+        ({}, ValueError, "exactly one of"),
+    ):
+        with pytest.raises(kind, match=message):
+            model(**inputs)
+    check_logits(model, reference, input_ids=ids)
+
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(ValueError, match="changed to 'sdpa'"):
+        model(ids)
+    with pytest.raises(NotImplementedError, match="not through its decoder"):
+        build_pair(parallel={"grad_reduction": "sum"})[0].model(ids)
+
+
+def test_calls_that_cannot_be_exact():
+    run_ranks(2, _bad_calls)
+
+
+def _fused_loss():
+    model, _ = build_pair()
+
+    def forward(input_ids, labels, **kwargs):
+        hidden = model.model(input_ids, **kwargs).last_hidden_state
+        return transformers.modeling_outputs.CausalLMOutputWithPast(loss=hidden.mean())
+
+    model.forward = forward
+    with pytest.raises(NotImplementedError, match="fused loss"):
+        model(input_ids=tokens(), labels=tokens())
+
+
+def test_a_loss_that_sees_only_this_ranks_tokens():
+    run_ranks(2, _fused_loss)
+
+
+def _dropout():
+    model, reference = build_pair(attention_dropout=0.1)
+    with pytest.raises(NotImplementedError, match=r"attention dropout is 0\.1"):
+        model(tokens())
+    check_logits(model.eval(), reference.eval(), input_ids=tokens())
+
+
+def test_attention_dropout_only_in_training():
+    run_ranks(2, _dropout)
+
+
+def _floats():
+    grid, rank = Grid.of(make_mesh(ring=2)), dist.get_rank()
+    x = torch.randn(3, 50)
+    mask = torch.tensor([0.0, -torch.inf, torch.finfo(torch.float32).min])
+    require_same_inputs(grid, {"x": [x * (1 + 1e-7 * rank)], "mask": mask, "empty": x[:0], "text": str(rank)}, "")
+    for other in (x.roll(rank, 0), x + 1e-2 * rank, mask.roll(rank)):
+        with pytest.raises(ValueError, match=r"values of nested\['x'\] \(ranks \[1\]"):
+            require_same_inputs(grid, {"nested": {"x": other}}, "")
+
+
+def test_floating_inputs_may_differ_by_rounding_only():
+    run_ranks(2, _floats)
