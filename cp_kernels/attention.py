@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels import arguments
-from cp_kernels.attention_op import Arguments, choose_kernels, forward_op
+from cp_kernels.attention_op import Arguments, choose_kernels, forward_op, needs_gradient, run_forward
 from cp_kernels.parallel import agreement, tables
 from cp_kernels.parallel.grid import Grid
 from cp_kernels.parallel.library import grid_fields
@@ -75,7 +75,8 @@ def attention(  # type: ignore[misc]
     read = _read
     if (arguments.always_check_agreement() or sharding is None) and grid.world > 1:
         read = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together
-    out, lse, _ = forward_op(*read(query, key, value, grid, sharding, kv_sharding, options))
+    args = read(query, key, value, grid, sharding, kv_sharding, options)
+    out, lse, _ = forward_op(*args) if torch.compiler.is_compiling() else run_forward(args)
     return (out, lse.mT.contiguous()) if return_lse else out
 
 
@@ -136,7 +137,6 @@ def _read_local(query: Tensor, key: Tensor, value: Tensor, grid: Grid, options: 
     """All that can be checked without knowing the other ranks' tokens."""
     query, key, value = arguments.read_query_key_value(query, key, value)
     sinks = arguments.read_sinks(options.sinks, query)
-    needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
     return Arguments(
         query,
         key,
@@ -154,7 +154,7 @@ def _read_local(query: Tensor, key: Tensor, value: Tensor, grid: Grid, options: 
         1,
         arguments.read_block(options.block),
         arguments.read_ops(options.ops),
-        torch.is_grad_enabled() and (needs_gradient or (sinks is not None and sinks.requires_grad)),
+        needs_gradient(query, key, value, sinks),
         bool(options.return_lse) or sinks is not None,
         *grid_fields(grid),
     )

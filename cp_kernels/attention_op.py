@@ -5,6 +5,7 @@ Plans are made inside the ops, from CPU tensors, so the compiler sees one node a
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +18,20 @@ from cp_kernels.ops import FusedOps, select_ops
 from cp_kernels.parallel import tables
 from cp_kernels.parallel.comm import Group
 from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import GRID_SCHEMA, define_gradient, define_op, grid_from
+from cp_kernels.parallel.library import (
+    GRID_SCHEMA,
+    define_autograd_kernel,
+    define_gradient,
+    define_op,
+    grid_from,
+    without_autograd,
+)
 from cp_kernels.parallel.records import Tokens
 from cp_kernels.parallel.ring import Ring
 from cp_kernels.parallel.ulysses import Ulysses, results_like, saved_like
 from cp_kernels.plan.heads import deal_heads
-from cp_kernels.plan.mask import UNBOUNDED
-from cp_kernels.plan.ring import plan_ring
+from cp_kernels.plan.mask import UNBOUNDED, Mask
+from cp_kernels.plan.ring import RingPlan, plan_ring
 from cp_kernels.plan.runs import Layout, count, ring_layout
 
 _logger = logging.getLogger("cp_kernels")
@@ -100,9 +108,7 @@ def _plan(args: Arguments) -> Ring | Ulysses:
     query_layout, key_layout = _layout(args.query_table, queries, grid), _layout(args.key_table, keys, grid)
     length = 0 if args.documents is None else sum(map(count, query_layout))
     mask = tables.mask_of(args.left, args.right, args.documents, length)
-    plan = plan_ring(
-        ring_layout(query_layout, grid.ulysses), ring_layout(key_layout, grid.ulysses), mask, grid.ring_rank
-    )
+    plan, tokens = _plan_tokens(query_layout, key_layout, mask, grid)
     kernel, ops = choose_kernels(args)
 
     device = args.query.device
@@ -110,11 +116,14 @@ def _plan(args: Arguments) -> Ring | Ulysses:
     ring = Ring(plan, Group(grid.ring_group, device) if grid.ring > 1 else None, kernel, scoring, ops)
     if grid.ulysses == 1:
         return ring
-    tokens = Tokens(
-        *(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in (query_layout, key_layout))
-    )
     deal = deal_heads(heads, kv_heads, grid.ulysses, args.head_groups)
     return Ulysses(ring, Group(grid.ulysses_group, device), tokens, deal, heads // kv_heads)
+
+
+@lru_cache(maxsize=64)
+def _plan_tokens(queries: Layout, keys: Layout, mask: Mask, grid: Grid) -> tuple[RingPlan, Tokens]:
+    plan = plan_ring(ring_layout(queries, grid.ulysses), ring_layout(keys, grid.ulysses), mask, grid.ring_rank)
+    return plan, Tokens(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in (queries, keys)))
 
 
 def _layout(table: Tensor | None, tokens: int, grid: Grid) -> Layout:
@@ -174,27 +183,51 @@ def _fake_backward(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor], 
     return [x.new_empty(x.shape) for x in arguments[:4] if x is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, list[Tensor]]) -> None:
-    args, (out, lse, saved) = Arguments(*inputs), output
-    if args.ulysses_group:
-        # Backward works from `saved`, so these need not stay alive.
-        args = args._replace(**{name: _shape_only(getattr(args, name)) for name in ("query", "key", "value", "bias")})
-        out = _shape_only(out) if args.sinks is None else out
-    ctx.save_for_backward(out, lse, *args[:_TENSORS], *saved)
-    ctx.settings = args[_TENSORS:]
-    ctx.mark_non_differentiable(lse, *saved)
-    ctx.set_materialize_grads(False)
+class _Attention(torch.autograd.Function):
+    """The forward op's gradient. `register_autograd` would add 0.25 ms a call, to flatten the op's lists."""
+
+    @staticmethod
+    def forward(ctx: Any, args: Arguments, *_differentiable: Tensor | None) -> tuple[Tensor, ...]:
+        out, lse, saved = without_autograd(forward_op, *args)
+        kept_out = out
+        if args.ulysses_group:
+            # Backward works from `saved`, so these need not stay alive.
+            args = args._replace(
+                **{name: _shape_only(getattr(args, name)) for name in ("query", "key", "value", "bias")}
+            )
+            kept_out = _shape_only(out) if args.sinks is None else out
+        ctx.save_for_backward(kept_out, lse, *args[:_TENSORS], *saved)
+        ctx.settings = args[_TENSORS:]
+        ctx.mark_non_differentiable(lse, *saved)
+        ctx.set_materialize_grads(False)
+        return out, lse, *saved
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        dout = _shape_only(out) if dout is None else dout  # the other ranks still need this one's part
+        arguments = (dout, out, lse, tensors[_TENSORS:], *tensors[:_TENSORS], *ctx.settings)
+        dq, dk, dv, *dsinks = (
+            backward_op(*arguments) if torch.is_grad_enabled() else without_autograd(backward_op, *arguments)
+        )
+        return None, dq, dk, dv, dsinks[0] if dsinks else None
+
+
+def run_forward(args: Arguments) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The forward op, entered at its autograd kernel, which saves eager calls a trip through the dispatcher."""
+    inputs = args.query, args.key, args.value, args.sinks
+    if not needs_gradient(*inputs):
+        return without_autograd(forward_op, *args)
+    out, lse, *saved = _Attention.apply(args, *inputs)
+    return out, lse, saved
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _shape_only(x: Any) -> Any:
     return None if x is None else x.new_zeros(()).expand(x.shape)
-
-
-def _differentiate(ctx: Any, dout: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    dout = _shape_only(out) if dout is None else dout  # the other ranks still need this one's part
-    gradients = backward_op(dout, out, lse, tensors[_TENSORS:], *tensors[:_TENSORS], *ctx.settings)
-    return *gradients, *[None] * (len(Arguments._fields) - len(gradients))
 
 
 def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
@@ -213,5 +246,5 @@ backward_op = define_op(
     _fake_backward,
     communicates=True,
 )
-define_gradient(forward_op, _differentiate, _save)
+define_autograd_kernel(forward_op, lambda *arguments: run_forward(Arguments(*arguments)))
 define_gradient(backward_op, _refuse_second_derivative)

@@ -15,6 +15,10 @@ if not HAS_GPU:
 pytest.register_assert_rewrite("tests.cases")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--drawn-calls", type=int, default=150, help="how many random calls test_drawn.py makes")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not HAS_GPU:

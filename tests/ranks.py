@@ -33,10 +33,12 @@ def run_ranks(world, function, *args, timeout=300, **kwargs):
                 process.start()
             _wait_for_all_or_a_failure(ranks, time.monotonic() + timeout)
             errors = sorted(Path(folder).glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
-            assert not errors, "\n".join(f"rank {path.stem}: {path.read_text()}" for path in errors[:2])
+            if errors:  # the first is the cause; the others lost their peer
+                raise AssertionError(f"rank {errors[0].stem}: {errors[0].read_text()}")
             codes = [process.exitcode for process in ranks]
             assert codes == [0] * world, f"ranks died or hung (None): exit codes {codes}"
-            return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(world)]
+            results = [Path(folder, f"{rank}.result") for rank in range(world)]
+            return [pickle.loads(path.read_bytes()) if path.exists() else None for path in results]
         finally:
             for process in ranks:
                 if process.is_alive():

@@ -1,7 +1,8 @@
 """The passes of the block contract, for kernels that compute one tile at a time."""
 
 from abc import ABC, abstractmethod
-from functools import lru_cache
+from collections import deque
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -86,9 +87,10 @@ class _Forward:
 
     def step(self, index: int, keys: Keys) -> None:
         masked = keys.mask is not None or keys.bias is not None
+        tiles = deque(map(partial(Tile.of, self.query, keys, scoring=self.scoring), self.blocks[index]))
+        del keys  # the received K/V are then freed before the last merge, which may allocate the fp32 total
         for block in self.blocks[index]:
-            out, lse = self.kernel.forward(Tile.of(self.query, keys, block, self.scoring), self.ops)
-            self.result.add(block.q_start, out, lse, has_empty_rows=masked)
+            self.result.add(block.q_start, *self.kernel.forward(tiles.popleft(), self.ops), has_empty_rows=masked)
 
     def finish(self) -> tuple[Tensor, Tensor]:
         return self.result.finish()

@@ -37,3 +37,13 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *,
 
 def define_gradient(op: Any, backward: Callable[..., Any], setup_context: Callable[..., None] | None = None) -> None:
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
+
+
+def define_autograd_kernel(op: Any, kernel: Callable[..., Any]) -> None:
+    """Instead of `define_gradient`. The kernel calls the op through `without_autograd`."""
+    _LIBRARY.impl(op, kernel, "Autograd")
+
+
+def without_autograd(op: Any, *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)

@@ -66,7 +66,7 @@ class Records:
     def views(self, buffer: Tensor) -> list[Tensor]:
         """The cargo as (batch, all tokens, this rank's heads, dim), with no copy."""
         views, start = {}, 0
-        for indices, (_, (packing, _)) in self.sections:
+        for indices, (_, (packing, *_)) in self.sections:
             for piece in packing.pieces:
                 like = self.cargo[indices[piece.tensor]].tensor
                 (batch, _, _, dim), size = like.shape, like.element_size()
@@ -102,7 +102,7 @@ class Records:
         if fills_buffer and first.shape[0] == 1 and first.is_contiguous():  # one sequence's output is its own records
             return first.view(-1).view(torch.uint8)
         buffer = self._bytes(packing.size)
-        self.ops.pack(tensors, packing, buffer)
+        self.ops.pack(tensors, packing, buffer.zero_() if side.zero_padding else buffer)
         return buffer
 
     def _empty_view(self, index: int) -> Tensor:

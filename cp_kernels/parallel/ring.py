@@ -58,15 +58,13 @@ class Ring:
         for index, step in enumerate(steps):
             following = steps[index + 1] if index + 1 < len(steps) else _IDLE
             preceding = steps[index - 1] if index and totals else _IDLE
-            fetched = post.advance(step, following, preceding, gradients)
+            post.advance(following, preceding, gradients)
             gradients = ()
             if step.blocks:
-                tensors = fetched if step.distance else [rows_of(x, slice(*step.rows[0])) for x in own]
-                gradients = compute(index, _step_keys(tensors, keys.bias, step.positions)) or ()
+                # No name here holds the step's K/V, so they are freed as soon as the kernel is done with them.
+                gradients = compute(index, _step_keys(post.take(step), keys.bias, step.positions)) or ()
                 if not step.distance:
                     _add_rows(totals, step.rows, gradients)
-                del tensors
-            del fetched  # before the next buffer is allocated, so that there are never more than two
         post.wait()
 
 
@@ -79,21 +77,22 @@ class _Post:
     def __init__(self, group: Group | None, ops: FusedOps, own: Tensors, totals: Sequence[RowSum]) -> None:
         self.group, self.ops, self.own, self.totals = group, ops, own, totals
         self.transfer = Transfer()
+        self.arrived_keys: Tensors = ()
         self.arriving_keys: Tensors = ()
         self.arriving_gradients: tuple[Runs, Tensors] = ((), ())
         self.outgoing: tuple[Runs, Tensors] = ((), ())
 
-    def advance(self, step: Step, following: Step, preceding: Step, gradients: Tensors) -> Tensors:
-        """Wait for `step`'s K/V and return them; post `following`'s K/V, then `preceding`'s dK/dV.
+    def advance(self, following: Step, preceding: Step, gradients: Tensors) -> None:
+        """Wait for this step's K/V; post `following`'s K/V, then `preceding`'s dK/dV.
 
         A batch stays in flight over steps that neither need it nor post another.
         """
-        fetched, self.arriving_keys = self.arriving_keys, ()
+        self.arrived_keys, self.arriving_keys = self.arriving_keys, ()
         fetches, returns = (bool(other.distance and (other.rows or other.sent)) for other in (following, preceding))
-        if fetched or fetches or returns:
+        if self.arrived_keys or fetches or returns:
             self.wait()
         if self.group is None or not (fetches or returns):
-            return fetched
+            return
 
         sends: list[Message] = []
         receives: list[Message] = []
@@ -106,7 +105,11 @@ class _Post:
             sends += self._addressed(-preceding.distance, gradients)
             receives += self._addressed(+preceding.distance, self.arriving_gradients[1])
         self.transfer = self.group.exchange(sends, receives)
-        return fetched
+
+    def take(self, step: Step) -> Tensors:
+        """This step's K, V and mask."""
+        arrived, self.arrived_keys = self.arrived_keys, ()
+        return arrived if step.distance else [rows_of(x, slice(*step.rows[0])) for x in self.own]
 
     def wait(self) -> None:
         self.transfer.wait()

@@ -101,9 +101,8 @@ class Ulysses:
         upcoming = groups[0].to_heads()
         for index, records in enumerate(groups):
             buffer, transfers = upcoming
-            for transfer in transfers:
-                transfer.wait()
-            transfers.clear()  # lets go of the send buffers
+            while transfers:
+                transfers.pop(0).wait()  # and let go of its send buffer
             if index + 1 < len(groups):
                 upcoming = groups[index + 1].to_heads()
             yield buffer, records.views(buffer)

@@ -79,18 +79,18 @@ def tight(q_start: int, q_stop: int, k_start: int, k_stop: int, lower: int, uppe
 
 
 def join(blocks: list[Block]) -> tuple[Block, ...]:
-    """Replace neighbours in the list by one block wherever that adds no pair."""
+    """Replace neighbours in the list by one block wherever that adds no pair, and makes no band where none was."""
     joined: list[Block] = []
     for block in blocks:
-        while joined and (hull := _hull(joined[-1], block)).pairs == joined[-1].pairs + block.pairs:
+        while joined and (hull := _union(joined[-1], block)):
             joined.pop()
             block = hull
         joined.append(block)
     return tuple(joined)
 
 
-def _hull(a: Block, b: Block) -> Block:
-    return Block(
+def _union(a: Block, b: Block) -> Block | None:
+    hull = Block(
         min(a.q_start, b.q_start),
         max(a.q_stop, b.q_stop),
         min(a.k_start, b.k_start),
@@ -98,3 +98,5 @@ def _hull(a: Block, b: Block) -> Block:
         min(a.lower, b.lower),
         max(a.upper, b.upper),
     )
+    new_band = hull.has_lower_edge and not (a.has_lower_edge or b.has_lower_edge)
+    return hull if hull.pairs == a.pairs + b.pairs and not new_band else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from cp_kernels.plan.pieces import Packing, Piece, aligned
+from cp_kernels.plan.pieces import ALIGNMENT, Packing, Piece, aligned
 from cp_kernels.plan.runs import Run, Runs, consecutive, count, with_rows
 
 
@@ -25,6 +25,7 @@ class Side(NamedTuple):
 
     packing: Packing
     sizes: list[int]
+    zero_padding: bool  # what travels to the heads is saved, and the op's results must not hold stray bytes
 
 
 class Exchange(NamedTuple):
@@ -47,14 +48,17 @@ def plan_exchange(fields: tuple[Field, ...], tokens: tuple[int, ...], rank: int)
         for peer, (offset, _) in enumerate(consecutive(sizes))
         for piece in _records(fields, peer, tokens[rank], offset)
     ]
-    by_tokens = Side(Packing(tuple(pieces), sum(sizes)), sizes)
+    has_padding = any(
+        field.batch * field.batch_bytes(peer) % ALIGNMENT for field in fields for peer in range(len(tokens))
+    )
+    by_tokens = Side(Packing(tuple(pieces), sum(sizes)), sizes, has_padding)
 
     sizes = [length * record_bytes(fields, rank) for length in tokens]
     pieces = [
         piece._replace(head_start=0, head_stop=piece.head_stop - piece.head_start)
         for piece in _records(fields, rank, sum(tokens), 0)
     ]
-    return Exchange(by_tokens, Side(Packing(tuple(pieces), sum(sizes)), sizes))
+    return Exchange(by_tokens, Side(Packing(tuple(pieces), sum(sizes)), sizes, False))
 
 
 def _records(fields: Sequence[Field], rank: int, tokens: int, offset: int) -> list[Piece]:

@@ -1,0 +1,44 @@
+# Every target but gpu-report sets up what it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?= requirements-dev.txt
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: demo test test-slow test-versions soak lint bench gpu-report
+
+demo: $(READY)
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/demo.py
+
+test: $(READY)
+	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal
+
+# Installs in clean environments, and checks against flash-attn's published packages.
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+test-versions:
+	$(MAKE) test VENV=.venv-oldest PINS=requirements-oldest.txt
+	$(MAKE) test
+
+soak: $(READY)
+	$(BIN)/pytest tests/attention/test_drawn.py --drawn-calls 10002
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m bench
+
+# A GPU machine often has no network, so this uses the Python that is there, with its torch, Triton and pytest.
+gpu-report:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m bench.gpu_report --output gpu-report.md
+
+$(READY): $(PINS) pyproject.toml setup.py $(shell find csrc -type f)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --requirement $(PINS) --editable ".[dev]"
+	touch $@

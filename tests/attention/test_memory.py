@@ -1,0 +1,90 @@
+"""Memory is flat over steps and over ranks, and linear in the length."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import cp_kernels
+from cp_kernels import Sharding
+from tests.ranks import make_mesh, run_ranks
+
+
+def step(sharding, layers=1, head_dim=8, training=True, **options):
+    x = torch.randn(1, sharding.local_length, 2, head_dim, requires_grad=training)
+    for _ in range(layers):
+        x = cp_kernels.attention(x, x, x, sharding=sharding, **options)
+    if training:
+        x.sum().backward()
+
+
+def peak_bytes(*args, **options):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step(*args, **options)
+    changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return (
+        torch.tensor([event.nbytes() for event in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0).max().item()
+    )
+
+
+def live_tensors():
+    return sum(type(item) is torch.Tensor for item in gc.get_objects())
+
+
+def check_flat_over_steps():
+    meshes = make_mesh(2, 1), make_mesh(1, 2)
+    gc.disable()  # nothing may depend on a cycle being collected
+    counts = []
+    for index in range(20):
+        step(Sharding.balanced(16, meshes[index % 2]), layers=24, causal=True)
+        counts += [live_tensors()] if index in (1, 19) else []
+    assert counts[0] == counts[1]
+
+    sizes = []
+    for index in range(1000):  # more lengths than any cache holds
+        step(Sharding.balanced(4 + index // 2, meshes[index % 2]), window=(3, 0))
+        sizes += [(sys.getallocatedblocks(), live_tensors())] if index in (699, 999) else []
+    (blocks, tensors), (later_blocks, later_tensors) = sizes
+    assert later_blocks - blocks < 1000, sizes  # one leaked plan a step would be ten times that
+    assert later_tensors == tensors
+
+
+def test_flat_over_steps():
+    run_ranks(2, check_flat_over_steps)
+
+
+def ring_peaks(world):
+    sharding = Sharding.contiguous(64 * world, make_mesh(world))
+    return [peak_bytes(sharding, head_dim=128, training=training) for training in (False, True)]
+
+
+def test_flat_over_ranks():
+    """Forward has all of its buffers in use from 3 ranks on. Backward, whose dK/dV return two steps later, from 5."""
+    forward, training = zip(*(run_ranks(world, ring_peaks, world)[0] for world in (2, 4, 5, 8)), strict=True)
+    assert forward[0] <= forward[1] == forward[3]
+    assert training[0] <= training[1] <= training[2] == training[3]
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (400, 0)}, {"softcap": 5.0}], ids=str)
+def test_linear_in_the_length(options):
+    usual, tenfold = (
+        peak_bytes(Sharding.contiguous(n, None), key_mask=torch.ones(1, n, dtype=torch.bool), **options)
+        for n in (512, 5120)
+    )
+    assert tenfold <= 11 * usual
+
+
+def check_ulysses_lets_go_of_its_inputs():
+    x = torch.randn(1, 4, 2, 8, requires_grad=True) * 2
+    out = cp_kernels.attention(x, x, x, sharding=Sharding.contiguous(8, make_mesh(1, 2)))
+    storage = weakref.ref(x.untyped_storage())
+    del x
+    assert storage() is None
+    out.sum().backward()
+
+
+def test_ulysses_lets_go_of_its_inputs():
+    run_ranks(2, check_ulysses_lets_go_of_its_inputs)

@@ -1,0 +1,183 @@
+"""Properties of the planner, on drawn layouts and masks."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cp_kernels.blocks import chunked
+from cp_kernels.blocks.contract import Keys, Merged, Scoring
+from cp_kernels.ops import select_ops
+from cp_kernels.parallel.comm import Transfer
+from cp_kernels.parallel.ring import Ring
+from cp_kernels.plan import balance, cost
+from cp_kernels.plan.cut import cut
+from cp_kernels.plan.heads import deal_heads, regular_parts
+from cp_kernels.plan.mask import UNBOUNDED, Mask
+from cp_kernels.plan.ring import plan_ring
+from cp_kernels.plan.runs import coalesce, count, ring_layout, select, shares
+from cp_kernels.reference import visible_pairs
+from tests.nccl_rules import Batch, replay
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+
+
+def positions(runs):
+    return [position for start, stop in runs for position in range(start, stop)]
+
+
+@st.composite
+def boundaries(draw, length):
+    return (0, *sorted(draw(st.lists(st.integers(0, length), max_size=10))), length)
+
+
+@st.composite
+def layouts(draw, length, world):
+    cuts = draw(boundaries(length))
+    runs = draw(st.permutations([cuts[i : i + 2] for i in range(len(cuts) - 1)]))
+    owners = [draw(st.integers(0, world - 1)) for _ in runs]
+    return tuple(coalesce(run for run, owner in zip(runs, owners, strict=True) if owner == r) for r in range(world))
+
+
+@st.composite
+def problems(draw):
+    world, length = draw(st.integers(1, 8)), draw(st.integers(0, 48))
+    documents = draw(st.none() | boundaries(length))
+    keys = length if documents else draw(st.integers(0, 48))
+    window = draw(st.tuples(st.none() | st.integers(0, 20), st.sampled_from([None, 0]) | st.integers(0, 20)))
+    mask = Mask(*(UNBOUNDED if side is None else side for side in window), documents or (0, UNBOUNDED))
+    visible = visible_pairs(length, keys, window=window, cu_seqlens=documents).numpy()
+    return draw(layouts(length, world)), draw(layouts(keys, world)), mask, visible
+
+
+@seeded
+@given(problems(), st.integers(1, 5), st.sampled_from(["forward", "backward"]))
+def test_each_visible_pair_is_covered_once_and_no_hidden_one(problem, band_rows, direction):
+    queries, keys, mask, visible = problem
+    covered = np.zeros(visible.shape, dtype=int)
+    for rank in range(len(queries)):
+        rows = positions(queries[rank])
+        for step in getattr(plan_ring(queries, keys, mask, rank), direction).steps:
+            assert step.positions == select(keys[(rank - step.distance) % len(keys)], step.rows)
+            columns, used = positions(step.positions), set()
+            for block in (part for whole in step.blocks for part in cut(whole, band_rows)):
+                is_band = block.queries <= band_rows and block.queries <= block.keys <= 3 * band_rows
+                assert block.is_full or block.is_causal or (is_band and mask.left < UNBOUNDED)
+                pairs = [
+                    (rows[q], columns[k])
+                    for q in range(block.q_start, block.q_stop)
+                    for k in range(block.k_start, block.k_stop)
+                    if block.lower <= k - q <= block.upper
+                ]
+                assert len(pairs) == block.pairs > 0
+                for pair in pairs:
+                    covered[pair] += 1
+                used |= {key for _, key in pairs}
+            assert not step.distance or used == set(columns), "keys were sent that no query sees"
+    assert (covered == visible).all()
+
+
+@settings(seeded, max_examples=80)
+@given(problems())
+def test_every_send_has_its_receive_under_nccls_rules(problem):
+    queries, keys, mask, _ = problem
+    queues = [[] for _ in queries]
+    for rank, queue in enumerate(queues):
+
+        def exchange(*sides, queue=queue):
+            queue.append(Batch(*([(peer, x.nbytes) for peer, x in side] for side in sides)))
+            return Transfer()
+
+        # The real loop, with no transport. K, V and the mask differ in size, so that a swap shows.
+        group = SimpleNamespace(rank=rank, size=len(queries), exchange=exchange)
+        query, key, value = (torch.zeros(1, count(x[rank]), 1, d) for x, d in ((queries, 1), (keys, 1), (keys, 53)))
+        own = Keys(key, value, torch.ones(1, 1, key.shape[1], dtype=torch.bool))
+        ring = Ring(
+            plan_ring(queries, keys, mask, rank), group, chunked.KERNEL, Scoring(1), select_ops("torch", key.device)
+        )
+        out, lse = ring.forward(query, own, None)
+        ring.backward(query, own, Merged(out, out, lse))
+    replay(queues)
+
+
+def test_the_zigzag_takes_one_launch_a_step():
+    causal = Mask(right=0)
+    layout = balance.balanced(4096, 4, 1, causal)
+    assert layout[1] == ((512, 1024), (3072, 3584))
+    for rank in range(4):
+        local, *remote = (
+            [*cut(block, 1)] for step in plan_ring(layout, layout, causal, rank).forward.steps for block in step.blocks
+        )
+        assert [block.is_causal for block in local] == [True]
+        assert [[block.is_full for block in blocks] for blocks in remote] == [[True]] * 3
+
+
+def test_no_mask_takes_one_launch_whatever_the_order():
+    layout = (((0, 2), (7, 9), (2, 4), (9, 12)), ((4, 7), (12, 15)))
+    assert [len(step.blocks) for step in plan_ring(layout, layout, Mask(), 0).forward.steps] == [1, 1]
+
+
+@seeded
+@given(
+    st.integers(0, 300).flatmap(boundaries), st.integers(1, 6), st.integers(1, 3), st.sampled_from([UNBOUNDED, 0, 30])
+)
+def test_balanced_deals_every_position_once_in_even_shares(documents, ring, ulysses, left):
+    length = documents[-1]
+    layout = balance.balanced(length, ring, ulysses, Mask(left, 0, documents))
+    assert sorted(position for runs in layout for position in positions(runs)) == list(range(length))
+    assert [count(runs) for runs in layout] == shares(length, ring * ulysses)
+
+
+def imbalance(length, documents, ring=8, ulysses=1):
+    """Counted from positions, not by the planner's cost model."""
+    seen = np.arange(length) - np.repeat(documents[:-1], np.diff(documents)) + 1
+    layout = ring_layout(balance.balanced(length, ring, ulysses, Mask(UNBOUNDED, 0, documents)), ulysses)
+    work = [sum(seen[start:stop].sum() for start, stop in runs) for runs in layout]
+    return max(work) / np.mean(work)
+
+
+@pytest.mark.parametrize("length", [65536, 65537, 64000])
+def test_causal_work_is_even(length):
+    assert imbalance(length, (0, length)) <= 1.02
+    assert imbalance(length, (0, length), ring=4, ulysses=2) <= 1.02
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_packed_work_is_even(seed):
+    lengths = np.random.default_rng(seed).lognormal(5.5 + seed % 4, 1.5, size=5000).astype(int) + 1
+    ends = lengths.cumsum()
+    assert imbalance(65536, (0, *ends[ends < 65536].tolist(), 65536)) <= 1.10
+
+
+@seeded
+@given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 9), st.integers(1, 4))
+def test_heads_are_dealt_once_with_the_kv_heads_that_they_use(kv_heads, per_kv, ranks, groups):
+    pairs, sent = [], Counter()
+    for group in deal_heads(kv_heads * per_kv, kv_heads, ranks, groups):
+        for rank, own in enumerate(group):
+            sent.update((rank, head) for head in range(*own.kv))
+            for part in regular_parts(own, per_kv):
+                ratio, remainder = divmod(count([part.query]), count([part.kv]))
+                assert remainder == 0
+                first_query, first_kv = own.query[0] + part.query[0], own.kv[0] + part.kv[0]
+                pairs += [(first_query + i, first_kv + i // ratio) for i in range(count([part.query]))]
+    assert sorted(pairs) == [(head, head // per_kv) for head in range(kv_heads * per_kv)]
+    assert set(sent.values()) == {1}
+
+
+@pytest.mark.parametrize(
+    ("world", "heads", "kv_heads", "per_node", "degrees"),
+    [
+        (8, 24, 24, 8, (1, 8)),
+        (16, 32, 8, 8, (2, 8)),
+        (8, 32, 2, 8, (4, 2)),
+        (2, 3, 3, 2, (2, 1)),
+        (8, 12, 12, 8, (2, 4)),
+    ],
+)
+def test_choice_of_degrees(world, heads, kv_heads, per_node, degrees):
+    assert cost.choose_degrees(world, heads, kv_heads, per_node) == degrees
