@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cp_kernels.attention import attention
@@ -38,9 +37,6 @@ def cp_triton_attention(
     """diffusers reads these names. `enable_gqa` is implied by the numbers of heads."""
     if dropout_p:
         raise ValueError(f'"cp_triton" has no attention dropout, and got dropout_p={dropout_p}; set it to 0')
-    if torch.is_autocast_enabled(query.device.type):  # as for scaled_dot_product_attention
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     options: dict[str, Any] = {"causal": is_causal, "scale": scale, "return_lse": return_lse}
     queries = keys = None
     if isinstance(_parallel_config, Site):

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from cp_kernels.integrations.diffusers.plan import Plan
 from cp_kernels.integrations.diffusers.tokens import Tokens
@@ -17,11 +18,19 @@ class Call:
 
     sharded: bool
     shapes: tuple[Any, ...] = ()  # of the model's inputs
-    lengths: dict[str, int] = field(default_factory=dict)  # of the whole sequences that have been split so far
+    # An empty tensor as long as each sequence split so far. A compiled block would be recompiled for each int.
+    rulers: dict[str, Tensor] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)  # how often each surveyed place has been passed
 
+    @property
+    def lengths(self) -> dict[str, int]:
+        return {name: ruler.shape[0] for name, ruler in self.rulers.items()}
+
+    def measure(self, name: str, x: Tensor, dim: int) -> None:
+        self.rulers[name] = torch.empty(x.shape[dim], 0, device=x.device)
+
     def copy(self) -> "Call":
-        return replace(self, lengths=dict(self.lengths), visits=dict(self.visits))
+        return replace(self, rulers=dict(self.rulers), visits=dict(self.visits))
 
 
 @dataclass(eq=False)
@@ -44,7 +53,7 @@ class Context:
         return self.call if self.call is not None and self.call.sharded else None
 
     def tokens(self, call: Call, sequences: tuple[str, ...]) -> Tokens:
-        return Tokens(tuple([call.lengths[name] for name in sequences]), self.parallelism.grid)
+        return Tokens(tuple([call.rulers[name].shape[0] for name in sequences]), self.parallelism.grid)
 
 
 @dataclass(eq=False)

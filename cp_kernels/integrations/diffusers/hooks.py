@@ -87,10 +87,12 @@ class Hooks:
                 gather = Gather(context, entry, None if plan.trusted else names[module])
                 handles.append(module.register_forward_hook(gather.outputs, prepend=True))
         routes = {module: route for pattern, route in plan.known.routes.items() for module in find(model, pattern)}
+        sites: dict[Any, Site] = {}  # shared, so that a processor that serves several modules need not change
         for name, module in attention_modules(model).items():
             route = routes.get(module)
             is_sure = plan.trusted and (route is None or is_known_processor(module.processor, plan))
-            attend = Attend(Site(context, route, None if is_sure else name), argument_names(module))
+            site = sites.setdefault(route, Site(context, route)) if is_sure else Site(context, route, name)
+            attend = Attend(site, argument_names(module))
             attend.bind(module)
             handles.append(module.register_forward_pre_hook(attend.bind))
             if not is_sure:

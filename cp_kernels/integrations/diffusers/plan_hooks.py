@@ -61,7 +61,7 @@ class Split:
         if how.expected_dims not in (None, value.ndim) or not -value.ndim <= how.split_dim < value.ndim:
             return value  # as in diffusers: a timestep, say, may be one for all tokens
         if self.measured is None or name in self.measured:
-            call.lengths[name] = value.shape[how.split_dim]
+            call.measure(name, value, how.split_dim)
         return tokens.split(value, how.split_dim, self.context.parallelism.grid)
 
 
@@ -95,7 +95,7 @@ class Attend:
     names: tuple[str, ...]
 
     def bind(self, module: Any, args: tuple[Any, ...] = ()) -> None:
-        """One processor may serve several modules. Where it does not, a call changes no state, as compiling needs."""
+        """A processor may serve several sites in turn. Otherwise nothing is written, as a compiled checkpoint needs."""
         processor = module.processor
         if getattr(processor, "_parallel_config", None) is not self.site:
             processor._parallel_config = self.site

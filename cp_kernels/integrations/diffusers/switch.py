@@ -38,6 +38,7 @@ class _Request:
 
 
 def patch_diffusers() -> None:
+    ContextParallelConfig.tensor_parallel_config = None  # from_pretrained of 0.43 reads it from a bare config
     ModelMixin.enable_parallelism = enable_parallelism
     ModelMixin.set_attention_backend = set_attention_backend
     ModelMixin.reset_attention_backend = reset_attention_backend

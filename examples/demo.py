@@ -1,0 +1,115 @@
+"""Train a small QwenImage as Ulysses and as a ring, and compare each with the unsharded model.
+
+    torchrun --standalone --nproc-per-node 2 examples/demo.py
+
+With a GPU for each rank it uses NCCL, and otherwise gloo on the CPU. To run the Triton kernels on a CPU, set
+TRITON_INTERPRET=1 CP_KERNELS_OPS=triton.
+"""
+
+import logging
+import os
+import sys
+
+import diffusers
+import torch
+import torch.distributed as dist
+from diffusers import ContextParallelConfig, QwenImageTransformer2DModel
+
+import cp_kernels
+
+STEPS = 3
+# flash-attention's rule: against a precise reference, at most this many times the error of plain torch in bf16.
+OUTPUT_LIMIT, GRADIENT_LIMIT = 2, 3
+
+
+class KernelLog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if hasattr(record, "block"):
+            self.kernels.add(f"block={record.block} ops={vars(record)['ops']}")
+
+
+def build_model(device: torch.device, dtype: torch.dtype) -> QwenImageTransformer2DModel:
+    torch.manual_seed(0)
+    model = QwenImageTransformer2DModel(
+        num_layers=2, num_attention_heads=4, attention_head_dim=32, joint_attention_dim=3584, axes_dims_rope=(8, 12, 12)
+    )
+    return model.bfloat16().to(device, dtype)  # the same values in either dtype
+
+
+def step(model: QwenImageTransformer2DModel) -> tuple[float, torch.Tensor]:
+    """Forward and backward on one batch: 256 image tokens, and 32 text tokens of which some are padding."""
+    torch.manual_seed(1)
+    image, target, text = (
+        torch.randn(2, *shape).bfloat16().to(model.device, model.dtype) for shape in ((256, 64), (256, 64), (32, 3584))
+    )
+    model.zero_grad()
+    output = model(
+        hidden_states=image,
+        encoder_hidden_states=text,
+        encoder_hidden_states_mask=(torch.arange(32) < torch.tensor([[9], [27]])).to(model.device),
+        timestep=torch.tensor([2**-10, 2**-9], device=model.device),  # early ones, whose embedding bf16 can hold
+        img_shapes=[[(1, 16, 16)]] * 2,
+    ).sample
+    loss = torch.nn.functional.mse_loss(output.float(), target.float())
+    loss.backward()
+    return loss.item(), output.detach()
+
+
+def errors(model: torch.nn.Module, output: torch.Tensor, exact: torch.nn.Module, right: torch.Tensor) -> torch.Tensor:
+    """The largest error in the output, then in each parameter's gradient."""
+    pairs = zip(model.parameters(), exact.parameters(), strict=True)
+    compared = [(output, right), *((p.grad, q.grad) for p, q in pairs if q.grad is not None)]
+    return torch.stack([(x - y).abs().max() for x, y in compared])
+
+
+def main() -> int:
+    use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if use_gpus else torch.device("cpu")
+    if use_gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if use_gpus else "gloo")
+    world = dist.get_world_size()
+    say = print if dist.get_rank() == 0 else lambda *_, **__: None
+    diffusers.logging.set_verbosity_error()
+    log, logger = KernelLog(), logging.getLogger("cp_kernels")
+    logger.addHandler(log)
+    logger.setLevel(logging.DEBUG)
+
+    exact, plain = build_model(device, torch.float32), build_model(device, torch.bfloat16)
+    _, right = step(exact)
+    plain_errors = errors(plain, step(plain)[1], exact, right)
+    say(f"QwenImage in bf16 on {world} ranks ({dist.get_backend()}, {device.type}); largest errors against fp32")
+    say(f"unsharded  output {plain_errors[0]:.2e}  gradients {plain_errors[1:].max():.2e}")
+
+    passed = True
+    for name in ("ulysses", "ring"):
+        log.kernels.clear()
+        model = build_model(device, torch.bfloat16)
+        model.set_attention_backend("cp_triton")
+        model.enable_parallelism(config=ContextParallelConfig(**{f"{name}_degree": world}))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+        losses = []
+        for index in range(STEPS):
+            loss, output = step(model)
+            cp_kernels.reduce_gradients(model)
+            if index == 0:
+                found = errors(model, output, exact, right)
+            optimizer.step()
+            losses.append(f"{loss:.4f}")
+        ratios = found / plain_errors.clamp(min=torch.finfo(torch.float32).tiny)
+        ok = bool(ratios[0] <= OUTPUT_LIMIT and ratios[1:].max() <= GRADIENT_LIMIT)
+        passed &= ok
+        say(f"{name:<9}  output {found[0]:.2e}  gradients {found[1:].max():.2e}  {'ok' if ok else 'TOO LARGE'}")
+        say(f"           output {ratios[0]:.2f}x the unsharded error (limit {OUTPUT_LIMIT}x),", end=" ")
+        say(f"worst gradient {ratios[1:].max():.2f}x (limit {GRADIENT_LIMIT}x)")
+        say(f"           kernels: {', '.join(sorted(log.kernels))}; loss {' -> '.join(losses)}")
+    dist.destroy_process_group()
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

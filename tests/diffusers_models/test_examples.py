@@ -1,0 +1,83 @@
+"""The programs in examples/ that use diffusers."""
+
+import io
+import os
+import runpy
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from cp_kernels.integrations.diffusers import masks
+from tests.diffusers_models.zoo import QWEN, build
+from tests.ranks import run_ranks
+
+ROOT = Path(__file__).parents[2]
+
+
+def _run(script, *arguments, **environment):
+    """Its exit status and what it printed, on ranks that are already connected."""
+    os.environ.update(environment, LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="2", CUDA_VISIBLE_DEVICES="")
+    dist.init_process_group = dist.destroy_process_group = lambda *_: None
+    sys.argv = [script, *map(str, arguments)]
+    program = runpy.run_path(str(ROOT / "examples" / script))
+    with redirect_stdout(io.StringIO()) as printed:
+        return program["main"](), printed.getvalue()
+
+
+def test_the_demo_under_torchrun_with_the_triton_kernels():
+    pytest.importorskip("triton")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    environment = {"TRITON_INTERPRET": "1", "CP_KERNELS_OPS": "triton", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
+    command = [*torchrun, "--nproc-per-node=2", ROOT / "examples" / "demo.py"]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("ops=triton") == result.stdout.count(" ok\n") == 2
+
+
+def _demo_without_the_padding_mask():
+    masks.sharded_mask = lambda *_: {}
+    return _run("demo.py")
+
+
+def test_the_demo_fails_when_attention_is_wrong():
+    status, printed = run_ranks(2, _demo_without_the_padding_mask)[0]
+    assert status == 1 and printed.count("TOO LARGE") == 2
+
+
+def _save_a_tiny_pipeline(folder):
+    """With text encoders, as a real one has."""
+    pipe = runpy.run_path(str(ROOT / "examples" / "diffusers_offload.py"))["tiny_pipeline"]()
+    words = Tokenizer(WordLevel({"?": 0}, unk_token="?"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?", model_max_length=7)
+    sizes = {"vocab_size": 4, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    clip = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes, intermediate_size=8))
+    t5 = transformers.T5EncoderModel(transformers.T5Config(vocab_size=4, d_model=32, num_layers=1, d_ff=8))
+    pipe.register_modules(text_encoder=clip, text_encoder_2=t5, tokenizer=tokenizer, tokenizer_2=tokenizer)
+    pipe.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("from_folder", [False, True])
+def test_inference_with_offloading(from_folder, tmp_path):
+    if from_folder:
+        _save_a_tiny_pipeline(tmp_path)
+    model = [tmp_path, "--size=30"] if from_folder else []
+    _, printed = run_ranks(2, _run, "diffusers_offload.py", *model, "--steps=2", "--output", tmp_path / "out.png")[0]
+    assert "30x30 image on 2 ranks" in printed and (tmp_path / "out.png").exists()
+
+
+@pytest.mark.parametrize("from_folder", [False, True])
+def test_lora_training(from_folder, tmp_path):
+    if from_folder:
+        build(QWEN).save_pretrained(tmp_path / "transformer")
+    model = [tmp_path] if from_folder else []
+    _, printed = run_ranks(2, _run, "diffusers_lora.py", *model, "--steps=2", "--output", tmp_path / "lora")[0]
+    assert "step 1: loss" in printed and "nan" not in printed
+    assert (tmp_path / "lora" / "pytorch_lora_weights.safetensors").exists()
