@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -46,29 +47,37 @@ class Result(NamedTuple):
         return self.verdict == "passed"
 
 
-def parts(gpus: int) -> list[Part]:
-    """The limits add up to more than the whole, since they are for a part that hangs. Short parts come first."""
-    workers = str(min(os.cpu_count() or 1, 8))  # each holds a CUDA context
+def stages(gpus: int) -> list[list[Part]]:
+    """A stage's parts run at once, so each benchmark has its own. The limits are only for a part that hangs."""
+
+    def benchmark(name: str, seconds: float, *arguments: str) -> list[Part]:
+        return [Part(name, ["-m", "bench", *arguments, "--device", "cuda"], seconds, is_benchmark=True)]
+
+    workers = str(min(os.cpu_count() or 1, 12))  # each holds a CUDA context
     tests = ["-m", "pytest", "-m", "gpu", "-n", workers, "-q", "--tb=short", "-rfEs", "--durations=5"]
-    limits = {"host": 45, "kernels": 90, "blocks": 150, "replay": 150}
     found = [
-        Part("check", ["-m", "cp_kernels.cli", "check", "--json"], 120),
-        Part("tests", tests, 240),
-        *(Part(suite, ["-m", "bench", suite, "--device", "cuda"], seconds, True) for suite, seconds in limits.items()),
+        [Part("tests", tests, 240), Part("check", ["-m", "cp_kernels.cli", "check", "--json"], 240)],
+        benchmark("kernels", 90, "kernels"),
+        benchmark("blocks", 150, "blocks"),
+        benchmark("replay-8", 90, "replay", "--ranks", "8"),
+        benchmark("replay-64", 90, "replay", "--ranks", "64", "--skip", "native"),  # it would double the time
+        benchmark("host", 45, "host"),
     ]
     if gpus > 1:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={gpus}"]
-        found.append(Part("attention", [*torchrun, "-m", "--", "bench", "attention"], 150, True))
+        found.append([Part("attention", [*torchrun, "-m", "--", "bench", "attention"], 150, is_benchmark=True)])
     return found
 
 
-def run(chosen: Sequence[Part], output: Path, seconds: float = _SECONDS) -> bool:
+def run(chosen: Sequence[Sequence[Part]], output: Path, seconds: float = _SECONDS) -> bool:
     """The file is rewritten after each part. Returns whether all passed."""
     deadline, results = time.monotonic() + seconds, []
-    for part in chosen:
-        results.append(result := _run_part(part, min(part.seconds, deadline - time.monotonic())))
-        print(f"{part.name}: {result.verdict} ({result.seconds:.0f} s)", flush=True)
-        output.write_text(_markdown(results))
+    with ThreadPoolExecutor() as pool:
+        for stage in chosen:
+            for result in pool.map(lambda part: _run_part(part, min(part.seconds, deadline - time.monotonic())), stage):
+                results.append(result)
+                print(f"{result.part.name}: {result.verdict} ({result.seconds:.0f} s)", flush=True)
+                output.write_text(_markdown(results))
     return all(result.passed for result in results)
 
 
@@ -87,6 +96,9 @@ def _run_part(part: Part, limit: float) -> Result:
         except subprocess.TimeoutExpired:
             verdict = f"stopped at its limit of {limit:.0f} s"
         finally:
+            process.terminate()  # first, since only torchrun itself can stop its ranks
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(3)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # its workers too, which would disturb the next part
             process.wait()
@@ -119,15 +131,15 @@ def _shortened(text: str) -> str:
 
 def main(arguments: Sequence[str]) -> int:
     gpus = torch.cuda.device_count()
-    available = parts(gpus)
-    names = [part.name for part in available]
+    available = stages(gpus)
+    names = [part.name for stage in available for part in stage]
     parser = argparse.ArgumentParser("python -m bench.gpu_report", description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="run only these parts")
     options = parser.parse_args(arguments)
     if not gpus:  # the tests would all be skipped, and pass
         parser.error("torch sees no GPU; on a CPU, run `make test` and `python -m bench`")
-    passed = run([part for part in available if part.name in options.only], options.output)
+    passed = run([[part for part in stage if part.name in options.only] for stage in available], options.output)
     print(f"Wrote {options.output}")
     return int(not passed)
 

@@ -62,7 +62,8 @@ def _diffusers(problem: Problem, mesh: DeviceMesh) -> Attend:
 
 def _diffusers_forward(ctx: Any, *arguments: Any, _save_ctx: bool, _parallel_config: Any) -> Any:
     inputs, return_lse = arguments[:3], arguments[-1]
-    out, lse = _transposed(*_kernel_forward(*_transposed(*inputs), is_causal=False))
+    query, key, value = _transposed(*inputs)
+    out, lse = _transposed(*_kernel_forward(query, key, value, is_causal=False))
     if _save_ctx:
         # The ring, which asks for lse, hands the merged out and lse to backward itself.
         ctx.save_for_backward(*inputs, *(() if return_lse else (out, lse)))
@@ -71,7 +72,8 @@ def _diffusers_forward(ctx: Any, *arguments: Any, _save_ctx: bool, _parallel_con
 
 def _diffusers_backward(ctx: Any, dout: Tensor, **given: Tensor) -> list[Tensor]:
     tensors = [given[name] for name in ("query", "key", "value", "out", "lse")] if given else ctx.saved_tensors
-    return _transposed(*_kernel_backward(*_transposed(dout, *tensors), is_causal=False))
+    dout, query, key, value, out, lse = _transposed(dout, *tensors)
+    return _transposed(*_kernel_backward(dout, query, key, value, out, lse, is_causal=False))
 
 
 def _torch(problem: Problem, mesh: DeviceMesh) -> Attend:
@@ -87,7 +89,7 @@ def _torch(problem: Problem, mesh: DeviceMesh) -> Attend:
             return out
 
         @staticmethod
-        def backward(ctx: Any, dout: Tensor) -> Any:  # type: ignore[override]
+        def backward(ctx: Any, dout: Tensor) -> Any:
             loop = loops._templated_ring_attention_backward
             return loop(group, 2, _kernel_backward, dout, "dout", *ctx.saved_tensors, causal)
 

@@ -103,8 +103,8 @@ def check(case: str, contenders: Mapping[str, Contender], settings: Settings) ->
 def race(case: str, contenders: Mapping[str, Contender], settings: Settings) -> Outcomes:
     """Where there is a process group, all of its ranks call this, and a sample is the slowest rank's time."""
     outcomes = check(case, contenders, settings)
-    estimates = {name: _sample(outcome, 1, settings.device) for name, outcome in outcomes.items()}
-    repeats = {name: math.ceil(_SHORTEST_SAMPLE / seconds) for name, seconds in estimates.items() if seconds}
+    estimates = {name: took for name, outcome in outcomes.items() if (took := _sample(outcome, 1, settings.device))}
+    repeats = {name: math.ceil(_SHORTEST_SAMPLE / seconds) for name, seconds in estimates.items()}
     names = list(repeats)
     if not names:
         return outcomes

@@ -109,7 +109,7 @@ class Report:
 
 def number(value: float) -> str:
     """Three digits, or all of those before the point."""
-    if isinstance(value, int) or abs(value) >= 100:
+    if isinstance(value, int) or abs(value) >= 99.95:
         return f"{value:,.0f}"
     if abs(value) < 0.01:
         return f"{value:.2g}"

@@ -15,15 +15,15 @@ def test_failures_and_hangs_are_recorded_and_the_rest_still_runs(tmp_path):
         Part("half", ["-c", f"{SAVE}; sys.exit(3)"], 60, is_benchmark=True),
         Part("sound", ["-c", SAVE], 60, is_benchmark=True),
     ]
-    assert not run(parts, output)
+    assert not run([parts[:2], [], parts[2:]], output)
     text = output.read_text()
     for expected in ("crash | failed with status 1", "it broke", "hang | stopped", "half | failed", "sound | passed"):
         assert expected in text
     assert "| merge | ours | 1.50 |" in text
     assert Report.load(output).tables == SAVED.tables * 2
-    assert run(parts[-1:], output)
+    assert run([parts[-1:]], output)
 
 
 def test_parts_past_the_deadline_are_failures(tmp_path):
-    assert not run([Part("late", ["-c", "pass"], 60)], tmp_path / "report.md", seconds=0)
+    assert not run([[Part("late", ["-c", "pass"], 60)]], tmp_path / "report.md", seconds=0)
     assert "late | not run" in (tmp_path / "report.md").read_text()
