@@ -28,8 +28,11 @@ def run(settings: Settings) -> Iterator[Table]:
     links = (settings.link,) if settings.link else _LINKS
     rows = [row for link in links for row in ranks.on_own_ranks(partial(_measured, shape, link, settings), [2], link)]
     title = f"The prediction beside a measurement: 2 CPU ranks, {shape.keys // 2:,} tokens a rank, {shape.heads} heads"
-    note = "The prediction is given the floor's measured FLOP/s, and each rank's half of the link's nominal rate."
-    yield Table("scale-check", title, rows, [note], plotted="predicted / measured")
+    notes = [
+        "The prediction is given the floor's measured FLOP/s, and each rank's half of the link's nominal rate.",
+        "After a pause the link lets 1 MB through at once, which the prediction does not know.",
+    ]
+    yield Table("scale-check", title, rows, notes, plotted="predicted / measured")
 
 
 def _predictions(settings: Settings) -> Table:
