@@ -136,7 +136,7 @@ class TritonForward(_Pass):
         step = self.prepare(index, keys)
         table = self._table(query_tiles, step.config.forward)
         if table.tiles.carries and self.accumulator is self.lse:
-            self.accumulator, self.denominators = _accumulator_for(self.out), torch.empty_like(self.lse)
+            self.accumulator, self.denominators = _accumulator_for(self.out), self.lse.new_empty(self.lse.shape)
         state = self.sinks, self.accumulator, self.denominators, self.out, self.lse
         self._launch(attention_forward, step.config.forward, table, step, *state)
 
@@ -191,7 +191,7 @@ class TritonBackward(_Pass):
 
 
 def _accumulator_for(result: Tensor) -> Tensor:
-    return result if result.dtype == torch.float32 else torch.empty_like(result, dtype=torch.float32)
+    return result if result.dtype == torch.float32 else result.new_empty(result.shape, dtype=torch.float32)
 
 
 @cache

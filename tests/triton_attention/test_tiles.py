@@ -1,0 +1,90 @@
+"""The tile tables, read back as the kernels read them, against the pairs that the blocks cover."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cp_kernels.plan.tiles import key_tiles, query_tiles
+from tests.triton_attention.problems import band, documents, schedule_of, visible
+
+
+@st.composite
+def schedules(draw):
+    queries, steps = draw(st.integers(1, 40)), []
+    for keys in draw(st.lists(st.integers(1, 40), min_size=1, max_size=4)):
+        blocks = []
+        for _ in range(draw(st.integers(0, 8))):
+            rows, columns, diagonals = (
+                sorted(draw(st.tuples(*[st.integers(*ends)] * 2))) for ends in ((0, queries), (0, keys), (-40, 40))
+            )
+            if block := band(*rows, *columns, *diagonals):
+                [both] = schedule_of(queries, (keys, [*blocks, block])).steps
+                if visible(queries, both).sum() == sum(block.pairs for block in both.blocks):
+                    blocks.append(block)
+        steps.append((keys, blocks))
+    return schedule_of(queries, *steps)
+
+
+def read(tiles, index):
+    """A launch's tiles as (row, resumes, continues, spans), with spans as (start, stop, clear range, bands)."""
+    records = torch.frombuffer(tiles.records, dtype=torch.int32).view(-1, 6).tolist()
+    start, count = tiles.launches[index]
+    return [
+        (*tile[:3], [(*span[:2], span[2:4], records[span[4] : span[5]]) for span in records[tile[3] : tile[4]]])
+        for tile in records[start : start + count]
+    ]
+
+
+def check_launch(launch, expected, size):
+    counted = torch.zeros_like(expected, dtype=torch.int32)
+    rows, columns = torch.arange(expected.shape[0])[:, None], torch.arange(expected.shape[1])
+    assert len({row for row, *_ in launch}) == len(launch), "two programs own a tile"
+    for row, _, _, spans in launch:
+        for start, stop, clear, bands in spans:
+            seen = torch.zeros_like(expected)
+            for top, bottom, left, right, lower, upper in bands:
+                assert row <= top < bottom <= row + size and not seen[top:bottom].any()
+                inside = (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
+                seen |= inside & (columns - rows >= lower) & (columns - rows <= upper)
+            assert seen.any(0).nonzero()[:, 0].tolist() == list(range(start, stop)), "a hidden column is streamed"
+            by_all = seen[row : row + size].all(0).nonzero()[:, 0].tolist()
+            assert set(range(*clear)) <= set(by_all), "an edge goes unmasked"
+            assert len(bands) > 1 or list(range(*clear)) == by_all, "a clear column is masked"
+            counted += seen
+    assert torch.equal(counted, expected.int())
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(schedules(), st.sampled_from([4, 16]))
+def test_tables_cover_each_pair_once(schedule, size):
+    by_query, by_key = query_tiles(schedule, size), key_tiles(schedule, size)
+    steps = {index: step for index, step in enumerate(schedule.steps) if step.blocks}
+    assert by_query.launches.keys() == by_key.launches.keys() == steps.keys()
+    visits = {}
+    for index, step in steps.items():
+        check_launch(read(by_query, index), visible(schedule.queries, step), size)
+        check_launch(read(by_key, index), visible(schedule.queries, step).T, size)
+        assert sorted(row for row, *_ in read(by_key, index)) == list(range(0, step.keys, size))
+        for row, resumes, continues, _ in read(by_query, index):
+            visits.setdefault(row, []).append((resumes, continues))
+    assert sorted(visits) == (list(range(0, schedule.queries, size)) if steps else [])
+    for states in visits.values():
+        assert states == [(visit > 0, visit < len(states) - 1) for visit in range(len(states))]
+    assert by_query.carries == any(len(states) > 1 for states in visits.values())
+
+
+def test_short_documents_share_one_span():
+    schedule = schedule_of(16384, (16384, documents(*range(0, 16385, 4))))
+    for cut in (query_tiles, key_tiles):
+        spans = [(row, [span[:2] for span in spans]) for row, _, _, spans in read(cut(schedule, 128), 0)]
+        assert spans == [(row, [(row, row + 128)]) for row in range(0, 16384, 128)]
+
+
+def test_heavy_tiles_come_first_and_neighbours_stay_together():
+    launch = read(query_tiles(schedule_of(56, (56, documents(0, 28, 56))), 4), 0)
+    assert [row // 4 for row, *_ in launch] == [3, 4, 5, 6, 10, 11, 12, 13, 1, 2, 8, 9, 0, 7]
+
+
+def test_the_table_grows_with_the_tiles_and_not_the_pairs():
+    length = 1 << 20
+    assert len(query_tiles(schedule_of(length, (length, documents(0, length))), 128).records) == 3 * 6 * length // 128
