@@ -50,16 +50,18 @@ class Shape:
             options["cu_seqlens"] = long_tailed_documents(self.keys, _DOCUMENTS)
         return options
 
-    def share(self, parts: int) -> "Shape":
+    def share(self, parts: int, device: torch.device) -> "Shape":
         """A single call with 1/parts of the arithmetic of this whole sequence, under a full or a causal mask.
 
-        A part of a causal triangle is no triangle. So it is a shorter sequence with more heads, which has the same
-        number of pairs apart from a sliver on the diagonal.
+        A part of a causal triangle is no triangle. So it is another length and head count with the same number of
+        pairs, apart from a sliver on the diagonal. It has the shape that the device runs fastest: a GPU needs many
+        heads to fill it, and a CPU a long sequence, since its kernel computes wide tiles across the diagonal.
         """
         tokens = self.queries // parts
         if self.mask == "full":
             return replace(self, queries=tokens)
-        longer = max(n for n in range(1, math.isqrt(parts) + 1) if self.kv_heads * parts % n**2 == 0)
+        longest = parts if device.type == "cpu" else math.isqrt(parts)
+        longer = max(n for n in range(1, longest + 1) if self.kv_heads * parts % n**2 == 0)
         heads, kv_heads = (count * parts // longer**2 for count in (self.heads, self.kv_heads))
         return replace(self, queries=tokens * longer, keys=tokens * longer, heads=heads, kv_heads=kv_heads)
 

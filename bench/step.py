@@ -31,7 +31,8 @@ def floor(problem: Problem, ulysses: int) -> Trial:
     """A rank's arithmetic as one call with nothing to send, in the shape that Ulysses would give it."""
     shape, fewer = problem.shape, math.gcd(ulysses, problem.shape.kv_heads)
     gathered = replace(shape, heads=shape.heads // fewer, kv_heads=shape.kv_heads // fewer)
-    return contenders.ours(Problem(gathered.share(dist.get_world_size() // fewer), problem.dtype, problem.device), STEP)
+    share = gathered.share(dist.get_world_size() // fewer, problem.device)
+    return contenders.ours(Problem(share, problem.dtype, problem.device), STEP)
 
 
 def counts(outcome: Outcome) -> dict[str, float]:

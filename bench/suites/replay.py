@@ -43,7 +43,9 @@ def run(settings: Settings) -> Iterator[Table]:
 
 def _rows(whole: Shape, world: int, settings: Settings) -> Iterator[Row]:
     rank = _Rank(whole, world, settings)
-    single = rank.problem if whole.mask == "full" else Problem(whole.share(world), rank.problem.dtype, settings.device)
+    single = rank.problem
+    if whole.mask == "causal":
+        single = Problem(whole.share(world, settings.device), settings.attention_dtype, settings.device)
     for direction in (FORWARD, STEP):
         case = f"{whole.mask}, {direction}"
         entries: dict[str, Contender] = {}

@@ -63,11 +63,12 @@ def test_the_check_passes_the_reference_and_catches_each_wrong_result(mask):
                 problem.check(spoiled)
 
 
+@pytest.mark.parametrize("device", [CPU, torch.device("cuda")])
 @pytest.mark.parametrize("parts", [2, 3, 8, 64])
 @pytest.mark.parametrize("mask", ["full", "causal"])
-def test_a_share_has_its_part_of_the_arithmetic(mask, parts):
+def test_a_share_has_its_part_of_the_arithmetic(mask, parts, device):
     def work(shape):
         return shape.heads * (shape.queries * shape.keys if mask == "full" else shape.keys * (shape.keys + 1) // 2)
 
     whole = Shape(8192 * parts, 8192 * parts, 32, 8, mask)
-    assert work(whole.share(parts)) * parts == pytest.approx(work(whole), rel=2e-4)
+    assert work(whole.share(parts, device)) * parts == pytest.approx(work(whole), rel=2e-4)
