@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from cp_kernels.plan.pieces import ALIGNMENT, Packing, Piece, aligned
+from cp_kernels.plan.pieces import Packing, Piece, aligned
 from cp_kernels.plan.runs import Run, Runs, consecutive, count, with_rows
+
+_SECTOR = 32  # bytes. Records that straddle a GPU's memory sectors pack about 5% slower.
 
 
 class Field(NamedTuple):
@@ -37,7 +39,7 @@ class Exchange(NamedTuple):
 
 def record_bytes(fields: Sequence[Field], rank: int) -> int:
     """The size of one token's record on its way to or from the rank that has the heads."""
-    return sum(aligned(field.batch * field.batch_bytes(rank)) for field in fields)
+    return sum(aligned(field.batch * field.batch_bytes(rank), _SECTOR) for field in fields)
 
 
 @lru_cache(maxsize=256)
@@ -49,7 +51,7 @@ def plan_exchange(fields: tuple[Field, ...], tokens: tuple[int, ...], rank: int)
         for piece in _records(fields, peer, tokens[rank], offset)
     ]
     has_padding = any(
-        field.batch * field.batch_bytes(peer) % ALIGNMENT for field in fields for peer in range(len(tokens))
+        field.batch * field.batch_bytes(peer) % _SECTOR for field in fields for peer in range(len(tokens))
     )
     by_tokens = Side(Packing(tuple(pieces), sum(sizes)), sizes, has_padding)
 

@@ -1,6 +1,7 @@
 """Memory is flat over steps and over ranks, and linear in the length."""
 
 import gc
+import random
 import sys
 import weakref
 
@@ -44,11 +45,15 @@ def check_flat_over_steps():
     assert counts[0] == counts[1]
 
     sizes = []
-    for index in range(1000):  # more lengths than any cache holds
-        step(Sharding.balanced(4 + index // 2, meshes[index % 2]), window=(3, 0))
-        sizes += [(sys.getallocatedblocks(), live_tensors())] if index in (699, 999) else []
+    calls = [(length, width) for length in range(30, 80) for width in range(1, 21)]
+    random.Random(0).shuffle(calls)
+    for index, (length, width) in enumerate(calls):  # none repeats, and there are more than any cache holds
+        step(Sharding.contiguous(length, meshes[index % 2]), head_dim=width, window=(None, width))
+        if index in (599, 999):
+            gc.collect()  # empties the interpreter's free lists
+            sizes.append((sys.getallocatedblocks(), live_tensors()))
     (blocks, tensors), (later_blocks, later_tensors) = sizes
-    assert later_blocks - blocks < 1000, sizes  # one leaked plan a step would be ten times that
+    assert later_blocks - blocks < 1000, sizes  # one leaked plan a step would be many times that
     assert later_tensors == tensors
 
 
@@ -58,6 +63,7 @@ def test_flat_over_steps():
 
 def ring_peaks(world):
     sharding = Sharding.contiguous(64 * world, make_mesh(world))
+    step(sharding)  # opens the group
     return [peak_bytes(sharding, head_dim=128, training=training) for training in (False, True)]
 
 
