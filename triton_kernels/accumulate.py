@@ -9,18 +9,18 @@ from cp_kernels.triton_kernels.runtime import rounded, widened
 
 @triton.jit
 def accumulate_kernel(
-    total_ptr,
-    block_ptr,
-    result_ptr,
-    total_strides,
-    block_strides,
-    result_strides,
-    sizes,
+    total_ptr: tl.tensor,
+    block_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    total_strides: tl.tuple,
+    block_strides: tl.tuple,
+    result_strides: tl.tuple,
+    sizes: tl.tuple,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VECTORS: tl.constexpr,
-):
+) -> None:
     rows, exists = tile_rows(sizes, ROWS)
     columns, mask = tile_columns(exists, DIM, COLUMNS)
     total = tl.load(total_ptr + tile_offsets(total_strides, rows, columns, VECTORS), mask)

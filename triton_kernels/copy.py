@@ -22,7 +22,9 @@ def launch_copy(table: Tensor, addresses: Sequence[int], tiles: int, tile_units:
 
 
 @triton.jit(do_not_specialize=["jobs"])
-def copy_kernel(table, jobs, addresses, FIELDS: tl.constexpr, TILE: tl.constexpr):
+def copy_kernel(
+    table: tl.tensor, jobs: tl.tensor, addresses: tl.tuple, FIELDS: tl.constexpr, TILE: tl.constexpr
+) -> None:
     tile = tl.program_id(0)
     low, high = jobs * 0, jobs
     while high - low > 1:  # find the last job that starts at or before this tile
@@ -45,7 +47,9 @@ def copy_kernel(table, jobs, addresses, FIELDS: tl.constexpr, TILE: tl.constexpr
 
 
 @triton.jit
-def _copy_tile(job, addresses, WORD: tl.constexpr, WORDS: tl.constexpr, TILE: tl.constexpr):
+def _copy_tile(
+    job: tl.tensor, addresses: tl.tuple, WORD: tl.constexpr, WORDS: tl.constexpr, TILE: tl.constexpr
+) -> None:
     """Copy this program's units, each of `WORDS` words."""
     unit = ((tl.program_id(0) - tl.load(job).to(tl.int32)) * TILE + tl.arange(0, TILE)).to(tl.uint32)
     mask = (unit < tl.load(job + 2).to(tl.uint32))[:, None]
@@ -62,7 +66,9 @@ def _copy_tile(job, addresses, WORD: tl.constexpr, WORDS: tl.constexpr, TILE: tl
 
 
 @triton.jit
-def _pointers(side, addresses, index, WORD: tl.constexpr, WORDS: tl.constexpr):
+def _pointers(
+    side: tl.tensor, addresses: tl.tuple, index: tl.tuple, WORD: tl.constexpr, WORDS: tl.constexpr
+) -> tl.tensor:
     slot, address = tl.load(side), addresses[0]
     for other in tl.static_range(1, len(addresses)):
         address = tl.where(slot == other, addresses[other], address)

@@ -10,24 +10,24 @@ from cp_kernels.triton_kernels.runtime import rounded, widened
 # A slice of an lse starts wherever its block does, and is never read in vectors.
 @triton.jit(do_not_specialize=["lse_ptr", "block_lse_ptr", "new_lse_ptr"])
 def merge_kernel(
-    out_ptr,
-    block_out_ptr,
-    new_out_ptr,
-    lse_ptr,
-    block_lse_ptr,
-    new_lse_ptr,
-    out_strides,
-    block_out_strides,
-    new_out_strides,
-    lse_strides,
-    block_lse_strides,
-    new_lse_strides,
-    sizes,
+    out_ptr: tl.tensor,
+    block_out_ptr: tl.tensor,
+    new_out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    block_lse_ptr: tl.tensor,
+    new_lse_ptr: tl.tensor,
+    out_strides: tl.tuple,
+    block_out_strides: tl.tuple,
+    new_out_strides: tl.tuple,
+    lse_strides: tl.tuple,
+    block_lse_strides: tl.tuple,
+    new_lse_strides: tl.tuple,
+    sizes: tl.tuple,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VECTORS: tl.constexpr,
-):
+) -> None:
     rows, exists = tile_rows(sizes, ROWS)
     columns, mask = tile_columns(exists, DIM, COLUMNS)
     out = tl.load(out_ptr + tile_offsets(out_strides, rows, columns, VECTORS), mask)

@@ -16,6 +16,6 @@ def opaque(values: Iterable[int]) -> tuple[int, ...]:
 
 
 @triton.jit
-def reveal(values):
+def reveal(values: tl.tuple) -> tl.tuple:
     """The tuple of integers again, in the kernel."""
     return [(value.to(tl.int64) ^ (1 << 62)) >> 4 for value in values]

@@ -40,7 +40,7 @@ def _geometry(shape: Sequence[int], *strides: Sequence[int]) -> tuple[tuple[int,
 
 
 @triton.jit
-def tile_rows(sizes, ROWS: tl.constexpr):
+def tile_rows(sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
     """The (batch, token, head) of this program's rows, and which of them exist."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.uint32)
     rows, tokens, heads = [size.to(tl.uint32) for size in reveal(sizes)]
@@ -50,20 +50,20 @@ def tile_rows(sizes, ROWS: tl.constexpr):
 
 
 @triton.jit
-def tile_columns(exists, DIM: tl.constexpr, COLUMNS: tl.constexpr):
+def tile_columns(exists: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """This program's columns, and the mask of its tile."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     return columns, exists[:, None] & (columns < DIM)[None, :]
 
 
 @triton.jit
-def row_offsets(strides, rows):
+def row_offsets(strides: tl.tuple, rows: tl.tuple) -> tl.tensor:
     strides = reveal(strides)
     return rows[0] * strides[0] + rows[1] * strides[1] + rows[2] * strides[2]
 
 
 @triton.jit
-def tile_offsets(strides, rows, columns, VECTORS: tl.constexpr):
+def tile_offsets(strides: tl.tuple, rows: tl.tuple, columns: tl.tensor, VECTORS: tl.constexpr) -> tl.tensor:
     starts = row_offsets(strides, rows)
     if VECTORS:
         starts = starts // VECTOR * VECTOR  # changes nothing, but proves the alignment to the compiler

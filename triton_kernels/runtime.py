@@ -20,7 +20,7 @@ def launching_on(device: torch.device) -> AbstractContextManager[object]:
 
 
 @triton.jit
-def rounded(x, dtype: tl.constexpr):
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The fp32 `x` rounded to the nearest value of `dtype`. The interpreter's own cast to bf16 truncates."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
@@ -30,7 +30,7 @@ def rounded(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def widened(x):
+def widened(x: tl.tensor) -> tl.tensor:
     """`x` in fp32. The interpreter's own cast gets bf16's subnormals wrong."""
     if INTERPRETED and x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
