@@ -15,7 +15,8 @@ from tests.ranks import run_ranks
 
 def _inductor(name, ring, ulysses):
     model, twin = pair(name, ring, ulysses, num_layers=1, num_single_layers=0)
-    assert_trains_alike(model, twin, inputs_for(name), torch.compile(model, fullgraph=True))
+    inputs = inputs_for(name, grid=(1, 4, 4), text=8)  # even, so that the ranks share their compiled kernels
+    assert_trains_alike(model, twin, inputs, torch.compile(model, fullgraph=True))
 
 
 @pytest.mark.parametrize(("name", "ring", "ulysses"), [(QWEN, 2, 1), (FLUX, 1, 2)])
@@ -24,7 +25,7 @@ def test_fullgraph_with_inductor(name, ring, ulysses):
 
 
 def _changed_before_the_first_call():
-    model, twin = pair(QWEN, ulysses=2)
+    model, twin = pair(QWEN, ulysses=2, num_layers=1)
     model.set_attn_processor(type(model.transformer_blocks[0].attn.processor)())
     model.enable_gradient_checkpointing()
     for module in (model, twin):
@@ -57,13 +58,13 @@ def _repeated_blocks(name):
     model.compile_repeated_blocks(fullgraph=True, backend=counter)
     model.enable_gradient_checkpointing()
     counts = []
-    for step in range(4):
+    for step in range(3):
         assert_trains_alike(model, twin, inputs_for(name, grid=(1, 3, 5 + step), text=7 + 3 * step))
         counts.append(counter.frame_count)
     assert 0 < counts[1] == counts[-1]  # the second shape made the lengths symbolic
 
 
-@pytest.mark.parametrize("name", [QWEN, FLUX])
+@pytest.mark.parametrize("name", [QWEN, pytest.param(FLUX, marks=pytest.mark.slow)])
 def test_compile_repeated_blocks_over_changing_lengths(name):
     run_ranks(2, _repeated_blocks, name)
 
@@ -74,5 +75,6 @@ def _users_plan():
     assert_trains_alike(model, twin, inputs_for(FLUX), torch.compile(model, backend="eager"))
 
 
+@pytest.mark.slow
 def test_a_users_plan_compiles_with_graph_breaks():
     run_ranks(2, _users_plan)

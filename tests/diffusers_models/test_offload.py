@@ -2,6 +2,7 @@
 
 from inspect import ismethod
 from itertools import permutations
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -46,7 +47,9 @@ def _offload(pipe, kind):
     if kind == "model":
         pipe.enable_model_cpu_offload(device="cpu")
     else:
-        pipe.transformer.enable_group_offload(torch.device("cpu"), offload_type=kind, num_blocks_per_group=1)
+        cpu = torch.device("cpu")
+        with patch.object(torch.accelerator, "current_accelerator", lambda: cpu):  # diffusers 0.38 needs one
+            pipe.transformer.enable_group_offload(cpu, offload_type=kind, num_blocks_per_group=1)
 
 
 def _every_order(name, kind):

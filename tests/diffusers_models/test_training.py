@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -149,10 +149,14 @@ def test_one_calls_output_feeds_the_next():
     run_ranks(3, _chains)
 
 
-def add_lora(model, targets=None):
+def _lora_config(model, targets=None):
     torch.manual_seed(3)
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    model.add_adapter(LoraConfig(r=2, target_modules=targets or linears, init_lora_weights=False))
+    return LoraConfig(r=2, target_modules=targets or linears, init_lora_weights=False)
+
+
+def add_lora(model, targets=None):
+    model.add_adapter(_lora_config(model, targets))
     return model
 
 
@@ -166,6 +170,7 @@ def _lora():
     assert_infers_alike(model, twin, inputs | {"attention_kwargs": {"scale": 0.5}})
     model.unload_lora()
     assert_infers_alike(model, without_lora, inputs)
+    assert_trains_alike(model, twin, inputs, get_peft_model(model, _lora_config(model)))
 
 
 def test_lora_on_all_linear_layers_before_or_after():

@@ -95,6 +95,30 @@ def test_a_model_of_the_users_own():
     run_ranks(3, _own_model)
 
 
+class PoolingProcessor(Processor):
+    def __call__(self, attn, hidden_states, query, **options):
+        options |= {"backend": self._attention_backend, "parallel_config": self._parallel_config}
+        key = hidden_states.unflatten(-1, (3, 8))
+        return hidden_states + dispatch_attention_fn(query, key, key, **options).flatten(2)
+
+
+def _whole_tensors_as_long_as_a_share():
+    model, twin = _own_pair("hidden_states", ring=3)
+    for module in (model, twin):
+        module.attn.set_processor(PoolingProcessor())
+    assert_infers_alike(model, plain(twin), _own_inputs(2) | {"query": torch.randn(2, 1, 3, 8)})
+
+    plan = {"": {"encoder_hidden_states": TOKENS}}
+    model = enable(OwnModel(), ring=3, cp_plan=plan)
+    model.attn.register_forward_pre_hook(lambda _, args: (args[0][:, :2],))  # only the two whole tokens
+    with pytest.raises(ValueError, match="causal attention needs the order"):
+        model(**_own_inputs(2, 6), is_causal=True)
+
+
+def test_whole_tensors_as_long_as_a_share():
+    run_ranks(3, _whole_tensors_as_long_as_a_share)
+
+
 def _flux_plan():
     model, twin = pair(FLUX, ulysses=2, cp_plan=FLUX_PLAN)
     mask = {"joint_attention_kwargs": {"attention_mask": torch.rand(2, 16) > 0.3}}

@@ -123,7 +123,7 @@ class Hooks:
                 )
         self._refuse_caches()
         warn_if_averaged(model, parallelism)
-        context.call = Call(sharded=True, shapes=() if torch.compiler.is_compiling() else _shapes(inputs))
+        context.call = Call(sharded=True, shapes=tuple([x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor)]))
         if torch.is_grad_enabled():
             args, kwargs = tree_map_only(Tensor, lambda x: model_input(x, parallelism), (args, kwargs))
         return self._root_split.inputs(model, args, kwargs)
@@ -154,7 +154,3 @@ class Hooks:
                         f"{type(hook).__name__} would decide from each rank's shard whether to skip blocks, and ranks "
                         "that decide differently hang. Call model.disable_cache(), or use a cache with a fixed schedule"
                     )
-
-
-def _shapes(inputs: dict[str, Any]) -> tuple[torch.Size, ...]:
-    return tuple(x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor))

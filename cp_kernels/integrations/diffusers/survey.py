@@ -4,6 +4,7 @@ A finding is kept under facts that all ranks share, so all of them ask again, or
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -31,7 +32,8 @@ def attention_tokens(
         queries = _explain(context, call, place, query_rows, expected and expected.queries, _MOST_JOINED)
         keys = _explain(context, call, place, key_rows, expected and expected.keys, _MOST_JOINED)
         first_same, last_same, sum_same = _same_on_all_ranks(context, key)
-        if keys is None and len(set(key_rows)) == 1 and first_same and last_same and sum_same:
+        looks_whole = len(set(key_rows)) == 1 and first_same and last_same and sum_same
+        if keys is None and looks_whole:
             return None, None
         # A whole text as long as a shard of the image passes for a second image, but its keys give it away.
         repeats = keys is not None and not keys.ordered and len(set(keys.lengths)) < len(keys.lengths)
@@ -39,7 +41,9 @@ def attention_tokens(
             raise _unexplained(call, f"the keys of {place}", key_rows)
         if queries is None and len(set(query_rows)) > 1:
             raise _unexplained(call, f"the queries of {place}", query_rows)
-        return queries, keys
+        # Whole tensors can be as long as a share. Taking them for one is exact, since repeating all keys equally
+        # changes no softmax, as long as nothing relies on their positions and no query is dropped as a stand-in.
+        return None if max(query_rows) == 1 else queries, replace(keys, ordered=False) if looks_whole else keys
 
     return _remembered(context, call, place, ask)
 

@@ -48,7 +48,7 @@ def patch_diffusers() -> None:
     def set_active_backend(backend: str) -> None:
         set_default(backend)
         if not torch.compiler.is_compiling():
-            for model in list(LIVE_MODELS):
+            for model in [model for model in LIVE_MODELS if _REQUEST in model.__dict__]:
                 _follow_backend(model)
 
     _AttentionBackendRegistry.set_active_backend = staticmethod(set_active_backend)
