@@ -3,7 +3,7 @@ import os
 # Asking NVML leaves CUDA uninitialised, so that test ranks can still be forked.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 import pytest
 import torch
