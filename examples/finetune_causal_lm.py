@@ -8,6 +8,7 @@ Started with plain `python`, it trains one process without cp_kernels, and print
 import argparse
 import codecs
 import os
+import unicodedata
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -26,7 +27,7 @@ BYTE_ORDER_MARKS = {
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:
-    """The text with "\\n" for every line end. A byte order mark overrides `encoding`."""
+    """The text with "\\n" for every line end, and composed accents. A byte order mark overrides `encoding`."""
     remedy = "save it as UTF-8 text, or name its encoding, as in --encoding cp1252"
     try:
         data = path.read_bytes()
@@ -41,7 +42,7 @@ def read_text(path: Path, encoding: str = "utf-8") -> str:
         raise SystemExit(f"cannot read {path}: {error}") from None
     if "\0" in text:
         raise SystemExit(f"{path} has NUL characters, so it is not {encoding} text; {remedy}")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:

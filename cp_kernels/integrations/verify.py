@@ -135,7 +135,7 @@ def _precision(tensors: list[Tensor]) -> float:
     for device_type in {tensor.device.type for tensor in tensors} - {"meta"}:
         if torch.is_autocast_enabled(device_type):
             dtypes.add(torch.get_autocast_dtype(device_type))
-        if device_type == "cuda" and torch.backends.cuda.matmul.allow_tf32:
+        if device_type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             dtypes.add(torch.float16)  # TF32 has its mantissa
     return max(torch.finfo(dtype).eps for dtype in dtypes)
 

@@ -35,7 +35,7 @@ def test_two_ranks_follow_the_single_process_losses(tmp_path):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_reads_alike_however_it_was_saved(tmp_path, encoding, line_end):
-    (tmp_path / "book").write_bytes(TEXT.replace("\n", line_end).encode(encoding))
+    (tmp_path / "book").write_bytes(TEXT.replace("\n", line_end).replace("é", "e\u0301", 1).encode(encoding))
     assert example.read_text(tmp_path / "book") == TEXT
 
 

@@ -14,10 +14,10 @@ from tests.transformers_models.zoo import (
 )
 
 
-def _batches():
+def _batches(reference):
     ids = tokens()
     right_padding = (torch.arange(19) < torch.tensor([[19], [4]])).long()  # some ranks hold only padding of row 1
-    return {
+    batches = {
         "plain": {"input_ids": ids},
         "right padding": {"input_ids": ids, "attention_mask": right_padding},
         "left padding": {"input_ids": ids, "attention_mask": right_padding.flip(1)},
@@ -25,12 +25,20 @@ def _batches():
         "packed differently": {"input_ids": ids, "position_ids": packed_positions([5, 14], [2, 9, 8])},
         "offset positions": {"input_ids": ids, "position_ids": torch.arange(19) + torch.tensor([[0], [19]])},
     }
+    # The eager gpt-oss of older releases attends across documents, so it is no reference for them.
+    first, second = (
+        reference(torch.tensor([[other, 5]]), position_ids=torch.tensor([[0, 0]]), use_cache=False).logits[0, 1]
+        for other in (1, 2)
+    )
+    if reference.config.model_type == "gpt_oss" and not torch.allclose(first, second, atol=1e-4):
+        del batches["packed alike"], batches["packed differently"]
+    return batches
 
 
 def _every_batch(families, ring, ulysses):
     for family in families:
         model, reference = build_pair(family, {"ring": ring, "ulysses": ulysses})
-        for name, inputs in _batches().items():
+        for name, inputs in _batches(reference).items():
             labels = inputs["input_ids"].clone()
             if (mask := inputs.get("attention_mask")) is not None:
                 labels[(mask == 0) | (mask.roll(1, 1) == 0)] = -100
@@ -50,8 +58,8 @@ def test_all_families_with_ulysses():
     run_ranks(2, _every_batch, list(FAMILIES), 1, 2)
 
 
-@pytest.mark.parametrize(("ring", "ulysses"), [(3, 1), (2, 2)])
-def test_larger_meshes(ring, ulysses):
+@pytest.mark.parametrize(("ring", "ulysses"), [(1, 1), (3, 1), (2, 2)])
+def test_other_meshes(ring, ulysses):
     run_ranks(ring * ulysses, _every_batch, ["gpt_oss"], ring, ulysses)
 
 
@@ -77,8 +85,9 @@ def test_dynamic_rope_scales_by_the_whole_length():
 
 def _balancing_loss():
     model, reference = build_pair("gpt_oss", output_router_logits=True, router_aux_loss_coef=1.0)
-    for name in ("plain", "right padding", "packed differently"):
-        inputs = _batches()[name]
+    for name, inputs in _batches(reference).items():
+        if name == "left padding":
+            continue  # its first label would be predicted by a padding token
         labels = inputs["input_ids"].masked_fill(inputs.get("attention_mask", torch.ones(1)) == 0, -100)
         check_loss(model, reference, labels=labels, **inputs)
 

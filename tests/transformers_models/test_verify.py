@@ -14,7 +14,7 @@ from tests.transformers_models.zoo import build, build_pair, packed_positions, t
 
 def _right_models():
     ids = tokens()
-    for family, dtype in (("gpt2", torch.float32), ("gpt_oss", torch.float32), ("qwen3", torch.bfloat16)):
+    for family, dtype in (("gpt2", torch.float32), ("gemma2", torch.float32), ("qwen3", torch.bfloat16)):
         for grad_reduction in ("mean", "sum"):
             model = cp_kernels.parallelize(
                 build(family, initializer_range=0.1).to(dtype), ring=2, grad_reduction=grad_reduction

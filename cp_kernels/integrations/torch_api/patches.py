@@ -1,15 +1,16 @@
 """Everything that relies on torch's private API. Read in torch 2.9 and 2.13."""
 
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.utils import checkpoint
 
 from cp_kernels.integrations.torch_api.scope import Scope, open_scopes
@@ -17,14 +18,15 @@ from cp_kernels.integrations.torch_api.sdpa import HEAD_TAIL
 from cp_kernels.parallel.grid import Grid
 
 _PACKAGE = "torch.distributed.tensor.experimental"
-_HAS_MODULE_STYLE = torch.__version__ >= "2.10"  # which also moved the code
+
+Patch = tuple[Any, str, Any]  # (owner, name, value)
 
 
 @dataclass
 class _State:
     options: Any = None  # torch's `_cp_options`
     balancer: str = HEAD_TAIL  # the class that last laid buffers out
-    originals: list[tuple[Any, str, Any]] = field(default_factory=list)  # (owner, name, value); empty when "native"
+    originals: list[Patch] = field(default_factory=list)  # empty when "native"
 
 
 _state = _State()
@@ -34,10 +36,11 @@ def install() -> None:
     if _state.originals:
         return
     try:
-        cp = importlib.import_module(f"{_PACKAGE}.{'_context_parallel.' if _HAS_MODULE_STYLE else ''}_attention")
+        has_style = find_spec(f"{_PACKAGE}._context_parallel") is not None  # 2.10 added that with `_ContextParallel`
+        cp = import_module(f"{_PACKAGE}._context_parallel._attention" if has_style else f"{_PACKAGE}._attention")
         _state.options = cp._cp_options
-        _current_balancer()
-        patches = _patches(cp)
+        _as_now(print)  # reads the remaining private names, so that one that has moved fails here
+        patches = _patches(cp) + (_style_patches(cp) if has_style else [])
         originals = [(owner, name, vars(owner)[name]) for owner, name, _ in patches]
     except (ImportError, AttributeError, KeyError) as error:
         raise RuntimeError(
@@ -56,7 +59,7 @@ def uninstall() -> None:
         setattr(*_state.originals.pop())
 
 
-def _patches(cp: Any) -> list[tuple[Any, str, Any]]:
+def _patches(cp: Any) -> list[Patch]:
     shard_buffers, restore_function = cp._context_parallel_buffers, cp._restore_function
     start_frame, run_reentrant = checkpoint._CheckpointFrame.__init__, checkpoint.CheckpointFunction.forward
 
@@ -80,7 +83,7 @@ def _patches(cp: Any) -> list[tuple[Any, str, Any]]:
     def reentrant(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
         return run_reentrant(ctx, _as_now(function), *args)
 
-    patches = [
+    return [
         (cp, "_context_parallel_buffers", note_balancer),
         (cp, "_distribute_function", enter_context),
         (cp, "_restore_function", leave_context),
@@ -88,18 +91,19 @@ def _patches(cp: Any) -> list[tuple[Any, str, Any]]:
         (checkpoint._CheckpointFrame, "__init__", frame),
         (checkpoint.CheckpointFunction, "forward", staticmethod(reentrant)),
     ]
-    if _HAS_MODULE_STYLE:
-        apply_style, sdpa = cp._ContextParallel._apply, cp._ContextParallel.AttentionType.SDPA
 
-        def apply(style: Any, module: nn.Module, mesh: DeviceMesh) -> nn.Module:
-            if style.attention_type != sdpa:
-                return apply_style(style, module, mesh)
-            module.register_forward_pre_hook(partial(_enter_module, style, mesh, Grid.of(mesh)), with_kwargs=True)
-            module.register_forward_hook(partial(_leave_module, style, mesh), always_call=True)
-            return module
 
-        patches.append((cp._ContextParallel, "_apply", apply))
-    return patches
+def _style_patches(cp: Any) -> list[Patch]:
+    apply_style, sdpa = cp._ContextParallel._apply, cp._ContextParallel.AttentionType.SDPA
+
+    def apply(style: Any, module: nn.Module, mesh: DeviceMesh) -> nn.Module:
+        if style.attention_type != sdpa:
+            return apply_style(style, module, mesh)
+        module.register_forward_pre_hook(partial(_enter_module, style, mesh, Grid.of(mesh)), with_kwargs=True)
+        module.register_forward_hook(partial(_leave_module, style, mesh), always_call=True)
+        return module
+
+    return [(cp._ContextParallel, "_apply", apply)]
 
 
 def _current_balancer() -> str | None:
@@ -125,7 +129,7 @@ def _as_now(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, to run under the present scope, layout and kernels even if a checkpoint calls it after they end."""
     scope = open_scopes[-1] if open_scopes else None
     layout = _state.options.enable_load_balance, _state.balancer
-    backends = _cur_sdpa_kernel_backends()
+    backends = torch.nn.attention._cur_sdpa_kernel_backends()
 
     def run(*args: Any, **kwargs: Any) -> Any:
         later = _state.options.enable_load_balance, _state.balancer

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from cp_kernels.integrations.gradients import model_output, warn_if_averaged
@@ -24,7 +24,7 @@ from cp_kernels.integrations.transformers.loss import Call, causal_lm_loss
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def install(model: nn.Module, parallelism: Parallelism) -> None:
+def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
     if existing := parallelism_of(model):
         vars(existing).update(vars(parallelism))  # the hooks are in place, and read it at each call
         return
@@ -60,7 +60,7 @@ class _Hooks:
         self.call: Call | None = None
         self.outermost = False
 
-    def enter_model(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    def enter_model(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if not self.parallelism.active:
             return None
         inputs = _by_name(self.model_names, args, kwargs)
@@ -70,7 +70,9 @@ class _Hooks:
         call = Call(labels, local_head, _wants_tuple(model, inputs))
         return (), {**inputs, "return_dict": True, "cp_call": call}
 
-    def enter_decoder(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    def enter_decoder(
+        self, decoder: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
         self.call = None
         if not self.parallelism.active:
             return None
@@ -154,5 +156,5 @@ def _by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return {**dict(zip(names[: len(args)], args, strict=True)), **kwargs}
 
 
-def _wants_tuple(module: Any, inputs: dict[str, Any]) -> bool:
+def _wants_tuple(module: PreTrainedModel, inputs: dict[str, Any]) -> bool:
     return not (module.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"])

@@ -26,7 +26,7 @@ _KNOWN_TENSORS = (
 )
 
 
-def decoder_of(model: nn.Module) -> nn.Module:
+def decoder_of(model: nn.Module) -> PreTrainedModel:
     """The stack of layers under the model's head, or the model itself if it has no head."""
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)][-1]
 
@@ -39,12 +39,12 @@ def rotary_embeddings(model: nn.Module, *, in_layers: bool) -> list[nn.Module]:
     return [rotary for rotary in rotaries if (rotary in inside) == in_layers]
 
 
-def check_model(model: nn.Module) -> None:
+def check_model(model: PreTrainedModel) -> None:
     if reason := _why_not(model):
         raise NotImplementedError(f"{type(model).__name__} cannot be split over ranks exactly: {reason}")
 
 
-def check_call(decoder: nn.Module, inputs: dict[str, Any]) -> None:
+def check_call(decoder: PreTrainedModel, inputs: dict[str, Any]) -> None:
     config = decoder.config
     if config._attn_implementation != BACKEND:
         raise ValueError(
@@ -73,7 +73,7 @@ def check_direct_call(decoder: nn.Module, parallelism: Parallelism) -> None:
         )
 
 
-def _why_not(model: nn.Module) -> str | None:
+def _why_not(model: PreTrainedModel) -> str | None:
     config = model.config
     if config.is_encoder_decoder or config.get_text_config() is not config:
         return "it has an encoder or another modality. Load its text decoder alone, with AutoModelForCausalLM"
