@@ -1,4 +1,4 @@
-"""The Triton block kernel: a whole ring step in one launch, with the merge inside it. Triton is imported on first use."""
+"""The Triton block kernel: a ring step in one launch, with the merge inside it. Triton is imported on first use."""
 
 import torch
 from torch import Tensor

@@ -36,7 +36,9 @@ def rows(tensor: Tensor, tile: int, vector: int, descriptors: bool) -> Operand:
     if descriptors and vector * tensor.itemsize == ALIGNMENT:
         # A dimension of size 1 may have any stride, which a descriptor would refuse.
         strides = [batch if batches > 1 else dim, head if heads > 1 else dim, token if tokens > 1 else dim, 1]
-        return TensorDescriptor(tensor, [batches, heads, tokens, dim], strides, [1, 1, tile, _padded(dim)]), None
+        return TensorDescriptor(
+            tensor, [batches, heads, tokens, dim], strides, [1, 1, tile, memory.padded.fn(dim)]
+        ), None
     return tensor, opaque((batch // vector, token // vector, head // vector))
 
 
@@ -79,6 +81,3 @@ def bias_tiles(bias: Tensor) -> Operand:
 
 def _strides(bias: Tensor) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(bias.shape[:3], bias.stride()[:3], strict=True)]
-
-
-_padded = memory.padded.fn

@@ -85,7 +85,9 @@ class _Pass:
             tables[name] = Table(tiles, DeviceTable(torch.frombuffer(tiles.records, dtype=torch.int32)))
         return tables[name]
 
-    def _launch(self, kernel: Any, tiling: Tiling, table: Table, step: StepInputs, *own: object, by_key: bool = False) -> None:
+    def _launch(
+        self, kernel: Any, tiling: Tiling, table: Table, step: StepInputs, *own: object, by_key: bool = False
+    ) -> None:
         """`own` are the kernel's own arguments. Its programs own queries and stream keys, or `by_key` the reverse."""
         query, vector, descriptors, (scale, softcap) = self.query, self.vector, tiling.descriptors, self.scoring
         (batches, queries, heads, _), (_, keys, kv_heads, _) = query.shape, step.key.shape

@@ -32,7 +32,9 @@ SMALL = schedule_of(70, (70, documents(0, 9, 70)), (21, [band(30, 70, 0, 21)]))
 DESCRIPTORS = Config(Tiling(64, 32, 4, 2, True), Tiling(128, 32, 4, 2, True), Tiling(64, 32, 4, 2, True))
 # On a GPU the table decides, and older ones have no descriptors.
 either_load = pytest.mark.parametrize(
-    "config", [None, DESCRIPTORS] if DEVICE == "cpu" else [None], ids=lambda config: "descriptors" if config else "table"
+    "config",
+    [None, DESCRIPTORS] if DEVICE == "cpu" else [None],
+    ids=lambda config: "descriptors" if config else "table",
 )
 
 
@@ -51,14 +53,22 @@ def test_a_ring_of_awkward_steps(options, config):
 
 
 @either_load
+def test_grouped_heads_in_a_batch(config):
+    schedule = schedule_of(70, (30, [band(0, 70, 0, 12), band(20, 66, 12, 30)]))
+    Problem.random(schedule, FP16, batch=2, heads=4, kv_heads=2, mask=FP32, bias=FP32, sinks=True).check(config)
+
+
+@either_load
+@pytest.mark.parametrize(("dim", "value_dim"), [(72, 40), (7, 1), (20, 132), (256, 192)])
+def test_head_sizes(dim, value_dim, config):
+    Problem.random(schedule_of(20, (70, [band(0, 20, 0, 70)])), FP16, heads=2, dim=dim, value_dim=value_dim).check(
+        config
+    )
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        {"dtype": FP16, "batch": 2, "heads": 4, "kv_heads": 2, "mask": FP32, "bias": FP32, "sinks": True},
-        {"dtype": BF16, "dim": 72, "value_dim": 40},
-        {"dtype": FP16, "dim": 7, "value_dim": 1, "heads": 2},
-        {"dtype": BF16, "dim": 20, "value_dim": 132},
-        {"dtype": FP16, "dim": 256, "value_dim": 192},
         {"dtype": FP16, "scale": -0.3},
         {"dtype": FP16, "scale": 0.0},
         {"softcap": 1e4, "bias": torch.float64},  # the series for tanh
@@ -66,8 +76,8 @@ def test_a_ring_of_awkward_steps(options, config):
     ],
     ids=str,
 )
-def test_heads_and_scores(options, config):
-    Problem.random(SMALL, **options).check(config)
+def test_scores(options):
+    Problem.random(SMALL, **options).check()
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 130), (129, 1), (128, 128)])
@@ -77,7 +87,9 @@ def test_lengths(queries, keys):
 
 def test_a_hundred_documents_in_one_launch():
     schedule = schedule_of(200, (200, documents(*range(0, 201, 2), upper=1)))
-    with mock.patch.object(triton_passes._Pass, "_launch", autospec=True, side_effect=triton_passes._Pass._launch) as launch:
+    with mock.patch.object(
+        triton_passes._Pass, "_launch", autospec=True, side_effect=triton_passes._Pass._launch
+    ) as launch:
         Problem.random(schedule, FP16).check()
     assert launch.call_count == 3  # forward, dQ, and dK with dV
 

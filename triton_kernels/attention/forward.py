@@ -9,13 +9,15 @@ from cp_kernels.triton_kernels.attention.table import hide, read_span, read_tile
 
 @memory.kernel
 def attention_forward(
-    query, query_strides, key, key_strides, value, value_strides, mask, mask_pitch, bias, bias_layout,
-    table, table_start: tl.int32, tiles: tl.int32, section: tl.int32,
-    heads: tl.int32, group: tl.int32, query_count: tl.int32, scale, softcap,
-    sinks, accumulator, denominators, out, lse,
+    query: tl.tensor, query_strides: tl.tuple, key: tl.tensor, key_strides: tl.tuple,
+    value: tl.tensor, value_strides: tl.tuple, mask: tl.tensor, mask_pitch: tl.tensor,
+    bias: tl.tensor, bias_layout: tl.tuple,
+    table: tl.tensor, table_start: tl.int32, tiles: tl.int32, section: tl.int32,
+    heads: tl.int32, group: tl.int32, query_count: tl.int32, scale: tl.tensor, softcap: tl.tensor,
+    sinks: tl.tensor, accumulator: tl.tensor, denominators: tl.tensor, out: tl.tensor, lse: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, VECTOR: tl.constexpr,
     FUSED: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Between steps a row's state is its `accumulator`, its denominator, and in `lse` its largest logit.
 
     Folding the last two into one lse would shrink later weights by the number of keys seen, into fp16's subnormals.

@@ -9,13 +9,16 @@ from cp_kernels.triton_kernels.attention.table import hide, read_span, read_tile
 
 @memory.kernel
 def attention_key_gradients(
-    query, query_strides, key, key_strides, value, value_strides, mask, mask_pitch, bias, bias_layout,
-    table, table_start: tl.int32, tiles: tl.int32, section: tl.int32,
-    heads: tl.int32, group: tl.int32, query_count: tl.int32, scale, softcap,
-    dout, dout_strides, statistics, pitch, kv_heads: tl.int32, key_count: tl.int32, dkey, dvalue,
+    query: tl.tensor, query_strides: tl.tuple, key: tl.tensor, key_strides: tl.tuple,
+    value: tl.tensor, value_strides: tl.tuple, mask: tl.tensor, mask_pitch: tl.tensor,
+    bias: tl.tensor, bias_layout: tl.tuple,
+    table: tl.tensor, table_start: tl.int32, tiles: tl.int32, section: tl.int32,
+    heads: tl.int32, group: tl.int32, query_count: tl.int32, scale: tl.tensor, softcap: tl.tensor,
+    dout: tl.tensor, dout_strides: tl.tuple, statistics: tl.tensor, pitch: tl.tensor,
+    kv_heads: tl.int32, key_count: tl.int32, dkey: tl.tensor, dvalue: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, VECTOR: tl.constexpr,
     FUSED: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Scores are (keys, queries) here, so that no tile in registers has to be transposed."""
     batch, kv_head, row, _, _, span_start, span_stop = read_tile(table, table_start, tiles, kv_heads, section)
     k = memory.load_rows(key, key_strides, batch, kv_head, row, key_count, ROWS, DIM, VECTOR)

@@ -18,12 +18,15 @@ def kernel(function: Callable[..., None]) -> triton.JITFunction:
 
 
 @triton.constexpr_function
-def padded(dim):
+def padded(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
 @triton.jit
-def load_rows(source, strides, batch, head, start, stop, ROWS: tl.constexpr, DIM: tl.constexpr, VECTOR: tl.constexpr):
+def load_rows(
+    source: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, start: tl.tensor, stop: tl.tensor,
+    ROWS: tl.constexpr, DIM: tl.constexpr, VECTOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """`source[batch, start : start + ROWS, head]`, padded with zeros. Rows from `stop` on may or may not be zeros.
 
     `source` is a (batch, heads, tokens, dim) descriptor, or a pointer. Then its opaque (batch, token, head) strides
@@ -40,7 +43,7 @@ def load_rows(source, strides, batch, head, start, stop, ROWS: tl.constexpr, DIM
 
 
 @triton.jit
-def load_line(lines, pitch, line, start, SIZE: tl.constexpr):
+def load_line(lines: tl.tensor, pitch: tl.tensor, line: tl.tensor, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """`lines[line, start : start + SIZE]`, by descriptor or pointer. Lines are padded, so that it needs no mask."""
     if isinstance(lines, tl.tensor_descriptor):
         values = lines.load([line, start]).reshape(SIZE)
@@ -51,8 +54,9 @@ def load_line(lines, pitch, line, start, SIZE: tl.constexpr):
 
 @triton.jit
 def load_bias(
-    bias, layout, batch, head, query, key, QUERIES: tl.constexpr, KEYS: tl.constexpr, HIDDEN_BELOW: tl.constexpr
-):
+    bias: tl.tensor, layout: tl.tuple, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The fp32 tile at (query, key). The opaque layout is three strides and the keys, in grains, then the queries."""
     batch_stride, head_stride, query_stride, grains, query_count = reveal(layout)
     queries, keys = query + tl.arange(0, QUERIES)[:, None], key + tl.arange(0, KEYS)[None, :]
@@ -63,20 +67,20 @@ def load_bias(
 
 
 @triton.jit
-def load_dense(source, place, ROWS: tl.constexpr, DIM: tl.constexpr):
+def load_dense(source: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
     """The tile of a contiguous (batch, tokens, heads, dim) tensor at `place`: (batch, head, row, heads, tokens)."""
     pointers, inside = _dense_tile(source, place, ROWS, DIM)
     return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
-def store_dense(target, place, tile, DIM: tl.constexpr):
+def store_dense(target: tl.tensor, place: tl.tuple, tile: tl.tensor, DIM: tl.constexpr) -> None:
     pointers, inside = _dense_tile(target, place, tile.shape[0], DIM)
     tl.store(pointers, rounded(tile, target.dtype.element_ty), inside)
 
 
 @triton.jit
-def _dense_tile(tensor, place, ROWS: tl.constexpr, DIM: tl.constexpr):
+def _dense_tile(tensor: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
     batch, head, start, heads, tokens = place
     corner = ((batch.to(tl.int64) * tokens + start) * heads + head) * DIM
     offsets, inside = _tile(heads * DIM, tokens - start, ROWS, DIM)
@@ -84,7 +88,7 @@ def _dense_tile(tensor, place, ROWS: tl.constexpr, DIM: tl.constexpr):
 
 
 @triton.jit
-def _tile(stride, count, ROWS: tl.constexpr, DIM: tl.constexpr):
+def _tile(stride: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
     rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, padded(DIM))[None, :]
     inside = rows < count
     if padded(DIM) != DIM:

@@ -1,0 +1,232 @@
+"""Search for better configurations of the Triton attention kernels on this GPU, or time today's beside other kernels.
+
+    python -m bench.tune_triton search --head-size 64 128
+    python -m bench.tune_triton compare --head-size 128
+
+`search` compiles and checks the candidates on every core, then times the sound ones alone. Copy the best that do not
+spill into `cp_kernels/blocks/triton_configs.py`.
+"""
+
+import argparse
+import itertools
+import math
+import multiprocessing
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+
+import torch
+import triton
+from torch import Tensor
+from torch._functorch import config as functorch_config
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from cp_kernels.blocks import triton_passes
+from cp_kernels.blocks.contract import Keys, Merged, Scoring
+from cp_kernels.blocks.triton_configs import Config, Tiling
+from cp_kernels.ops import select_ops
+from cp_kernels.plan.block import Block
+from cp_kernels.plan.schedule import Schedule, Step
+
+MASKS = ("full", "causal", "documents")
+# The matrix products that each kernel computes for a visible pair. A backward pass is credited with five, as is usual.
+PRODUCTS = {"forward": 2, "query_gradient": 3, "key_gradients": 4, "backward": 5}
+
+
+@dataclass(frozen=True)
+class Shape:
+    tokens: int
+    heads: int
+    head_size: int
+    dtype: torch.dtype
+    term: str | None  # "key_mask" or "bias"
+
+
+class Workload:
+    """Random inputs under one of `MASKS`, as a ring of one step."""
+
+    def __init__(self, shape: Shape, mask: str) -> None:
+        size = (4, 1, shape.tokens, shape.heads, shape.head_size)
+        self.query, key, value, self.dout = torch.randn(size, device="cuda", dtype=shape.dtype)
+        bias = key.new_empty(1, 1, shape.tokens, shape.tokens).normal_() if shape.term == "bias" else None
+        keep = torch.rand(1, 1, shape.tokens, device="cuda") < 0.9 if shape.term == "key_mask" else None
+        self.keys, self.scoring, self.causal = (
+            Keys(key, value, keep, bias),
+            Scoring(shape.head_size**-0.5),
+            mask != "full",
+        )
+        cuts = random.Random(0).sample(range(1, shape.tokens), 11) if mask == "documents" else []
+        boundaries = [0, *sorted(cuts), shape.tokens]
+        blocks = tuple(
+            Block(start, stop, start, stop, start + 1 - stop, 0 if self.causal else stop - 1 - start)
+            for start, stop in itertools.pairwise(boundaries)
+        )
+        self.schedule = Schedule(shape.tokens, (Step(blocks, ((0, shape.tokens),)),))
+        document = torch.bucketize(torch.arange(shape.tokens), torch.tensor(boundaries), right=True).cuda()
+        self.sees: Callable[..., Tensor] = {  # as FlexAttention takes it
+            "full": lambda batch, head, query, key: key >= 0,
+            "causal": lambda batch, head, query, key: key <= query,
+            "documents": lambda batch, head, query, key: (key <= query) & (document[query] == document[key]),
+        }[mask]
+        self.product_flops = 2 * sum(block.pairs for block in blocks) * shape.heads * shape.head_size
+        self.ops = select_ops("torch", key.device)
+
+    def forward(self, config: Config | None = None) -> tuple[Tensor, Tensor]:
+        size = self.query.shape[3]
+        forward = triton_passes.TritonForward(self.schedule, self.query, size, None, self.scoring, self.ops, config)
+        forward.step(0, self.keys)
+        return forward.finish()
+
+    def start_backward(self, out: Tensor, lse: Tensor) -> triton_passes.TritonBackward:
+        return triton_passes.TritonBackward(
+            self.schedule, self.query, Merged(out, self.dout, lse), self.scoring, self.ops
+        )
+
+    def runner(self, kernel: str, tiling: Tiling) -> Callable[[], dict[str, Tensor]]:
+        """A function that launches one kernel alone, and returns what it computed."""
+        if kernel == "forward":
+            return lambda: {"out": self.forward(Config(tiling, tiling, tiling))[0]}
+        backward = self.start_backward(*self.forward())
+        step = backward.prepare(0, self.keys)
+
+        def query_gradient(tiling: Tiling) -> dict[str, Tensor]:
+            backward.query_gradient(step, tiling)
+            return {"dq": backward.dquery}
+
+        if kernel == "query_gradient":
+            return partial(query_gradient, tiling)
+        query_gradient(step.config.query_gradient)  # for the statistics that it leaves
+        return lambda: dict(zip(("dk", "dv"), backward.key_gradients(step, tiling), strict=True))
+
+    @cached_property
+    def reference(self) -> dict[str, Tensor]:
+        query, key, value = leaves = [tensor.cpu().double().requires_grad_() for tensor in (self.query, *self.keys[:2])]
+        rows = torch.arange(query.shape[1], device="cuda")
+        bias = 0.0 if self.keys.bias is None else self.keys.bias
+        keep = True if self.keys.mask is None else self.keys.mask
+        mask = torch.where(self.sees(0, 0, rows[:, None], rows[None]) & keep, bias, -math.inf).cpu().double()
+        out = scaled_dot_product_attention(*(leaf.transpose(1, 2) for leaf in leaves), mask).transpose(1, 2)
+        gradients = torch.autograd.grad(out, (query, key, value), self.dout.cpu().double())
+        return dict(zip(("out", "dq", "dk", "dv"), (out.detach(), *gradients), strict=True))
+
+    def rate(self, kernel: str, run: Callable[[], object], repeats: int) -> float:
+        """TFLOP/s over the visible pairs, from the median time."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+        for event in events:
+            run()
+            event.record()
+        torch.cuda.synchronize()
+        milliseconds = statistics.median(start.elapsed_time(stop) for start, stop in itertools.pairwise(events))
+        return PRODUCTS[kernel] * self.product_flops / milliseconds / 1e9
+
+
+workload = cache(Workload)
+
+
+def candidates(kernel: str, shape: Shape, descriptors: bool) -> Iterator[Tiling]:
+    """The tilings whose fp32 tiles leave a thread neither idle nor out of registers."""
+    for rows, columns, warps, stages in itertools.product((32, 64, 128, 256), (16, 32, 64, 128), (4, 8), (2, 3, 4)):
+        accumulators, scores = {"forward": (1, 1), "query_gradient": (1, 2), "key_gradients": (2, 2)}[kernel]
+        registers = rows * (accumulators * shape.head_size + scores * columns) // (32 * warps)
+        wide = shape.dtype.itemsize == 2 and shape.head_size <= 128
+        if 48 <= registers <= 200 + 96 * (not wide) and (not wide or (rows >= 16 * warps and columns >= 32)):
+            yield Tiling(rows, columns, warps, stages, descriptors)
+            if warps == 8 and registers <= 96:
+                yield Tiling(rows, columns, warps, stages, descriptors, 128)
+
+
+def prove(shape: Shape, kernel: str, tiling: Tiling) -> int:
+    """Compile a candidate into Triton's disk cache and check it. Returns the registers that it spills."""
+    torch.set_num_threads(1)
+    in_memory = getattr(triton_passes, f"attention_{kernel}").device_caches
+    for mask in MASKS:
+        small = workload(Shape(601, 2, shape.head_size, shape.dtype, shape.term), mask)
+        expected = small.reference
+        run = small.runner(kernel, tiling)
+        in_memory.clear()
+        for name, result in run().items():
+            error = (result.cpu() - expected[name]).norm() / expected[name].norm()
+            if not error < max(torch.finfo(shape.dtype).eps, 1e-5):
+                raise ArithmeticError(f"{name} is off by {error:.1e} with a {mask} mask")
+    [compiled] = in_memory[torch.cuda.current_device()][0].values()
+    return int(compiled.n_spills)
+
+
+def search(shapes: list[Shape], kernels: list[str], descriptors: bool) -> None:
+    jobs = [
+        (shape, kernel, tiling)
+        for shape in shapes
+        for kernel in kernels
+        for tiling in candidates(kernel, shape, descriptors)
+    ]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        proofs = {job: pool.submit(prove, *job) for job in jobs}
+    for (shape, kernel), group in itertools.groupby(jobs, key=lambda job: job[:2]):
+        print(f"\n{kernel}, {shape}: TFLOP/s for {', '.join(MASKS)}; spilled registers")
+        lines = []
+        for job in group:
+            if error := proofs[job].exception():
+                lines.append((0.0, f"{job[2]} failed: {str(error)[:80]}"))
+                continue
+            loads = [workload(shape, mask) for mask in MASKS]
+            rates = [load.rate(kernel, load.runner(kernel, job[2]), 3) for load in loads]
+            figures = " ".join(f"{rate:4.0f}" for rate in rates)
+            lines.append((statistics.geometric_mean(rates), f"{job[2]} {figures} {proofs[job].result():4}"))
+        print("\n".join(line for _, line in sorted(lines, reverse=True)), flush=True)
+
+
+def compare(shape: Shape) -> None:
+    print(f"\n{shape} on {torch.cuda.get_device_name()}, Triton {triton.__version__}: TFLOP/s forward and backward")
+    functorch_config.donated_buffer = False  # or a backward pass could run only once
+    flex = torch.compile(flex_attention, dynamic=False)
+    for mask in MASKS:
+        load = workload(shape, mask)
+        merged = load.forward()
+        runs = {
+            "triton": (load.forward, lambda load=load, merged=merged: load.start_backward(*merged).step(0, load.keys))
+        }
+        blocks = create_block_mask(load.sees, 1, 1, shape.tokens, shape.tokens, device="cuda")
+        runs["flex"] = _both_ways(load, partial(flex, block_mask=blocks))
+        if mask != "documents":
+            cudnn = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(scaled_dot_product_attention)
+            runs["cudnn"] = _both_ways(load, partial(cudnn, is_causal=load.causal))
+        for name, (forward, backward) in runs.items():
+            rates = load.rate("forward", forward, 30), load.rate("backward", backward, 30)
+            print(f"{mask:10} {name:7} {rates[0]:4.0f} {rates[1]:4.0f}", flush=True)
+
+
+def _both_ways(load: Workload, attend: Callable[..., Tensor]) -> tuple[Callable[[], object], Callable[[], object]]:
+    leaves = [tensor.transpose(1, 2).requires_grad_() for tensor in (load.query, *load.keys[:2])]
+    out = attend(*leaves)
+    return lambda: attend(*leaves), lambda: torch.autograd.grad(
+        out, leaves, load.dout.transpose(1, 2), retain_graph=True
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=("search", "compare"))
+    parser.add_argument("--head-size", type=int, nargs="+", default=[128])
+    parser.add_argument("--tokens", type=int, default=16384)
+    parser.add_argument("--heads", type=int, default=16)
+    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    parser.add_argument("--term", choices=("key_mask", "bias"), help="search with this added to the scores")
+    parser.add_argument("--kernel", choices=Config._fields, nargs="+", default=Config._fields)
+    parser.add_argument("--pointers", action="store_true", help="search without tensor descriptors, as before sm_90")
+    options = parser.parse_args()
+    dtype = getattr(torch, options.dtype)
+    shapes = [Shape(options.tokens, options.heads, size, dtype, options.term) for size in options.head_size]
+    if options.action == "search":
+        search(shapes, options.kernel, not options.pointers)
+    else:
+        for shape in shapes:
+            compare(shape)
+
+
+if __name__ == "__main__":
+    main()
