@@ -16,7 +16,8 @@ from cp_kernels.blocks.select import choose
 
 def ours(problem: Problem, direction: str, block: str = "auto") -> Trial:
     require_block(problem, direction, block)
-    return problem.trial(partial(cp_kernels.attention, block=block, **problem.shape.options), direction)
+    attend = partial(cp_kernels.attention, block=block, key_mask=problem.key_mask, **problem.shape.options)
+    return problem.trial(attend, direction)
 
 
 def require_block(problem: Problem, direction: str, block: str) -> None:
@@ -27,9 +28,10 @@ def require_block(problem: Problem, direction: str, block: str) -> None:
         shape.head_dim,
         shape.head_dim,
         grouped=shape.kv_heads < shape.heads,
-        causal=shape.mask != "full",
+        causal=shape.options["causal"],
         window=shape.mask == "window",
         documents=shape.mask == "documents",
+        key_mask=None if problem.key_mask is None else "bool",
         training=direction != FORWARD,
     )
     try:
@@ -43,7 +45,7 @@ def sdpa(problem: Problem, direction: str) -> Trial:
     shape = problem.shape
     attend = partial(
         scaled_dot_product_attention,
-        attn_mask=None if shape.mask in ("full", "causal") else problem.visible(),
+        attn_mask=problem.visible() if shape.mask in ("window", "documents") else problem.key_mask,
         is_causal=shape.mask == "causal",
         enable_gqa=shape.kv_heads < shape.heads,
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bench.race import Trial
 
-MASKS = ("full", "causal", "window", "documents")  # the last two are causal too
+MASKS = ("full", "padding", "causal", "window", "documents")  # the last two are causal too
 FORWARD, BACKWARD, STEP = "forward", "backward", "forward+backward"
 PRODUCTS = {FORWARD: 2, BACKWARD: 5, STEP: 7}  # matrix products credited to a visible pair, as flash-attention does
 
@@ -21,6 +21,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _RESULTS = ("out", "dq", "dk", "dv")
 _DOCUMENTS = 12
+_PADDED = 50  # one key in this many, at the end
 _SCORES_CHECKED = {"cuda": 1 << 33, "cpu": 1 << 25}  # beyond these, the reference takes a sample of the heads
 _SCORES_AT_ONCE = {"cuda": 1 << 28, "cpu": 1 << 22}
 
@@ -42,8 +43,8 @@ class Shape:
 
     @property
     def options(self) -> dict[str, Any]:
-        """The mask, as `cp_kernels.attention` takes it."""
-        options: dict[str, Any] = {"causal": self.mask != "full"}
+        """The mask, as `cp_kernels.attention` takes it. Padding needs `Problem.key_mask` too."""
+        options: dict[str, Any] = {"causal": self.mask not in ("full", "padding")}
         if self.mask == "window":
             options["window"] = (self.keys // 4, 0)
         if self.mask == "documents":
@@ -78,6 +79,10 @@ class Problem:
         )
         positions = torch.arange(shape.queries) if positions is None else positions
         first, last = visible_keys(positions, shape.keys, **shape.options)
+        self.key_mask = None
+        if shape.mask == "padding":
+            valid = shape.keys - shape.keys // _PADDED
+            self.key_mask, last = torch.arange(shape.keys, device=device)[None] < valid, last.clamp(max=valid - 1)
         self.pairs = int((last - first + 1).sum())
         self.first_key, self.last_key = first.to(device), last.to(device)
 

@@ -12,6 +12,7 @@ from cp_kernels.blocks.select import NAMES
 
 _NOTES = [
     "Only visible pairs count as work: 4 x head_dim FLOP each forward, and 2.5 times that backward.",
+    "padding: a key mask that hides the last 2% of the keys.",
     "window: causal, over a quarter of the sequence. documents: 12 causal documents of log-normal lengths.",
 ]
 
