@@ -42,7 +42,7 @@ def read_window(window: tuple[int | None, int | None] | None, causal: bool) -> t
     """(left, right), with `UNBOUNDED` for None."""
     if window is None:
         return UNBOUNDED, 0 if causal else UNBOUNDED
-    is_pair = isinstance(window, tuple | list) and len(window) == 2
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
     if not is_pair or not all(side is None or (isinstance(side, int) and side >= 0) for side in window):
         raise ValueError(f"window is {window!r}; it must be (left, right), each an int from 0 up, or None for no bound")
     left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in window)
@@ -65,7 +65,7 @@ def read_documents(cu_seqlens: Sequence[int] | Tensor | None) -> Tensor | None:
 
 
 def read_positive(name: str, number: float | None) -> float | None:
-    if number is not None and not (isinstance(number, int | float) and 0 < number < math.inf):
+    if number is not None and not (isinstance(number, (int, float)) and 0 < number < math.inf):
         raise ValueError(f"{name} is {number!r}; it must be a positive, finite Python number, or None")
     return None if number is None else float(number)
 

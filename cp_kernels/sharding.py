@@ -97,7 +97,7 @@ def _evenly_sized(length: int, grid: Grid, table: Tensor) -> Sharding:
 
 
 def _checked_length(length: int) -> int:
-    if not isinstance(length, int | torch.SymInt) or length < 0:
+    if not isinstance(length, (int, torch.SymInt)) or length < 0:
         raise ValueError(f"length is {length!r}; it must be the whole sequence's number of tokens, an int")
     return length
 
