@@ -11,6 +11,7 @@ import argparse
 import itertools
 import math
 import multiprocessing
+import os
 import random
 import statistics
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ from cp_kernels.ops import select_ops
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.schedule import Schedule, Step
 
+WORKERS = min(os.cpu_count() or 1, 16)  # each holds a CUDA context
 MASKS = ("full", "causal", "documents")
 # The matrix products that each kernel computes for a visible pair. A backward pass is credited with five, as is usual.
 PRODUCTS = {"forward": 2, "query_gradient": 3, "key_gradients": 4, "backward": 5}
@@ -87,6 +89,9 @@ class Workload:
             self.schedule, self.query, Merged(out, self.dout, lse), self.scoring, self.ops
         )
 
+    def backward(self, out: Tensor, lse: Tensor) -> None:
+        self.start_backward(out, lse).step(0, self.keys)
+
     def runner(self, kernel: str, tiling: Tiling) -> Callable[[], dict[str, Tensor]]:
         """A function that launches one kernel alone, and returns what it computed."""
         if kernel == "forward":
@@ -105,13 +110,14 @@ class Workload:
 
     @cached_property
     def reference(self) -> dict[str, Tensor]:
-        query, key, value = leaves = [tensor.cpu().double().requires_grad_() for tensor in (self.query, *self.keys[:2])]
-        rows = torch.arange(query.shape[1], device="cuda")
+        leaves = [tensor.cpu().double().requires_grad_() for tensor in (self.query, *self.keys[:2])]
+        rows = torch.arange(self.query.shape[1], device="cuda")
         bias = 0.0 if self.keys.bias is None else self.keys.bias
         keep = True if self.keys.mask is None else self.keys.mask
         mask = torch.where(self.sees(0, 0, rows[:, None], rows[None]) & keep, bias, -math.inf).cpu().double()
-        out = scaled_dot_product_attention(*(leaf.transpose(1, 2) for leaf in leaves), mask).transpose(1, 2)
-        gradients = torch.autograd.grad(out, (query, key, value), self.dout.cpu().double())
+        query, key, value = (leaf.transpose(1, 2) for leaf in leaves)
+        out = scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+        gradients = torch.autograd.grad(out, leaves, self.dout.cpu().double())
         return dict(zip(("out", "dq", "dk", "dv"), (out.detach(), *gradients), strict=True))
 
     def rate(self, kernel: str, run: Callable[[], object], repeats: int) -> float:
@@ -125,6 +131,8 @@ class Workload:
         return PRODUCTS[kernel] * self.product_flops / milliseconds / 1e9
 
 
+Runs = tuple[Callable[[], object], Callable[[], object]]  # forward and backward
+
 workload = cache(Workload)
 
 
@@ -136,8 +144,8 @@ def candidates(kernel: str, shape: Shape, descriptors: bool) -> Iterator[Tiling]
         wide = shape.dtype.itemsize == 2 and shape.head_size <= 128
         if 48 <= registers <= 200 + 96 * (not wide) and (not wide or (rows >= 16 * warps and columns >= 32)):
             yield Tiling(rows, columns, warps, stages, descriptors)
-            if warps == 8 and registers <= 96:
-                yield Tiling(rows, columns, warps, stages, descriptors, 128)
+            if registers <= 96:  # with a limit that fits two programs of 8 warps, or three of 4
+                yield Tiling(rows, columns, warps, stages, descriptors, 128 if warps == 8 else 168)
 
 
 def prove(shape: Shape, kernel: str, tiling: Tiling) -> int:
@@ -164,7 +172,7 @@ def search(shapes: list[Shape], kernels: list[str], descriptors: bool) -> None:
         for kernel in kernels
         for tiling in candidates(kernel, shape, descriptors)
     ]
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(WORKERS, mp_context=multiprocessing.get_context("spawn")) as pool:
         proofs = {job: pool.submit(prove, *job) for job in jobs}
     for (shape, kernel), group in itertools.groupby(jobs, key=lambda job: job[:2]):
         print(f"\n{kernel}, {shape}: TFLOP/s for {', '.join(MASKS)}; spilled registers")
@@ -186,10 +194,7 @@ def compare(shape: Shape) -> None:
     flex = torch.compile(flex_attention, dynamic=False)
     for mask in MASKS:
         load = workload(shape, mask)
-        merged = load.forward()
-        runs = {
-            "triton": (load.forward, lambda load=load, merged=merged: load.start_backward(*merged).step(0, load.keys))
-        }
+        runs: dict[str, Runs] = {"triton": (load.forward, partial(load.backward, *load.forward()))}
         blocks = create_block_mask(load.sees, 1, 1, shape.tokens, shape.tokens, device="cuda")
         runs["flex"] = _both_ways(load, partial(flex, block_mask=blocks))
         if mask != "documents":
@@ -200,7 +205,7 @@ def compare(shape: Shape) -> None:
             print(f"{mask:10} {name:7} {rates[0]:4.0f} {rates[1]:4.0f}", flush=True)
 
 
-def _both_ways(load: Workload, attend: Callable[..., Tensor]) -> tuple[Callable[[], object], Callable[[], object]]:
+def _both_ways(load: Workload, attend: Callable[..., Tensor]) -> Runs:
     leaves = [tensor.transpose(1, 2).requires_grad_() for tensor in (load.query, *load.keys[:2])]
     out = attend(*leaves)
     return lambda: attend(*leaves), lambda: torch.autograd.grad(

@@ -1,5 +1,7 @@
 """The Triton block kernel: a ring step in one launch, with the merge inside it. Triton is imported on first use."""
 
+from importlib import import_module
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,8 @@ class TritonKernel:
             return f'it takes head sizes up to {MAX_HEAD_SIZE}, not {size}; use block="native"'
         if reason := fused_ops.why_not("triton", call.device):  # whether Triton runs there at all
             return reason
+        if call.device.type == "cpu" and _release("triton") < (3, 7) and _release("numpy") >= (2, 4):
+            return "its loops fail in the interpreter before Triton 3.7; upgrade Triton, or install numpy<2.4"
         on_nvidia = call.device.type == "cuda" and torch.version.hip is None
         if on_nvidia and torch.cuda.get_device_capability(call.device) < (8, 0):
             return 'it needs compute capability 8.0 or later; use block="native"'
@@ -38,6 +42,10 @@ class TritonKernel:
         from cp_kernels.blocks.triton_passes import TritonBackward
 
         return TritonBackward(schedule, query, merged, scoring, ops)
+
+
+def _release(package: str) -> tuple[int, ...]:
+    return tuple(map(int, import_module(package).__version__.split(".")[:2]))
 
 
 KERNEL = TritonKernel()

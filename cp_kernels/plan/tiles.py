@@ -57,7 +57,8 @@ def key_tiles(schedule: Schedule, size: int) -> Tiles:
     for index, step in enumerate(schedule.steps):
         if step.blocks:
             keys = step.keys
-            tiles = {row: [] for row in range(0, keys, size)} | _clip(map(_transposed, step.blocks), size)
+            tiles: dict[int, list[Record]] = {row: [] for row in range(0, keys, size)}
+            tiles |= _clip(map(_transposed, step.blocks), size)
             launches[index] = _append_launch(records, tiles, {}, size, keys)
     return Tiles(_flat(records), launches, False)
 

@@ -59,7 +59,7 @@ def test_grouped_heads_in_a_batch(config):
 
 
 @either_load
-@pytest.mark.parametrize(("dim", "value_dim"), [(72, 40), (7, 1), (20, 132), (256, 192)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(80, 48), (7, 1), (20, 132), (256, 192)])
 def test_head_sizes(dim, value_dim, config):
     Problem.random(schedule_of(20, (70, [band(0, 20, 0, 70)])), FP16, heads=2, dim=dim, value_dim=value_dim).check(
         config
@@ -69,7 +69,7 @@ def test_head_sizes(dim, value_dim, config):
 @pytest.mark.parametrize(
     "options",
     [
-        {"dtype": FP16, "scale": -0.3},
+        {"dtype": FP16, "scale": -0.3, "dim": 72},
         {"dtype": FP16, "scale": 0.0},
         {"softcap": 1e4, "bias": torch.float64},  # the series for tanh
         {"softcap": 0.3, "scale": 50.0},  # and its saturation

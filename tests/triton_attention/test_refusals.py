@@ -37,6 +37,19 @@ def test_an_old_gpu_is_refused():
         assert "compute capability 8.0" in KERNEL.why_not(Call(torch.device("cuda", 0), torch.float16, 64, 64))
 
 
+@pytest.mark.parametrize(
+    ("triton", "numpy", "refused"), [("3.6.0", "2.4.1", True), ("3.6.0", "2.3.5", False), ("3.10.0", "2.5.0", False)]
+)
+def test_an_interpreter_that_cannot_loop_is_refused(triton, numpy, refused):
+    with (
+        mock.patch("cp_kernels.ops.why_not", return_value=None),
+        mock.patch("triton.__version__", triton),
+        mock.patch("numpy.__version__", numpy),
+    ):
+        reason = KERNEL.why_not(Call(torch.device("cpu"), torch.float16, 64, 64))
+    assert "numpy<2.4" in reason if refused else reason is None
+
+
 def test_triton_is_imported_when_asked_and_refuses_a_cpu_without_the_interpreter():
     script = """
 import sys, torch
