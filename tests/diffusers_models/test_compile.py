@@ -1,5 +1,7 @@
 """torch.compile under parallelism."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +11,7 @@ import cp_kernels
 from tests.diffusers_models.compare import assert_infers_alike, assert_trains_alike, pair
 from tests.diffusers_models.test_training import add_lora
 from tests.diffusers_models.test_user_plans import FLUX_PLAN
-from tests.diffusers_models.zoo import FLUX, QWEN, inputs_for
+from tests.diffusers_models.zoo import FLUX, HELIOS, QWEN, WAN, inputs_for
 from tests.ranks import run_ranks
 
 
@@ -19,7 +21,7 @@ def _inductor(name, ring, ulysses):
     assert_trains_alike(model, twin, inputs, torch.compile(model, fullgraph=True))
 
 
-@pytest.mark.parametrize(("name", "ring", "ulysses"), [(QWEN, 2, 1), (FLUX, 1, 2)])
+@pytest.mark.parametrize(("name", "ring", "ulysses"), [(QWEN, 2, 1), pytest.param(FLUX, 1, 2, marks=pytest.mark.slow)])
 def test_fullgraph_with_inductor(name, ring, ulysses):
     run_ranks(2, _inductor, name, ring, ulysses)
 
@@ -40,10 +42,12 @@ def test_fullgraph_with_lora_checkpointing_and_fewer_text_tokens_than_ranks():
 
 def _different_inputs():
     model, twin = pair(FLUX, ring=2, num_layers=1, num_single_layers=0)
-    model.compile(fullgraph=True, backend="eager")
-    with pytest.raises(Exception, match="disagree on the values of hidden_states"):
-        model(**inputs_for(FLUX, seed=dist.get_rank()))
+    second = copy.deepcopy(model)  # whose first call could pass for the first model's second
+    for module in (model, second):
+        module.compile(fullgraph=True, backend="eager")
     assert_infers_alike(model, twin, inputs_for(FLUX))
+    with torch.no_grad(), pytest.raises(Exception, match="disagree on the values of hidden_states"):
+        second(**inputs_for(FLUX, seed=dist.get_rank()))
     with cp_kernels.unsharded(model):
         assert_infers_alike(model, twin, inputs_for(FLUX, seed=dist.get_rank()))
 
@@ -64,7 +68,7 @@ def _repeated_blocks(name):
     assert 0 < counts[1] == counts[-1]  # the second shape made the lengths symbolic
 
 
-@pytest.mark.parametrize("name", [QWEN, pytest.param(FLUX, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [QWEN, *(pytest.param(name, marks=pytest.mark.slow) for name in (FLUX, WAN, HELIOS))])
 def test_compile_repeated_blocks_over_changing_lengths(name):
     run_ranks(2, _repeated_blocks, name)
 

@@ -63,7 +63,7 @@ def _tokens_at(site: Site, query: Tensor, key: Tensor) -> tuple[Tokens | None, T
     context, route = site.context, site.route
     call = context.sharded_call()
     if call is not None and site.surveyed_as is not None:
-        return survey.attention_tokens(context, call, site.surveyed_as, query, key, route)
+        return survey.attention_tokens(context, call, site.surveyed_as, query, key, route or Route((), ()))
     if call is None or route is None:
         return None, None
     return context.tokens(call, route.queries) if route.queries else None, context.tokens(call, route.keys)

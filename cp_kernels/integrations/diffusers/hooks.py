@@ -105,6 +105,7 @@ class Hooks:
         return Split(self._context, pattern, entries, argument_names(module), measured if plan.trusted else None)
 
     def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        id(model)  # makes the compiler trace each model anew, so that the constant methods run for it on all ranks
         self.refresh()
         context, parallelism = self._context, self._context.parallelism
         if not parallelism.active or parallelism.grid.world == 1:

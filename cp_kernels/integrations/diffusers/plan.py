@@ -65,7 +65,7 @@ def argument_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def each(entry: Any) -> list[Any]:
-    return list(entry) if isinstance(entry, list | tuple) else [entry]
+    return list(entry) if isinstance(entry, (list, tuple)) else [entry]
 
 
 def is_known_processor(processor: object, plan: Plan) -> bool:

@@ -23,14 +23,14 @@ _SAME = 0.02  # whole tensors differ between the ranks by rounding, and shards b
 
 @torch.compiler.disable
 def attention_tokens(
-    context: Context, call: Call, place: str, query: Tensor, key: Tensor, expected: Route | None
+    context: Context, call: Call, place: str, query: Tensor, key: Tensor, expected: Route
 ) -> tuple[Tokens | None, Tokens | None]:
     """What the queries and the keys are made of. None means whole."""
 
     def ask() -> tuple[Tokens | None, Tokens | None]:
         query_rows, key_rows = _rows_by_rank(context, query, 1), _rows_by_rank(context, key, 1)
-        queries = _explain(context, call, place, query_rows, expected and expected.queries, _MOST_JOINED)
-        keys = _explain(context, call, place, key_rows, expected and expected.keys, _MOST_JOINED)
+        queries = _explain(context, call, place, query_rows, expected.queries, _MOST_JOINED)
+        keys = _explain(context, call, place, key_rows, expected.keys, _MOST_JOINED)
         first_same, last_same, sum_same = _same_on_all_ranks(context, key)
         looks_whole = len(set(key_rows)) == 1 and first_same and last_same and sum_same
         if keys is None and looks_whole:
@@ -93,7 +93,7 @@ def _key(call: Call, place: str, visit: int) -> tuple[Any, ...]:
 
 
 def _explain(
-    context: Context, call: Call, place: str, rows: list[int], expected: tuple[str, ...] | None, most_joined: int
+    context: Context, call: Call, place: str, rows: list[int], expected: tuple[str, ...], most_joined: int
 ) -> Tokens | None:
     """The split sequences whose shares add up to `rows` on every rank."""
 
