@@ -33,7 +33,8 @@ def _pointers(rows: int, columns: int, warps: int, stages: int) -> Tiling:
 
 
 # By (architecture or any, kind of call, largest head size). A call takes the first row that serves it.
-# "half" serves fp16 and bf16 without a bias, "bias" serves them with or without one, and "fp32" serves everything.
+# "half" serves fp16 and bf16 with no bias and head sizes that are multiples of 8. "bias" has room for all calls in
+# those dtypes, and "fp32" for every call.
 CONFIGS: dict[tuple[str | None, str, int], Config] = {
     # Timed on an H100 with Triton 3.6.
     ("sm_90", "half", 64): Config(_tma(64, 128, 4, 2, 168), _tma(128, 64, 8, 3, 128), _tma(64, 64, 4, 3)),
@@ -48,10 +49,10 @@ CONFIGS: dict[tuple[str | None, str, int], Config] = {
     ("sm_80", "half", 128): Config(_pointers(128, 64, 8, 3), _pointers(64, 32, 4, 2), _pointers(64, 64, 8, 2)),
     ("sm_86", "half", 64): Config(_pointers(128, 64, 4, 3), _pointers(128, 32, 8, 3), _pointers(64, 32, 4, 2)),
     ("sm_86", "half", 128): Config(_pointers(128, 64, 8, 2), _pointers(64, 32, 4, 2), Tiling(64, 64, 8, 2)),
-    ("gfx942", "half", 64): Config(_pointers(128, 64, 4, 2), _pointers(128, 64, 4, 2), _pointers(128, 32, 4, 2)),
+    ("gfx942", "half", 64): Config(_pointers(128, 64, 4, 2), _pointers(128, 32, 4, 1), _pointers(128, 32, 4, 1)),
     ("gfx942", "half", 128): Config(_pointers(128, 64, 4, 2), _pointers(128, 32, 4, 1), _pointers(128, 32, 4, 1)),
     ("gfx942", "bias", 128): Config(*[_pointers(64, 32, 4, 2)] * 3),
-    (None, "bias", 128): Config(_pointers(64, 32, 4, 2), _pointers(64, 32, 4, 2), _pointers(64, 32, 8, 2)),
+    (None, "bias", 128): Config(_pointers(64, 32, 4, 2), Tiling(64, 32, 4, 2), _pointers(64, 32, 8, 2)),
     (None, "bias", 256): Config(_pointers(64, 32, 4, 2), _pointers(32, 16, 4, 2), _pointers(32, 32, 8, 2)),
     (None, "fp32", 256): Config(_pointers(32, 16, 4, 2), _pointers(16, 16, 4, 2), _pointers(16, 16, 4, 2)),
 }

@@ -62,7 +62,7 @@ class _Pass:
         half, (scale, softcap) = key.itemsize == 2, self.scoring
         additive = bias is not None or (mask is not None and mask.dtype != torch.bool)
         if self.config is None:  # settled once, since a tile's state is carried by its first row
-            kind = "fp32" if not half else "half" if bias is None else "bias"
+            kind = "fp32" if not half else "half" if bias is None and self.vector == 8 else "bias"
             self.config = _config(triton.runtime.driver.active, key.device, kind, max(self.dim, self.value_dim))
         self.started = True
         return StepInputs(

@@ -1,0 +1,68 @@
+"""Every row of the table, compiled through the real launchers. One that overflows shared memory raises there."""
+
+import pytest
+import torch
+
+from cp_kernels.blocks.triton_configs import CONFIGS, choose_config, row_for
+from tests.triton_attention.problems import Problem, band, documents, schedule_of
+from tests.triton_support.compiler import compile_launches
+
+TENSOR_CORES = {"sm_80": "HMMA", "sm_86": "HMMA", "sm_90": "HGMMA", "sm_100": "UTC.MMA", "gfx942": "v_mfma"}
+# For each kind of row, the call that asks the most of it.
+CALLS = {
+    "half": {"dtype": torch.bfloat16},
+    "bias": {"dtype": torch.float16, "bias": torch.float32, "mask": torch.float32},
+    "fp32": {"dtype": torch.float32, "bias": torch.float32, "mask": torch.float32},
+}
+ROWS = [(target, *row[1:]) for target in TENSOR_CORES for row in CONFIGS if row_for(target, *row[1:]) == row]
+
+
+def attend(length=100, **options):
+    Problem.random(schedule_of(length, (length, documents(0, length))), device="cpu", **options).solve()
+
+
+def test_every_row_is_compiled_below():
+    assert {row_for(*row) for row in ROWS} == CONFIGS.keys()
+
+
+@pytest.mark.parametrize(("target", "kind", "size"), ROWS)
+def test_a_row_of_the_table(target, kind, size):
+    launches = compile_launches(target, attend, dim=size, **CALLS[kind])
+    for launch, tiling in zip(launches, choose_config(target, kind, size), strict=True):
+        assert not launch.count(r"\b(ATOM|RED)G?\.|_atomic_"), launch.name
+        assert bool(launch.count("UTMALDG")) == tiling.descriptors, launch.name
+        if kind == "fp32":
+            assert not launch.count("[HG]MMA|xf32"), f"{launch.name} rounds to TF32"
+        else:  # the newer instructions need 64 rows
+            assert launch.count(TENSOR_CORES[target] if tiling.rows >= 64 else "HMMA|v_mfma"), launch.name
+        if kind == "half" and target in ("sm_80", "sm_86"):
+            assert launch.count(r"LDGSTS\S*\.128"), f"{launch.name} does not prefetch in whole vectors"
+        if kind != "fp32" and size <= 128:
+            assert launch.spilled_bytes == 0, launch.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "kind", "size"), [row for row in ROWS if row[1] != "fp32"])
+def test_a_row_has_room_for_every_option(target, kind, size):
+    dim = size if kind == "half" else size - 4  # not whole vectors, which also rules out descriptors
+    options = CALLS[kind] | {"mask": torch.float32, "softcap": 30.0, "sinks": True, "heads": 2, "kv_heads": 1}
+    launches = compile_launches(target, attend, dim=dim, **options)
+    assert len(launches) == 3 and all(launch.count("[HG]MMA|v_mfma") for launch in launches)
+
+
+def attend_at_many_lengths():
+    for queries, keys, batch, heads in [(100, 100, 1, 1), (1, 1, 1, 1), (256, 16, 2, 16), (17, 333, 3, 3)]:
+        schedule = schedule_of(queries, *[(keys, [band(0, queries, 0, keys)])] * min(batch, 2))
+        Problem.random(schedule, batch=batch, heads=heads, dim=128, device="cpu", **CALLS["bias"]).solve()
+    huge = torch.empty(2, 1 << 18, 64, 128, dtype=torch.float16, device="meta")  # strides that need 64 bits
+    problem = Problem.random(
+        schedule_of(1, (9, [band(0, 1, 0, 9)])), batch=2, heads=64, dim=128, device="meta", **CALLS["bias"]
+    )
+    problem.query = huge[:, :1]
+    problem.solve()
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_a_new_length_compiles_nothing(target):
+    launches = compile_launches(target, attend_at_many_lengths)
+    assert len(launches) == 21 and len({launch.hash for launch in launches}) == 3
