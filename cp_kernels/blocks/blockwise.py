@@ -101,7 +101,9 @@ class _Backward:
         self, kernel: BlockwiseKernel, cuts: _Cuts, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
     ) -> None:
         self.kernel, self.cuts, self.query, self.scoring, self.ops = kernel, cuts, query, scoring, ops
-        self.merged = Merged(*ops.dense(merged.out, merged.dout), merged.lse)
+        # Made dense once, not for each block that needs it so.
+        out, dout = ops.dense(merged.out, merged.dout) if len(cuts.blocks) > 1 else merged[:2]
+        self.merged = Merged(out, dout, merged.lse)
         self.dq = RowSum(query, query.shape, cuts.query_depths, ops)
 
     def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:

@@ -29,7 +29,8 @@ class CpuFlashKernel(VendorKernel):
 
     def takes_view(self, x: Tensor) -> bool:
         # Its matrix products need rows that do not overlap, and it allocates the output in the query's layout.
-        return x.stride(3) == 1 and min(x.stride()[:3]) >= x.shape[3]
+        *outer, element = x.stride()
+        return element == 1 and min(outer) >= x.shape[3]
 
     def run_forward(self, tile: Tile) -> tuple[Tensor, Tensor]:
         mask = tile.additive_mask()

@@ -6,6 +6,7 @@ total in place, and the last writes the result in its final dtype.
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,11 +15,17 @@ from cp_kernels.ops import FusedOps
 from cp_kernels.plan.runs import Depths
 
 
-class _Fold:
+Partial = tuple[Tensor, Tensor]  # out and lse, over some of the keys
+Held = TypeVar("Held")
+
+
+class _Fold(Generic[Held]):
     def __init__(self, like: Tensor, shape: tuple[int, ...], depths: Depths, ops: FusedOps) -> None:
         """The result has `shape`, with its rows on dim 1, and `like`'s dtype and device."""
         self.like, self.shape, self.depths, self.ops = like, shape, depths, ops
-        self._awaited = [depth for _, _, depth in depths]
+        self._is_one_block = depths == ((0, shape[1], 1),)  # as on one device: there is nothing to keep track of
+        self._awaited = [] if self._is_one_block else [depth for _, _, depth in depths]
+        self._held: dict[int, Held] = {}  # by span
         self._result: Tensor | None = None
         self._total: Tensor | None = None
 
@@ -41,33 +48,31 @@ class _Fold:
             self._result = self.like.new_empty(self.shape)
         return self._result
 
-    def _place(self, block: Tensor, rows: slice) -> None:
-        """A block that is the whole result becomes it, with no copy."""
-        if block.shape == self.shape and block.dtype == self.like.dtype:
-            self._result = block.contiguous()
-        else:
-            self._destination(rows, done=True).copy_(block)
+    def _as_result(self, block: Tensor) -> Tensor:
+        """A block that is the whole result becomes it, with no copy where it can."""
+        if block.dtype == self.like.dtype:
+            return block.contiguous()
+        return block.to(self.like.dtype, memory_format=torch.contiguous_format)
 
     def _unreached(self) -> list[slice]:
         assert not any(self._awaited), "the plan promised more blocks"
         return [slice(start, stop) for start, stop, depth in self.depths if depth == 0]
 
 
-class RowSum(_Fold):
+class RowSum(_Fold[Tensor]):
     """The sum of gradient blocks. It takes over the blocks that it is given."""
 
-    def __init__(self, like: Tensor, shape: tuple[int, ...], depths: Depths, ops: FusedOps) -> None:
-        super().__init__(like, shape, depths, ops)
-        self._held: dict[int, Tensor] = {}
-
     def add(self, start: int, block: Tensor) -> None:
+        if self._is_one_block:
+            self._result = self._as_result(block)
+            return
         for span, rows, block_rows, done in self._spans(start, block.shape[1]):
             total = part = rows_of(block, block_rows)
             if span in self._held:
                 total = self._destination(rows, done)
                 self.ops.accumulate(self._held.pop(span), part, total)
             elif done:
-                self._place(part, rows)
+                self._destination(rows, done).copy_(part)
             if not done:
                 self._held[span] = total
 
@@ -77,50 +82,47 @@ class RowSum(_Fold):
         return self._whole_result()
 
 
-class RowMerge(_Fold):
+class RowMerge(_Fold[Partial]):
     """The online softmax over blocks of attention output. It takes over the blocks that it is given."""
 
-    def __init__(self, like: Tensor, shape: tuple[int, ...], depths: Depths, ops: FusedOps) -> None:
-        super().__init__(like, shape, depths, ops)
-        self._held: dict[int, tuple[Tensor, Tensor]] = {}
-        self._lse: Tensor | None = None
+    _lse: Tensor | None = None
 
     def add(self, start: int, out: Tensor, lse: Tensor, has_empty_rows: bool = False) -> None:
         """`lse` is (batch, heads, rows). Where it is -inf, which `has_empty_rows` allows, `out` may hold anything."""
-        for span, rows, block_rows, done in self._spans(start, out.shape[1]):
-            block = rows_of(out, block_rows), rows_of(lse, block_rows, dim=2)
-            earlier = self._held.pop(span, None)
-            if earlier is None and done and has_empty_rows:
-                earlier = block[0], lse.new_full((), -torch.inf).expand_as(block[1])  # the merge zeroes those rows
-            if earlier is not None:
-                # Never in place: a row's lse is read by all of the threads that share the row.
-                new_lse = self._lse_rows(rows) if done else lse.new_empty(block[1].shape)
-                merged = self._destination(rows, done), new_lse
-                self.ops.merge(earlier[0], earlier[1].mT, block[0], block[1].mT, merged[0], new_lse.mT)
-                block = merged
-            elif done:
-                self._place(block[0], rows)
-                self._place_lse(block[1], rows)
-            if not done:
-                self._held[span] = block
+        if self._is_one_block and has_empty_rows:
+            self._merge(_nothing(out, lse), (out, lse), slice(0, self.shape[1]), done=True)
+        elif self._is_one_block:
+            self._result, self._lse = self._as_result(out), lse.contiguous()
+        else:
+            for span, rows, block_rows, done in self._spans(start, out.shape[1]):
+                block = rows_of(out, block_rows), rows_of(lse, block_rows, dim=2)
+                if span in self._held or done:
+                    block = self._merge(self._held.pop(span, None) or _nothing(*block), block, rows, done)
+                if not done:
+                    self._held[span] = block
 
-    def finish(self) -> tuple[Tensor, Tensor]:
+    def finish(self) -> Partial:
         for rows in self._unreached():
             self._destination(rows, done=True).zero_()
             self._lse_rows(rows).fill_(-torch.inf)
         return self._whole_result(), self._lse_rows(slice(0, self.shape[1]))
 
-    def _place_lse(self, lse: Tensor, rows: slice) -> None:
-        if lse.shape[2] == self.shape[1]:
-            self._lse = lse.contiguous()
-        else:
-            self._lse_rows(rows).copy_(lse)
+    def _merge(self, earlier: Partial, block: Partial, rows: slice, done: bool) -> Partial:
+        # lse is never updated in place: all of the threads that share a row read it.
+        out, lse = self._destination(rows, done), self._lse_rows(rows) if done else block[1].new_empty(block[1].shape)
+        self.ops.merge(earlier[0], earlier[1].mT, block[0], block[1].mT, out, lse.mT)
+        return out, lse
 
     def _lse_rows(self, rows: slice) -> Tensor:
         if self._lse is None:
             batch, queries, heads, _ = self.shape
             self._lse = self.like.new_empty((batch, heads, queries), dtype=torch.float32)
         return rows_of(self._lse, rows, dim=2)
+
+
+def _nothing(out: Tensor, lse: Tensor) -> Partial:
+    """Attention to no key. Merging a block with it copies the block, and zeroes its empty rows."""
+    return out, lse.new_full((), -torch.inf).expand_as(lse)
 
 
 def rows_of(tensor: Tensor, rows: slice, dim: int = 1) -> Tensor:

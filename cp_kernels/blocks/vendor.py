@@ -60,11 +60,14 @@ class VendorKernel(BlockwiseKernel):
         return _resized(dq, head_dim), _resized(dk, head_dim), _resized(dv, value_dim)
 
     def _prepared(self, tile: Tile, ops: FusedOps) -> Tile:
-        head_dim, value_dim = self.head_dims(tile.query.shape[3], tile.value.shape[3])
+        given = tile.query.shape[3], tile.value.shape[3]
+        head_dim, value_dim = self.head_dims(*given)
+        if given == (head_dim, value_dim) and all(map(self.takes_view, tile[:3])):
+            return tile
         inputs = [_resized(tile.query, head_dim), _resized(tile.key, head_dim), _resized(tile.value, value_dim)]
-        if unfit := [index for index, x in enumerate(inputs) if not self.takes_view(x)]:
-            for index, x in zip(unfit, ops.dense(*(inputs[index] for index in unfit)), strict=True):
-                inputs[index] = x
+        unfit = [index for index, x in enumerate(inputs) if not self.takes_view(x)]
+        for index, x in zip(unfit, ops.dense(*(inputs[index] for index in unfit)), strict=True):
+            inputs[index] = x
         return Tile(inputs[0], inputs[1], inputs[2], *tile[3:])
 
 

@@ -76,7 +76,7 @@ class _Post:
 
     def __init__(self, group: Group | None, ops: FusedOps, own: Tensors, totals: Sequence[RowSum]) -> None:
         self.group, self.ops, self.own, self.totals = group, ops, own, totals
-        self.transfer = Transfer()
+        self.transfer: Transfer | None = None
         self.arrived_keys: Tensors = ()
         self.arriving_keys: Tensors = ()
         self.arriving_gradients: tuple[Runs, Tensors] = ((), ())
@@ -87,11 +87,13 @@ class _Post:
 
         A batch stays in flight over steps that neither need it nor post another.
         """
+        if self.group is None:
+            return
         self.arrived_keys, self.arriving_keys = self.arriving_keys, ()
         fetches, returns = (bool(other.distance and (other.rows or other.sent)) for other in (following, preceding))
         if self.arrived_keys or fetches or returns:
             self.wait()
-        if self.group is None or not (fetches or returns):
+        if not (fetches or returns):
             return
 
         sends: list[Message] = []
@@ -112,9 +114,10 @@ class _Post:
         return arrived if step.distance else [rows_of(x, slice(*step.rows[0])) for x in self.own]
 
     def wait(self) -> None:
-        self.transfer.wait()
-        _add_rows(self.totals, *self.arriving_gradients)
-        self.transfer, self.arriving_gradients = Transfer(), ((), ())
+        if self.transfer is not None:
+            self.transfer.wait()
+            _add_rows(self.totals, *self.arriving_gradients)
+            self.transfer, self.arriving_gradients = None, ((), ())
 
     def _addressed(self, distance: int, tensors: Tensors) -> list[Message]:
         assert self.group is not None

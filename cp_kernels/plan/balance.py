@@ -3,9 +3,9 @@
 import heapq
 from functools import lru_cache
 
-from cp_kernels.plan.cost import work
+from cp_kernels.plan.cost import CausalWork
 from cp_kernels.plan.mask import Mask
-from cp_kernels.plan.runs import Layout, Runs, coalesce, consecutive, count, select, shares
+from cp_kernels.plan.runs import Layout, Runs, coalesce, consecutive, select, shares
 
 # Finer chunks balance better, but cut more documents across ranks, which costs messages and launches.
 CHUNKS_PER_RANK = (1, 2, 4, 8, 16, 32)
@@ -21,11 +21,12 @@ def balanced(length: int, ring: int, ulysses: int, mask: Mask) -> Layout:
     """The coarsest layout that evens out the ring ranks' work. Ranks get as many tokens as `tensor_split` gives."""
     sizes = shares(length, ring * ulysses)
     columns = [sizes[first : first + ulysses] for first in range(0, len(sizes), ulysses)]
-    total = work(((0, length),), length, mask)
+    work = CausalWork(mask)
+    total = work.of(((0, length),))
     candidates = []
     for chunks in CHUNKS_PER_RANK:
-        layout = _deal([sum(column) for column in columns], chunks, mask)
-        busiest = max(work(runs, length, mask) for runs in layout)
+        layout = _deal([sum(column) for column in columns], chunks, work)
+        busiest = max(map(work.of, layout))
         candidates.append((busiest, chunks, layout))
         if busiest * ring <= _GOOD_ENOUGH * total:
             break
@@ -35,12 +36,12 @@ def balanced(length: int, ring: int, ulysses: int, mask: Mask) -> Layout:
     )
 
 
-def _deal(sizes: list[int], chunks: int, mask: Mask) -> Layout:
+def _deal(sizes: list[int], chunks: int, work: CausalWork) -> Layout:
     """The heaviest chunk goes to the idlest rank with room. With two chunks and a causal mask this is the zigzag."""
     if chunks == 1:
         return in_rank_order(sizes)
     length, ring = sum(sizes), len(sizes)
-    weights = [work((run,), length, mask) for run in consecutive(shares(length, ring * chunks))]
+    weights = [work.of((run,)) for run in consecutive(shares(length, ring * chunks))]
     owners = [0] * len(weights)
     idlest = [(0, rank, chunks) for rank in range(ring)]  # (load, rank, room)
     for chunk in sorted(range(len(weights)), key=weights.__getitem__, reverse=True):
@@ -54,5 +55,4 @@ def _deal(sizes: list[int], chunks: int, mask: Mask) -> Layout:
     held: list[Runs] = [()] * ring
     for rank, run in zip(owners, consecutive(next(chunk_sizes[rank]) for rank in owners), strict=True):
         held[rank] += (run,)
-    assert [count(runs) for runs in held] == sizes
     return tuple(coalesce(runs) for runs in held)

@@ -132,6 +132,16 @@ def test_balanced_deals_every_position_once_in_even_shares(documents, ring, ulys
     assert [count(runs) for runs in layout] == shares(length, ring * ulysses)
 
 
+@seeded
+@given(st.integers(0, 60).flatmap(boundaries), st.none() | st.integers(0, 20), st.data())
+def test_work_counts_visible_pairs(documents, left, data):
+    length = documents[-1]
+    runs = data.draw(layouts(length, 2))[0]
+    visible = visible_pairs(length, length, True, (left, None), documents)
+    work = cost.CausalWork(Mask(UNBOUNDED if left is None else left, 0, documents))
+    assert work.of(runs) == visible[positions(runs)].sum()
+
+
 def imbalance(length, documents, ring=8, ulysses=1):
     """Counted from positions, not by the planner's cost model."""
     seen = np.arange(length) - np.repeat(documents[:-1], np.diff(documents)) + 1
