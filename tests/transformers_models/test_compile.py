@@ -22,6 +22,8 @@ def test_fullgraph_with_inductor():
 
 
 def _traced():
+    if torch.__version__ < "2.13":
+        torch._dynamo.config.capture_dynamic_output_shape_ops = True
     model, reference = build_pair("gpt2", {"ulysses": 2, "grad_reduction": "sum"}, n_layer=1)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
     ids = tokens()
@@ -39,3 +41,17 @@ def _traced():
 @pytest.mark.slow
 def test_padding_packing_and_checkpointing_trace_once_for_all_lengths():
     run_ranks(2, _traced)
+
+
+def _packed(options):
+    torch._dynamo.config.capture_dynamic_output_shape_ops = options["fullgraph"]
+    model, reference = build_pair(num_hidden_layers=1)
+    model.compile(**options)
+    for positions in (packed_positions([5, 14], [2, 9, 8]), packed_positions([19], [18, 1])):
+        check_loss(model, reference, input_ids=tokens(), labels=tokens(), position_ids=positions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"fullgraph": True}, {"fullgraph": False, "backend": "aot_eager"}])
+def test_packed_documents_with_inductor_and_with_a_graph_break(options):
+    run_ranks(2, _packed, options)

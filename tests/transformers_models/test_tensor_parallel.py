@@ -5,6 +5,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
+    PrepareModuleOutput,
     RowwiseParallel,
     SequenceParallel,
     parallelize_module,
@@ -12,7 +13,7 @@ from torch.distributed.tensor.parallel import (
 
 import cp_kernels
 from tests.ranks import run_ranks
-from tests.transformers_models.zoo import build, check_logits, check_loss, tokens
+from tests.transformers_models.zoo import assert_close, build, check_logits, check_loss, tokens
 
 
 def _plan(sequence_parallel):
@@ -35,7 +36,7 @@ def _plan(sequence_parallel):
         outer = {
             "model.embed_tokens": RowwiseParallel(input_layouts=Replicate(), **by_token),
             "model.norm": SequenceParallel(),
-            "lm_head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+            "lm_head": ColwiseParallel(output_layouts=Replicate()),
         }
     return outer | {f"model.layers.*.{name}": style for name, style in layer.items()}
 
@@ -53,9 +54,14 @@ def _759_tokens():
                 per_head = SequenceParallel(sequence_dim=2, use_local_output=True)
                 plan |= {f"model.layers.*.self_attn.{name}": per_head for name in ("q_norm", "k_norm")}
             parallelize_module(model, mesh["tensor"], plan)
+            if sequence_parallel:
+                joined = PrepareModuleOutput(output_layouts=Shard(1), desired_output_layouts=Replicate())
+                parallelize_module(model.model.norm, mesh["tensor"], joined)
             cp_kernels.parallelize(model, mesh=mesh)
             check_logits(model, reference, input_ids=ids)
             check_loss(model, reference, input_ids=ids, labels=ids)
+            hidden, right = (each(ids, output_hidden_states=True).hidden_states[1] for each in (model, reference))
+            assert_close(hidden.full_tensor() if sequence_parallel else hidden, right)
 
 
 def test_with_and_without_sequence_parallel():
