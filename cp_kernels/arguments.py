@@ -165,5 +165,5 @@ def _broadcasts(tensor: Tensor, batch: int, heads: int, *rest: int) -> bool:
     return (
         len(shape) == 2 + len(rest)
         and shape[2:] == rest
-        and all(a == b or a == 1 for a, b in zip(shape, (batch, heads), strict=False))
+        and all(a == b or a == 1 for a, b in zip(shape[:2], (batch, heads), strict=True))
     )

@@ -11,6 +11,9 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    from tests.triton_support.interpreter import patch_once_per_launch
+
+    patch_once_per_launch()
 
 pytest.register_assert_rewrite("tests.cases")
 

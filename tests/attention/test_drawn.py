@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from cp_kernels.parallel import ulysses
 from tests.cases import Case, check_case
 from tests.ranks import make_mesh, run_ranks
-from tests.triton_support.interpreter import bf16_shim
 
 WORLDS = (1, 2, 3, 4, 6)
 KEY_MASKS = ["bool", "left_padding", "right_padding", "per_head", "additive", "additive_per_head", "lowest"]
-# Triton's interpreter is slow, so it is drawn less often. Where there is a GPU, Triton does not run on the CPU.
+# Triton's interpreter is slow, so it is drawn less often, and smaller. With a GPU it is off.
 INTERPRETED = [] if torch.cuda.is_available() else ["triton"]
 
 
@@ -50,6 +49,8 @@ def calls(draw, world):
         ops=draw(st.sampled_from(["cpp"] * 20 + ["torch"] * 10 + INTERPRETED)),
         seed=draw(st.integers(0, 2**16)),
     )
+    if "triton" in (case.block, case.ops):
+        case = case.but(batch=1, heads=case.heads // kv_heads, kv_heads=1)
     ring = draw(st.sampled_from([ring for ring in range(1, world + 1) if world % ring == 0]))
     return ring, draw(st.booleans()), case
 
@@ -59,7 +60,7 @@ def check_calls(world, drawn):
     meshes = {ring: make_mesh(ring, world // ring) for ring in sorted({ring for ring, _, _ in drawn})}
     failures = []
     for ring, in_groups, case in drawn:
-        with bf16_shim(), mock.patch.object(ulysses, "_PIPELINE_FROM", 0 if in_groups else 1 << 60):
+        with mock.patch.object(ulysses, "_PIPELINE_FROM", 0 if in_groups else 1 << 60):
             try:
                 check_case(case, meshes[ring])
             except AssertionError as failure:  # every rank has the same verdict, so they stay in step

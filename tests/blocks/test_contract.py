@@ -15,7 +15,6 @@ from tests import cases
 from tests.blocks import stand_ins, suite
 from tests.cases import Case, check_case
 from tests.ranks import make_mesh, run_ranks
-from tests.triton_support.interpreter import bf16_shim
 
 CPU = torch.device("cpu")
 
@@ -53,15 +52,29 @@ def test_plain_torch_block():
 
 def check_triton(ring, ulysses, some_cases):
     mesh = make_mesh(ring, ulysses)
-    with bf16_shim():
-        for case in some_cases:
-            check_case(case.but(block="triton"), mesh)
+    for case in some_cases:
+        check_case(case.but(block="triton"), mesh)
+
+
+def fewer_programs(case):
+    """The interpreter's time goes by the number of programs: one for each batch entry and head."""
+    has_own_heads = case.heads != 4 or case.kv_heads
+    return case.but(batch=min(case.batch, 2 if case.key_mask else 1), heads=case.heads if has_own_heads else 2)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton compiles here; test_gpu.py covers it")
-@pytest.mark.parametrize(("ring", "ulysses", "first"), [(1, 1, 0), (3, 1, 1), (2, 2, 2)])
-def test_triton_in_the_interpreter(ring, ulysses, first):
-    run_ranks(ring * ulysses, check_triton, ring, ulysses, [*cases.ALL[first::3], cases.EVERYTHING])
+@pytest.mark.parametrize(
+    ("ring", "ulysses", "some_cases"),
+    [
+        (1, 1, cases.ALL),
+        (3, 1, [cases.POSITIONS[1], cases.POSITIONS[-1], cases.KEY_MASKS[7], cases.SCORES[7], cases.LENGTHS[3]]),
+        (2, 2, [cases.EVERYTHING.but(heads=3, kv_heads=1, dtype=torch.bfloat16), cases.POSITIONS[5]]),
+        pytest.param(3, 1, cases.ALL, marks=pytest.mark.slow),
+        pytest.param(2, 2, cases.ALL, marks=pytest.mark.slow),
+    ],
+)
+def test_triton_in_the_interpreter(ring, ulysses, some_cases):
+    run_ranks(ring * ulysses, check_triton, ring, ulysses, list(map(fewer_programs, some_cases)), timeout=580)
 
 
 def check_cudnn_needs_the_stride_fix():

@@ -1,4 +1,4 @@
-"""The Triton passes on hand-made schedules: in the interpreter, with no bf16 shim, or on the GPU if there is one."""
+"""The Triton passes on hand-made schedules: in the interpreter, or on the GPU if there is one."""
 
 import gc
 import math

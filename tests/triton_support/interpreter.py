@@ -1,32 +1,19 @@
-"""Mend bf16 in Triton's interpreter, which holds it as uint16, multiplies those integers, and casts by truncating."""
+"""Speed up Triton's interpreter, which patches all of `triton.language` again at each call of a device function."""
 
-from contextlib import contextmanager
-from unittest import mock
-
-import numpy as np
-import torch
-import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime import interpreter
 
 
-@contextmanager
-def bf16_shim():
-    """Inside, `tl.dot` of bf16 and the cast from fp32 to bf16 give what a GPU gives. Users have no such shim."""
-    create_dot, cast_impl = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+def patch_once_per_launch():
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
-    def dot(builder, a, b, *rest):
-        return create_dot(builder, _widened(a), _widened(b), *rest)
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
 
-    def cast(builder, source, target):
-        if source.dtype.scalar == tl.float32 and target.scalar == tl.bfloat16:
-            return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
-        return cast_impl(builder, source, target)
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
 
-    with mock.patch.multiple(InterpreterBuilder, create_dot=dot, cast_impl=cast):
-        yield
-
-
-def _widened(handle):
-    if handle.dtype.scalar != tl.bfloat16:
-        return handle
-    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

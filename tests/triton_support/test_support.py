@@ -7,7 +7,6 @@ import triton.language as tl
 
 from cp_kernels.triton_kernels.runtime import INTERPRETED, launching_on, rounded
 from tests.triton_support.compiler import compile_launches
-from tests.triton_support.interpreter import bf16_shim
 
 interpreted = pytest.mark.skipif(not INTERPRETED.value, reason="needs TRITON_INTERPRET=1")
 
@@ -26,21 +25,13 @@ def _round(source, target, SIZE: tl.constexpr):
 
 
 def square(size, **options):
-    matrix = torch.randint(-40, 40, (size, size)).bfloat16()  # exact in fp32 in any order, and rounded in bf16
+    matrix = torch.randn(size, size).bfloat16()
     result = torch.empty_like(matrix)
     _square[(1,)](matrix, result, size, **options)
-    return matrix, result
 
 
 @interpreted
-def test_the_shim_mends_the_dot_and_the_cast():
-    with bf16_shim():
-        matrix, result = square(16)
-    assert torch.equal(result, (matrix.float() @ matrix.float()).bfloat16())
-
-
-@interpreted
-def test_rounded_needs_no_shim():
+def test_rounded_is_right_in_the_interpreter():
     source = torch.randint(-(2**31), 2**31, (4096,), dtype=torch.int32).view(torch.float32)
     source[:6] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, -torch.inf, torch.nan, 1e-40])
     target = torch.empty_like(source, dtype=torch.bfloat16)
