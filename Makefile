@@ -11,9 +11,9 @@ demo: $(READY)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal
+	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal --durations 5
 
-# Installs in clean environments, and checks against flash-attn's published packages.
+# Installs in clean environments, sanitizers, and the longer surveys.
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
 

@@ -50,6 +50,8 @@ class _Cuts(NamedTuple):
     blocks: list[list[Block]]  # for each step
     key_depths: list[Depths]  # for each step
     query_depths: Depths
+    # Steps whose dK/dV are sums that the ring adds to again on this rank. Rounding in between would lose bits.
+    unrounded: set[int]
 
 
 @lru_cache(maxsize=128)
@@ -60,7 +62,9 @@ def _cut(schedule: Schedule, band_rows: int) -> _Cuts:
         for parts, step in zip(blocks, schedule.steps, strict=True)
     ]
     query_rows = ((block.q_start, block.q_stop) for parts in blocks for block in parts)
-    return _Cuts(blocks, key_depths, depths(query_rows, schedule.queries))
+    local = (index for index, step in enumerate(schedule.steps) if not step.distance and len(schedule.steps) > 1)
+    unrounded = {index for index in local if any(depth > 1 for _, _, depth in key_depths[index])}
+    return _Cuts(blocks, key_depths, depths(query_rows, schedule.queries), unrounded)
 
 
 class _Forward:
@@ -111,7 +115,8 @@ class _Backward:
         if keys.mask is not None or keys.bias is not None:
             # An empty row's scores are all -inf. Any finite lse turns them into zeros, where -inf would give NaN.
             merged = merged._replace(lse=merged.lse.masked_fill(merged.lse == -torch.inf, 0.0))
-        dk, dv = (RowSum(x, x.shape, self.cuts.key_depths[index], self.ops) for x in (keys.key, keys.value))
+        like = merged.lse if index in self.cuts.unrounded else keys.key  # lse is fp32
+        dk, dv = (RowSum(like, x.shape, self.cuts.key_depths[index], self.ops) for x in (keys.key, keys.value))
         for block in self.cuts.blocks[index]:
             tile = Tile.of(self.query, keys, block, self.scoring)
             block_dq, block_dk, block_dv = self.kernel.backward(tile, merged_rows(merged, block), self.ops)

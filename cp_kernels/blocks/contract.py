@@ -74,7 +74,8 @@ class ForwardPass(Protocol):
 
 class BackwardPass(Protocol):
     def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
-        """This rank's share of dK and dV for all of the step's keys, contiguous and in their dtype."""
+        """This rank's share of dK and dV for all of the step's keys: contiguous, in their dtype or, if they are this
+        rank's own, perhaps in fp32."""
 
     def finish(self) -> Tensor:
         """dQ, summed over the steps in fp32, contiguous and in the query's dtype."""

@@ -14,7 +14,6 @@ from torch import Tensor
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.runs import Depths
 
-
 Partial = tuple[Tensor, Tensor]  # out and lse, over some of the keys
 Held = TypeVar("Held")
 

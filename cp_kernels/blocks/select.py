@@ -38,9 +38,10 @@ def choose(name: str, call: Call) -> Choice:
 def _fastest_first(call: Call) -> tuple[Kernel, ...]:
     if call.device.type != "cuda":
         return FAMILIES["native"]  # Triton's interpreter is for testing
-    vendors = (cudnn.KERNEL, *flash.KERNELS)
-    if torch.cuda.get_device_capability(call.device)[0] < 9:
-        vendors = (*flash.KERNELS, cudnn.KERNEL)  # torch's own order before Hopper
-    if call.window or call.documents or call.bias:  # vendors would need dense masks or many small launches
+    major, _ = torch.cuda.get_device_capability(call.device)
+    vendors = (cudnn.KERNEL, *flash.KERNELS) if major >= 9 else (*flash.KERNELS, cudnn.KERNEL)
+    # Vendors would need dense masks or many small launches. And on Hopper a key mask costs cuDNN 40% of its speed.
+    slow_key_mask = call.key_mask is not None and major == 9 and call.dtype != torch.float32
+    if call.window or call.documents or call.bias or slow_key_mask:
         return (triton.KERNEL, *vendors, efficient.KERNEL, chunked.KERNEL)
     return (*vendors, efficient.KERNEL, triton.KERNEL, chunked.KERNEL)

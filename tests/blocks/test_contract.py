@@ -130,7 +130,9 @@ def test_auto_says_what_it_took_and_why(caplog):
     ("major", "facts", "expected"),
     [
         (9, {}, "cudnn"),
-        (9, {"causal": True, "key_mask": "bool"}, "cudnn"),
+        (9, {"causal": True}, "cudnn"),
+        (9, {"key_mask": "bool"}, "triton"),
+        (10, {"key_mask": "bool"}, "cudnn"),
         (8, {}, "flash (torch)"),
         (8, {"key_mask": "additive"}, "cudnn"),
         (9, {"dtype": torch.float32}, "native (efficient)"),
