@@ -27,7 +27,6 @@ def require_block(problem: Problem, direction: str, block: str) -> None:
         problem.dtype,
         shape.head_dim,
         shape.head_dim,
-        grouped=shape.kv_heads < shape.heads,
         causal=shape.options["causal"],
         window=shape.mask == "window",
         documents=shape.mask == "documents",

@@ -55,7 +55,7 @@ class ScriptedGroup:
             for whole, (_, gradient) in zip(self._collected, sends[-2:], strict=True):
                 put(whole, batch.homeward, gradient)
         targets, sources = ([tensor for _, tensor in messages] for messages in (receives, batch.arriving))
-        return Transfer(self._deliver(targets, sources), [*targets, *(tensor for _, tensor in sends)])
+        return Transfer(self._deliver(targets, sources), [*targets, *(tensor for _, tensor in sends)], ())
 
     @contextmanager
     def collecting_gradients(self) -> Iterator[Sequence[Tensor]]:

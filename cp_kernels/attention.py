@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels import arguments
 from cp_kernels.attention_op import Arguments, choose_kernels, forward_op, needs_gradient, run_forward
-from cp_kernels.parallel import agreement, tables
+from cp_kernels.parallel import agreement, comm, tables
 from cp_kernels.parallel.grid import Grid
 from cp_kernels.parallel.library import grid_fields
 from cp_kernels.parallel.ulysses import head_groups
@@ -117,17 +117,20 @@ def _read_together(
     options: _Options,
 ) -> Arguments:
     """As `_read`, but a fault on one rank, or a difference between ranks, is raised on all of them."""
+    on_device = comm.current_device(query.device if isinstance(query, Tensor) else torch.device("cpu"))
     try:
         args = _read_local(query, key, value, grid, options)
         _check_fit("sharding", sharding, "query", query, grid)
         _check_fit("kv_sharding", kv_sharding, "key", key, grid)
         choose_kernels(args)
     except Exception as error:
-        agreement.report_failure(grid, error)
+        with on_device:
+            agreement.report_failure(grid, error)
         raise
     facts = _shared_facts(args, sharding, kv_sharding)
     remedy = "Every rank must call attention with the same shapes (tokens aside) and options."
-    lengths = agreement.require_agreement(grid, facts, remedy, (query.shape[1], key.shape[1]))
+    with on_device:
+        lengths = agreement.require_agreement(grid, facts, remedy, (query.shape[1], key.shape[1]))
     sharding = sharding or Sharding._from_layout(in_rank_order([queries for queries, _ in lengths]), grid)
     kv_sharding = kv_sharding or Sharding._from_layout(in_rank_order([keys for _, keys in lengths]), grid)
     return _placed(args, grid, sharding, kv_sharding)
@@ -137,6 +140,7 @@ def _read_local(query: Tensor, key: Tensor, value: Tensor, grid: Grid, options: 
     """All that can be checked without knowing the other ranks' tokens."""
     query, key, value = arguments.read_query_key_value(query, key, value)
     sinks = arguments.read_sinks(options.sinks, query)
+    left, right = arguments.read_window(options.window, options.causal)
     return Arguments(
         query,
         key,
@@ -148,7 +152,8 @@ def _read_local(query: Tensor, key: Tensor, value: Tensor, grid: Grid, options: 
         None,
         arguments.read_documents(options.cu_seqlens),
         [query.shape[1], key.shape[1]],
-        *arguments.read_window(options.window, options.causal),
+        left,
+        right,
         arguments.read_positive("scale", options.scale),
         arguments.read_positive("softcap", options.softcap),
         1,

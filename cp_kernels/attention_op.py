@@ -84,7 +84,6 @@ def choose_kernels(args: Arguments) -> tuple[Kernel, FusedOps]:
         query.dtype,
         query.shape[3],
         args.value.shape[3],
-        grouped=args.key.shape[2] < query.shape[2],
         causal=args.right < UNBOUNDED,
         window=args.left < UNBOUNDED,
         documents=args.documents is not None,

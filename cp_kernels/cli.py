@@ -7,7 +7,6 @@ import platform
 import sys
 import tempfile
 from collections import Counter
-from datetime import timedelta
 from importlib import metadata
 from pathlib import Path
 
@@ -18,10 +17,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from cp_kernels.selftest import FAILED, PASSED, UNAVAILABLE, Result, run_checks
+from cp_kernels.selftest import FAILED, PASSED, TIMEOUT, UNAVAILABLE, Result, run_checks
 
 _LOCAL_RANKS = 4
-_TIMEOUT = timedelta(minutes=2)
 _PACKAGES = ("cp-kernels", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "diffusers", "transformers")
 _COLOURS = {PASSED: "green", FAILED: "bold red", UNAVAILABLE: "dim"}
 
@@ -64,7 +62,7 @@ def environment() -> dict[str, str]:
 
 def _check_under_torchrun() -> list[Result]:
     device, backend = _device_and_backend(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-    dist.init_process_group(backend, timeout=_TIMEOUT)
+    dist.init_process_group(backend, timeout=TIMEOUT)
     try:
         return list(run_checks(device))
     finally:
@@ -92,7 +90,7 @@ def _local_rank(rank: int, world: int, log: Path) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // world))
     device, backend = _device_and_backend(rank, world)
     store = dist.FileStore(str(log.with_name("store")), world)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=_TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=TIMEOUT)
     for result in run_checks(device):
         if rank == 0:
             with log.open("a") as lines:

@@ -1,11 +1,11 @@
 """The checks behind `cp-kernels check`: each kernel, forward and backward, against the unsharded reference."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 
 from cp_kernels import ops
 from cp_kernels.attention import attention
@@ -17,6 +17,7 @@ from cp_kernels.reference import error_ratios
 from cp_kernels.sharding import Sharding
 
 PASSED, FAILED, UNAVAILABLE = "passed", "failed", "unavailable"
+TIMEOUT = timedelta(minutes=2)
 _BATCH, _HEADS, _KV_HEADS, _HEAD_DIM = 2, 4, 2, 64
 
 
@@ -30,11 +31,12 @@ class Result(NamedTuple):
 
 def run_checks(device: torch.device) -> Iterator[Result]:
     """Every rank of the default group calls this, and gets the same results."""
-    grids = _grids(device)
+    grids = _grids(dist.get_world_size())
+    everyone = _grid(dist.get_world_size(), 1)  # for the reports, apart from the groups under test
     for kind, names in (("block", select.NAMES), ("ops", ops.NAMES)):
         for name in names:
             label, missing = _availability(kind, name, device)
-            reports = gather_reports(grids[-1], {"kernel": label or "", **missing})
+            reports = gather_reports(everyone, {"kernel": label or "", **missing})
             if any(report != reports[0] for report in reports):
                 found = ", ".join(f"rank {rank}: {report['kernel'] or 'none'}" for rank, report in enumerate(reports))
                 yield Result(kind, name, "", FAILED, f"the ranks' installations differ ({found}); make them alike")
@@ -42,25 +44,31 @@ def run_checks(device: torch.device) -> Iterator[Result]:
             yield from (Result(kind, kernel, "", UNAVAILABLE, reason) for kernel, reason in missing.items())
             # A kernel that fails alone is not tried on a mesh, where it could leave the other ranks waiting.
             for grid in grids if label else ():
-                status, detail = _verdict(grid, grids[-1], device, {kind: name})
+                status, detail = _verdict(grid, everyone, device, {kind: name})
                 yield Result(kind, label or name, _describe(grid), status, detail)
                 if status == FAILED:
                     break
 
 
-def _grids(device: torch.device) -> list[Grid]:
-    world, names = dist.get_world_size(), ("ring", "ulysses")
-    shapes = [(world, 1), (1, world)] if world > 1 else []
+def _grids(world: int) -> list[Grid]:
+    rings = [world, 1] if world > 1 else []
     if world > 2 and world % 2 == 0:
-        shapes.append((2, world // 2))
-    device_type = device.type if dist.get_backend() == "nccl" else "cpu"
-    backends: Any = dict.fromkeys(names, str(dist.get_backend()))
-    meshes = (init_device_mesh(device_type, shape, mesh_dim_names=names, backend_override=backends) for shape in shapes)
-    return [Grid(), *map(Grid.of, meshes)]
+        rings.append(2)
+    return [Grid(), *(_grid(ring, world // ring) for ring in rings)]
+
+
+def _grid(ring: int, ulysses: int) -> Grid:
+    """Its groups are made here because a DeviceMesh's would wait half an hour for a dead link."""
+    ranks = torch.arange(ring * ulysses).view(ring, ulysses)
+    ring_group, ulysses_group = (
+        dist.new_subgroups_by_enumeration(rows.tolist(), TIMEOUT)[0].group_name if rows.shape[1] > 1 else ""
+        for rows in (ranks.T, ranks)
+    )
+    return Grid(ring, ulysses, *divmod(dist.get_rank(), ulysses), ring_group, ulysses_group)
 
 
 def _describe(grid: Grid) -> str:
-    return "one device" if grid.world == 1 else f"ring {grid.ring} x ulysses {grid.ulysses}"
+    return "one device" if grid.world == 1 else f"ring {grid.ring} x ulysses {grid.ulysses}, {dist.get_backend()}"
 
 
 def _dtype(device: torch.device) -> torch.dtype:
@@ -73,8 +81,8 @@ def _availability(kind: str, name: str, device: torch.device) -> tuple[str | Non
     if kind == "ops":
         reason = ops.why_not(name, device)
         return (name, {}) if reason is None else (None, {name: reason})
-    call = Call(device, _dtype(device), _HEAD_DIM, _HEAD_DIM, grouped=True, causal=True)
-    missing = {}
+    call = Call(device, _dtype(device), _HEAD_DIM, _HEAD_DIM, causal=True)
+    missing: dict[str, str] = {}
     for kernel in select.FAMILIES[name]:
         if (reason := kernel.why_not(call)) is None:
             return kernel.name, {} if name == "native" else missing  # native's others are for other devices

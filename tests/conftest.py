@@ -3,6 +3,8 @@ import os
 # Asking NVML leaves CUDA uninitialised, so that test ranks can still be forked.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# These caches do not notice a change in an op's fake implementation.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 import pytest

@@ -27,7 +27,7 @@ def test_json_report():
     report = json.loads(run("-m", "cp_kernels.cli", "check", "--json"))
     assert report["environment"]["torch"] == torch.__version__
     passed = {(row["kernel"], row["mesh"]) for row in report["results"] if row["status"] == "passed"}
-    meshes = ("one device", "ring 4 x ulysses 1", "ring 1 x ulysses 4", "ring 2 x ulysses 2")
+    meshes = ("one device", "ring 4 x ulysses 1, gloo", "ring 1 x ulysses 4, gloo", "ring 2 x ulysses 2, gloo")
     assert passed == {(kernel, mesh) for kernel in ("native (CPU flash)", "cpp", "torch") for mesh in meshes}
     reasons = {row["kernel"]: row["detail"] for row in report["results"] if row["status"] == "unavailable"}
     assert set(reasons) == {"cudnn", "flash", "triton", "cuda"}

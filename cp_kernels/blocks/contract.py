@@ -28,7 +28,6 @@ class Call:
     dtype: torch.dtype
     head_dim: int
     value_dim: int
-    grouped: bool = False  # fewer K/V heads than query heads
     causal: bool = False
     window: bool = False
     documents: bool = False

@@ -95,8 +95,10 @@ class RowMerge(_Fold[Partial]):
         else:
             for span, rows, block_rows, done in self._spans(start, out.shape[1]):
                 block = rows_of(out, block_rows), rows_of(lse, block_rows, dim=2)
-                if span in self._held or done:
-                    block = self._merge(self._held.pop(span, None) or _nothing(*block), block, rows, done)
+                if span in self._held:
+                    block = self._merge(self._held.pop(span), block, rows, done)
+                elif done:
+                    self._merge(_nothing(*block), block, rows, done)
                 if not done:
                     self._held[span] = block
 

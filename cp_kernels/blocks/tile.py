@@ -8,6 +8,7 @@ from torch import Tensor
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
 from cp_kernels.blocks.fold import rows_of
 from cp_kernels.plan.block import Block
+from cp_kernels.plan.pieces import aligned
 
 _BIAS_ALIGNMENT = 16  # elements; what torch's SDPA pads a mask's rows to before its GPU kernels see it
 
@@ -89,7 +90,7 @@ def hide_lowest(additive: Tensor) -> Tensor:
 def aligned_bias(additive_mask: Tensor, dtype: torch.dtype) -> Tensor:
     """The mask in the query's dtype, with every row on a 16-byte boundary, as GPU kernels read it."""
     *outer, keys = additive_mask.shape
-    padded = additive_mask.new_zeros((*outer, keys + -keys % _BIAS_ALIGNMENT), dtype=dtype)
+    padded = additive_mask.new_zeros((*outer, aligned(keys, _BIAS_ALIGNMENT)), dtype=dtype)
     # A finite value beyond fp16's range must stay finite: its row is not an empty one.
     finite = additive_mask.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return padded[..., :keys].copy_(finite.where(additive_mask.isfinite(), additive_mask))

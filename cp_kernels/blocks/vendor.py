@@ -18,7 +18,7 @@ from cp_kernels.blocks.blockwise import BlockwiseKernel
 from cp_kernels.blocks.contract import Call, Merged
 from cp_kernels.blocks.tile import Tile
 from cp_kernels.ops import FusedOps
-from cp_kernels.plan.pieces import ALIGNMENT
+from cp_kernels.plan.pieces import ALIGNMENT, aligned
 
 NO_SOFTCAP = 'it has no softcap; use block="triton" or "native"'
 
@@ -35,13 +35,13 @@ class VendorKernel(BlockwiseKernel):
 
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         """The sizes to pad to. Zeros add nothing to a score, and give output columns that are cut off again."""
-        return head_dim + -head_dim % 8, value_dim + -value_dim % 8
+        return aligned(head_dim, 8), aligned(value_dim, 8)
 
     def takes_view(self, x: Tensor) -> bool:
         """Whether q, k or v can go in as it is. Strides that descend keep the output in the layout of the others."""
         batch, token, head, element = x.stride()
-        aligned = (x.data_ptr() | (batch | token | head) * x.element_size()) % ALIGNMENT == 0
-        return element == 1 and aligned and batch >= token >= head > 0
+        on_boundaries = (x.data_ptr() | (batch | token | head) * x.element_size()) % ALIGNMENT == 0
+        return element == 1 and on_boundaries and batch >= token >= head > 0
 
     def forward(self, tile: Tile, ops: FusedOps) -> tuple[Tensor, Tensor]:
         if min(tile.block.queries, tile.block.keys) < self.fewest_rows:

@@ -6,13 +6,14 @@ it can, which is how several ranks share one GPU over gloo.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.distributed_c10d import ReduceScatterOptions, _resolve_process_group
 
 from cp_kernels.parallel.grid import Grid
 
@@ -24,9 +25,9 @@ _wires: WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, torch.device]] =
 class Transfer(NamedTuple):
     """Messages in flight."""
 
-    works: Sequence[dist.Work] = ()
-    sent: Sequence[Tensor] = ()  # held, so that their memory is not reused
-    arrivals: Sequence[tuple[Tensor, Tensor]] = ()  # (where it is wanted, where it lands)
+    works: Sequence[dist.Work]
+    sent: Sequence[Tensor]  # held, so that their memory is not reused
+    arrivals: Sequence[tuple[Tensor, Tensor]]  # (where it is wanted, where it lands)
 
     def wait(self) -> None:
         """Once only. With NCCL it is the current stream that waits, not the host."""
@@ -57,7 +58,8 @@ class Group:
         arrivals = [(peer, tensor, self._landing(tensor)) for peer, tensor in receives if tensor.numel()]
         batch = [dist.P2POp(dist.irecv, landed, group=self.group, group_peer=peer) for peer, _, landed in arrivals]
         batch += [dist.P2POp(dist.isend, tensor, group=self.group, group_peer=peer) for peer, tensor in sent]
-        works = dist.batch_isend_irecv(batch) if batch else []
+        with current_device(self.wire):
+            works = dist.batch_isend_irecv(batch) if batch else []
         return Transfer(works, [tensor for _, tensor in sent], [(wanted, landed) for _, wanted, landed in arrivals])
 
     def all_to_all(self, send: Tensor, send_sizes: list[int], receive: Tensor, receive_sizes: list[int]) -> Transfer:
@@ -82,11 +84,16 @@ class Group:
         """The sum over the ranks of their `parts[self.rank]`."""
         sent = parts.to(self.wire).contiguous().view(-1)
         total = sent.new_empty(sent.numel() // self.size)
-        self.group._reduce_scatter_base(total, sent).wait()
+        self.group._reduce_scatter_base(total, sent, ReduceScatterOptions()).wait()
         return total.view(parts.shape[1:]).to(parts.device)
 
     def _landing(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.device == self.wire else torch.empty_like(tensor, device=self.wire)
+
+
+def current_device(device: torch.device) -> AbstractContextManager[object]:
+    """NCCL posts a batch on the current device, and CPU tensors travel through that one."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _wire_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:

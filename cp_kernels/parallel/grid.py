@@ -57,8 +57,9 @@ def _read_mesh(mesh: DeviceMesh) -> tuple[int, int, int, int, str, str]:
     # A process group sorts its ranks. The rows' and the columns' groups form a grid only if that changes nothing.
     if ring is not None and ulysses is not None and any(mesh.mesh.diff(dim=dim).lt(0).any() for dim in (ring, ulysses)):
         raise ValueError(f'mesh is {mesh.mesh.tolist()}; its ranks must ascend along "ring" and along "ulysses"')
-    sizes, ranks, groups = zip(_read_dim(mesh, ring), _read_dim(mesh, ulysses), strict=True)
-    return (*sizes, *ranks, *groups)
+    ring_size, ring_rank, ring_group = _read_dim(mesh, ring)
+    ulysses_size, ulysses_rank, ulysses_group = _read_dim(mesh, ulysses)
+    return ring_size, ulysses_size, ring_rank, ulysses_rank, ring_group, ulysses_group
 
 
 def _read_dim(mesh: DeviceMesh, dim: int | None) -> tuple[int, int, str]:

@@ -98,7 +98,9 @@ class Records:
 
     def _packed(self, tensors: Sequence[Tensor], side: Side) -> Tensor:
         first, packing = tensors[0], side.packing
-        fills_buffer = len(packing.pieces) == 1 and first.nbytes == packing.size and len(tensors) == 1
+        fills_buffer = (
+            len(packing.pieces) == len(tensors) == 1 and first.nbytes == packing.size and not side.zero_padding
+        )
         if fills_buffer and first.shape[0] == 1 and first.is_contiguous():  # one sequence's output is its own records
             return first.view(-1).view(torch.uint8)
         buffer = self._bytes(packing.size)

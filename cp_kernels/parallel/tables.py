@@ -14,13 +14,18 @@ from torch import Tensor
 from cp_kernels.parallel.library import define_op
 from cp_kernels.plan import balance
 from cp_kernels.plan.mask import Mask
-from cp_kernels.plan.runs import Layout, Run, coalesce, consecutive, shares
+from cp_kernels.plan.runs import Layout, Run, coalesce, shares
 
 
 def table_of(layout: Layout, rows: int = 0) -> Tensor:
     """The layout's table, with at least `rows` rows."""
     runs = [(rank, start, stop) for rank, held in enumerate(layout) for start, stop in held]
-    return torch.from_numpy(np.array(runs + [(0, 0, 0)] * (rows - len(runs)), dtype=np.int64).reshape(-1, 3))
+    return _tensor(np.array(runs + [(0, 0, 0)] * (rows - len(runs)), dtype=np.int64).reshape(-1, 3))
+
+
+def _tensor(table: np.ndarray) -> Tensor:
+    with torch.inference_mode(False):  # a sharding made for validation may be used for training later
+        return torch.from_numpy(table)
 
 
 def layout_of(table: Tensor, world: int) -> Layout:
@@ -53,7 +58,7 @@ def _checked_boundaries(boundaries: tuple[int, ...], length: int) -> tuple[int, 
 
 
 def _contiguous(length: int, world: int) -> Tensor:
-    return table_of(tuple((run,) for run in consecutive(shares(length, world))))
+    return table_of(balance.in_rank_order(shares(length, world)), rows=world)
 
 
 def _balanced(length: int, ring: int, ulysses: int, left: int, documents: Tensor | None) -> Tensor:
@@ -68,7 +73,7 @@ def _most_balanced_runs(ring: int, ulysses: int) -> int:
 
 def _concatenated(tables: list[Tensor], offsets: list[int]) -> Tensor:
     moved = [table.numpy() + np.array([0, offset, offset]) for table, offset in zip(tables, offsets, strict=True)]
-    return torch.from_numpy(np.concatenate(moved))
+    return _tensor(np.concatenate(moved))
 
 
 def _fake(rows: int) -> Tensor:

@@ -45,8 +45,8 @@ def calls(draw, world):
         softcap=sometimes(st.sampled_from([1.0, 30.0])),
         sinks=draw(st.booleans()),
         return_lse=draw(st.booleans()),
-        block=draw(st.sampled_from(["auto"] * 15 + ["native"] * 15 + INTERPRETED)),
-        ops=draw(st.sampled_from(["cpp"] * 20 + ["torch"] * 10 + INTERPRETED)),
+        block=draw(st.sampled_from(["auto"] * 50 + ["native"] * 50 + INTERPRETED)),
+        ops=draw(st.sampled_from(["cpp"] * 70 + ["torch"] * 30 + INTERPRETED)),
         seed=draw(st.integers(0, 2**16)),
     )
     if "triton" in (case.block, case.ops):

@@ -32,7 +32,9 @@ def test_every_case(ring, degree):
 
 def check_pipelined(ring, degree):
     with mock.patch.object(ulysses, "_PIPELINE_FROM", 0):
-        check_cases(ring, degree, [*cases.HEADS, *cases.SCORES, Case(heads=24, batch=1), Case(heads=10, kv_length=5)])
+        # One head's padded record is as large as a whole token of the last case, which must not pass for it.
+        shapes = [Case(heads=24, batch=1), Case(heads=10, kv_length=5), Case(batch=1, head_dim=2)]
+        check_cases(ring, degree, [*cases.HEADS, *cases.SCORES, *shapes])
 
 
 @pytest.mark.parametrize(("ring", "degree"), [(1, 3), (2, 2)])

@@ -12,8 +12,10 @@ def check_shardings():
     mesh, rank = make_mesh(2, 2), dist.get_rank()
     for length in (0, 3, 10):
         assert torch.equal(Sharding.contiguous(length, mesh).positions(), torch.arange(length).tensor_split(4)[rank])
-    text, image = Sharding.contiguous(7, mesh), Sharding.balanced(15, mesh)
-    joint = copy.deepcopy(Sharding.cat(text, image))
+    with torch.inference_mode():  # and they still serve for training
+        text, image = Sharding.contiguous(7, mesh), Sharding.balanced(15, mesh)
+        joint = Sharding.cat(text, image)
+    assert torch.equal(copy.deepcopy(joint).positions(), joint.positions())
     assert torch.equal(joint.positions(), torch.cat([text.positions(), 7 + image.positions()]))
 
     for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.complex64):

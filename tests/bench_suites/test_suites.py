@@ -40,7 +40,7 @@ def test_kernels_and_blocks_and_their_plots_from_saved_results(bench, tmp_path):
     tables = bench("kernels blocks --tokens 32 --heads 4")
     for case in ("merge", "accumulate", "pack", "unpack"):
         assert {(case, name) for name in ("ops=cpp", "ops=torch", "eager", "copy")} <= set(values(tables["kernels"]))
-    assert len(values(tables["blocks-forward"])) == len(values(tables["blocks-backward"])) == 4 * 2
+    assert len(values(tables["blocks-forward"])) == len(values(tables["blocks-backward"])) == 5 * 2
     assert "block=cudnn: unavailable: " in tables["blocks-forward"].markdown()
 
     pytest.importorskip("matplotlib")

@@ -90,7 +90,7 @@ def test_every_send_has_its_receive_under_nccls_rules(problem):
 
         def exchange(*sides, queue=queue):
             queue.append(Batch(*([(peer, x.nbytes) for peer, x in side] for side in sides)))
-            return Transfer()
+            return Transfer((), (), ())
 
         # The real loop, with no transport. K, V and the mask differ in size, so that a swap shows.
         group = SimpleNamespace(rank=rank, size=len(queries), exchange=exchange)
