@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -52,6 +53,8 @@ def _diffusers(problem: Problem, mesh: DeviceMesh) -> Attend:
     dispatch, diffusers = _installed(_DIFFUSERS), _installed("diffusers")
     if shape.mask != "full" or shape.kv_heads < shape.heads:
         raise Unavailable("its loops take neither a causal mask nor grouped K/V heads")
+    if grid.ring > 1 and Version(diffusers.__version__) < Version("0.43"):
+        raise Unavailable("its ring is called as in diffusers 0.43; upgrade it")
     _require_even_heads(problem, grid)
     warnings.filterwarnings("ignore", category=FutureWarning, module="diffusers")  # every rank would repeat them
     config = diffusers.ParallelConfig(diffusers.ContextParallelConfig(grid.ring, grid.ulysses))

@@ -77,6 +77,7 @@ def test_host(bench):
 @pytest.mark.skipif(importlib.util.find_spec("diffusers") is None, reason="needs diffusers")
 def test_traffic_beside_diffusers(bench):
     """Every size here is proportional to tokens x heads, so small tensors give the ratios of large ones."""
+    pytest.importorskip("diffusers", minversion="0.43")
     tables = bench("traffic --tokens 16 --heads 8", "torch")
     forward, training = values(tables["traffic-forward"]), values(tables["traffic-step"])
     for world in (2, 4, 8):
