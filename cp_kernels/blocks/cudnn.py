@@ -1,6 +1,7 @@
 """aten's cuDNN attention.
 
-From `MHA.cpp`, `attention_backward.cu`, `sdp_utils.cpp` and the meta kernels of torch 2.13:
+Read in torch 2.13's meta kernels and in PyTorch's `MHA.cpp` (commit 01d4728), `attention_backward.cu` (00afd8f) and
+`sdp_utils.cpp` (001f694), and run on torch 2.11:
 - out and the gradients take the layouts of q, k and v; lse is (batch, heads, queries, 1);
 - backward needs out and dout with equal strides, and may look up its plan without regard to their strides or lse's,
   so they must come in the same layout every time;

@@ -1,6 +1,7 @@
 """aten's memory-efficient attention, the one vendor kernel that takes fp32 on a GPU.
 
-From `attention_backward.cu` and the meta kernels of torch 2.13: K/V must have as many heads as Q; the bias has the
+Read in torch 2.13's meta kernels and in PyTorch's `attention_backward.cu` (commit 00afd8f), and run on torch 2.11:
+K/V must have as many heads as Q; the bias has the
 query's dtype and the full (batch, heads, queries, keys) shape, in which strides may be 0; lse is padded to a multiple
 of 32 queries, except on ROCm; and backward takes the token stride of `out` to be the dense one.
 """
