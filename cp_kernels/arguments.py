@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cp_kernels import ops
 from cp_kernels.blocks import select
+from cp_kernels.parallel.library import refuse_tangent
 from cp_kernels.plan.mask import UNBOUNDED
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -148,6 +149,7 @@ def check_tensor(name: str, tensor: Tensor, beside: Tensor) -> None:
         raise TypeError(f"{name} is a DTensor; pass this rank's part, {name}.to_local()")
     if tensor.device != beside.device:
         raise ValueError(f"{name} is on {tensor.device}; it must be on {beside.device}, with the other tensors")
+    refuse_tangent(name, tensor)
 
 
 def describe(tensor: Tensor) -> str:

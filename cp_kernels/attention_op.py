@@ -24,6 +24,7 @@ from cp_kernels.parallel.library import (
     define_gradient,
     define_op,
     grid_from,
+    refuse_tangent,
     without_autograd,
 )
 from cp_kernels.parallel.records import Tokens
@@ -186,7 +187,7 @@ class _Attention(torch.autograd.Function):
     """The forward op's gradient. `register_autograd` would add 0.25 ms a call, to flatten the op's lists."""
 
     @staticmethod
-    def forward(ctx: Any, args: Arguments, *_differentiable: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, args: Arguments, *_differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
         out, lse, saved = without_autograd(forward_op, *args)
         kept_out = out
         if args.ulysses_group:
@@ -199,12 +200,13 @@ class _Attention(torch.autograd.Function):
         ctx.settings = args[_TENSORS:]
         ctx.mark_non_differentiable(lse, *saved)
         ctx.set_materialize_grads(False)
-        return out, lse, *saved
+        return out, lse, *saved, None if kept_out is out else kept_out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         dout = _shape_only(out) if dout is None else dout  # the other ranks still need this one's part
+        refuse_tangent("the upstream gradient", dout)
         arguments = (dout, out, lse, tensors[_TENSORS:], *tensors[:_TENSORS], *ctx.settings)
         dq, dk, dv, *dsinks = (
             backward_op(*arguments) if torch.is_grad_enabled() else without_autograd(backward_op, *arguments)
@@ -217,7 +219,7 @@ def run_forward(args: Arguments) -> tuple[Tensor, Tensor, list[Tensor]]:
     inputs = args.query, args.key, args.value, args.sinks
     if not needs_gradient(*inputs):
         return without_autograd(forward_op, *args)
-    out, lse, *saved = _Attention.apply(args, *inputs)
+    out, lse, *saved, _ = _Attention.apply(args, *inputs)
     return out, lse, saved
 
 

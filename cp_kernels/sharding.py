@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from cp_kernels.arguments import read_documents, read_window
 from cp_kernels.parallel import redistribute, tables
 from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import grid_fields
+from cp_kernels.parallel.library import grid_fields, refuse_tangent
 from cp_kernels.plan.runs import Layout, count, share
 
 
@@ -105,4 +105,5 @@ def _checked_length(length: int) -> int:
 def _checked_dim(action: str, x: Tensor, dim: int, length: int, what: str) -> int:
     if not -x.ndim <= dim < x.ndim or x.shape[dim] != length:
         raise ValueError(f"{action} got x of shape {tuple(x.shape)}; dim {dim} must be {what}, {length} tokens")
+    refuse_tangent("x", x)
     return dim % x.ndim

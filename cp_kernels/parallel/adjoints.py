@@ -7,11 +7,12 @@ from torch import Tensor
 
 from cp_kernels.parallel import comm
 from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import GRID_SCHEMA, define_gradient, define_op, grid_fields, grid_from
+from cp_kernels.parallel.library import GRID_SCHEMA, define_gradient, define_op, grid_fields, grid_from, refuse_tangent
 
 
 def sum_ranks(x: Tensor, grid: Grid) -> Tensor:
     """The sum over the ranks. Its gradient is summed too, which is the true adjoint."""
+    refuse_tangent("a summand", x)
     return _SUM(x, *grid_fields(grid))
 
 
@@ -50,4 +51,4 @@ def _keep_grid(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 _SUM = define_op(
     f"sum_ranks(Tensor x, {GRID_SCHEMA}) -> Tensor", _sum, lambda x, *_: x.new_empty(x.shape), communicates=True
 )
-define_gradient(_SUM, lambda ctx, gradient: (_SUM(gradient, *ctx.grid), None, None, None), _keep_grid)
+define_gradient(_SUM, lambda ctx, gradient: (sum_ranks(gradient, grid_from(*ctx.grid)), None, None, None), _keep_grid)

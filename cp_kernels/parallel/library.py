@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 
 from cp_kernels.parallel.grid import Grid
 
@@ -47,3 +49,12 @@ def define_autograd_kernel(op: Any, kernel: Callable[..., Any]) -> None:
 def without_autograd(op: Any, *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op(*arguments)
+
+
+def refuse_tangent(name: str, tensor: Tensor) -> None:
+    """torch passes a dual tensor through a custom op without its tangent, which then reads as zero."""
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(
+            f"{name} has a tangent, and cp_kernels has no forward-mode derivative; use finite differences, "
+            "or scaled_dot_product_attention's math backend on unsharded tensors"
+        )

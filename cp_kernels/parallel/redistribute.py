@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cp_kernels.parallel import comm
 from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import GRID_SCHEMA, define_gradient, define_op, grid_from
+from cp_kernels.parallel.library import GRID_SCHEMA, define_gradient, define_op, grid_from, refuse_tangent
 from cp_kernels.parallel.tables import layout_of
 from cp_kernels.plan.runs import Layout, Runs, count, with_rows
 
@@ -83,6 +83,7 @@ def _define_adjoint(op: Any, adjoint: Any) -> None:
         ctx.save_for_backward(table)
 
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_tangent("the upstream gradient", gradient)
         return adjoint(gradient, ctx.dim, ctx.size, *ctx.saved_tensors, *ctx.grid), *[None] * 6
 
     define_gradient(op, backward, setup_context)

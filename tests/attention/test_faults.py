@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 
 import cp_kernels
 from cp_kernels import Sharding
@@ -77,10 +78,11 @@ def check_refusals():
                 call(sharding=sharding)
     assert traffic == []
 
-    query = ones(2, 4, 4, 8, requires_grad=True)
-    (gradient,) = torch.autograd.grad(call(query=query, sharding=sharding).sum(), query, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient.sum().backward()
+    for mesh in (None, make_mesh(2), make_mesh(1, 2)):
+        query = ones(2, 4, 4, 8, requires_grad=True)
+        (gradient,) = torch.autograd.grad(call(query=query, mesh=mesh).sum(), query, create_graph=True)
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad((query + gradient).sum(), query)  # which would succeed, were the gradient a constant
 
     mesh = make_mesh(2)
     with (
@@ -92,6 +94,36 @@ def check_refusals():
 
 def test_bad_arguments_are_refused_before_anything_is_sent():
     run_ranks(2, check_refusals)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: call(query=x),
+        lambda x: call(value=x[:, :, :2]),
+        lambda x: call(sinks=x[0, 0, :, 0]),
+        lambda x: call(bias=x[..., :4]),
+        Sharding.contiguous(4, None).split,
+        Sharding.contiguous(4, None).gather,
+        lambda x: cp_kernels.merge(x, ones(2, 4, 4), ones(2, 4, 4, 8), ones(2, 4, 4))[0],
+    ],
+    ids=["query", "value", "sinks", "bias", "split", "gather", "merge"],
+)
+def test_a_tangent_is_refused_rather_than_dropped(function):
+    x = ones(2, 4, 4, 8)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(function, (x,), (x,))
+    with forward_ad.dual_level():
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            function(forward_ad.make_dual(x, x))
+        assert function(x).isfinite().all()  # a call that no tangent reaches is fine
+
+
+@pytest.mark.parametrize("function", [lambda x: call(query=x), Sharding.contiguous(4, None).gather])
+def test_so_is_a_tangent_of_the_upstream_gradient(function):
+    x = ones(2, 4, 4, 8, requires_grad=True)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        function(x).backward(forward_ad.make_dual(ones(2, 4, 4, 8), ones(2, 4, 4, 8)))
 
 
 DISAGREEMENTS = [
