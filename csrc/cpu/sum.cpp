@@ -1,8 +1,11 @@
 // Merge and accumulate on the CPU.
 #include "common/sum.h"
 
+#include <type_traits>
+
 #include "cpu/dispatch.h"
 #include "cpu/parallel.h"
+#include "cpu/row.h"
 
 namespace cp {
 namespace {
@@ -40,19 +43,17 @@ CP_INLINE void prefetch_ahead(const Element* row, int64_t dim) {
   for (uintptr_t line = start; line < start + dim * sizeof(Element); line += 64) __builtin_prefetch((const void*)line);
 }
 
-template <typename Sum, typename Total, typename Block, typename Result>
+template <typename DenseRow, typename Sum, typename Total, typename Block, typename Result>
 CP_INLINE void add_dense(const AccumulateArgs& args, const Group<Sum>& group) {
   const AccumulateArgs tensors = args;  // a copy, which the compiler knows that no store changes
   for (int index = 0; index < group.size; ++index) {
     const Row row = group.rows[index];
-    const Sum sum = group.sums[index];
     const auto* total = static_cast<Total*>(tensors.total.data) + row.offset(tensors.total.strides);
     const auto* block = static_cast<Block*>(tensors.block.data) + row.offset(tensors.block.strides);
     auto* result = static_cast<Result*>(tensors.result.data) + row.offset(tensors.result.strides);
     prefetch_ahead(total, tensors.dim);
     prefetch_ahead(block, tensors.dim);
-#pragma omp simd simdlen(16)
-    for (int64_t i = 0; i < tensors.dim; ++i) narrow(sum(widen(total[i]), widen(block[i])), result[i]);
+    DenseRow::add(group.sums[index], total, block, result, tensors.dim);
   }
 }
 
@@ -64,7 +65,13 @@ void add_strided(const AccumulateArgs& tensors, const Group<Sum>& group) {
 
 template <typename Sum, typename... Elements>
 auto fastest_add_dense(Elements*...) {
-  return fastest<add_dense<Sum, Elements...>>();
+#ifdef CP_AVX2
+  constexpr bool kHasHalf = (std::is_same_v<Elements, Float16> || ...);
+  constexpr bool kHasBFloat = (std::is_same_v<Elements, BFloat16> || ...);
+  using Avx2Row = std::conditional_t<kHasHalf && !kHasBFloat, F16cRow, PortableRow>;
+  if (has_avx2()) return Builds<add_dense<Avx2Row, Sum, Elements...>>::avx2;
+#endif
+  return Builds<add_dense<PortableRow, Sum, Elements...>>::baseline;
 }
 
 template <typename Sum>
