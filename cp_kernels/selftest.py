@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from cp_kernels import ops
 from cp_kernels.attention import attention
 from cp_kernels.blocks import select
 from cp_kernels.blocks.contract import Call
+from cp_kernels.parallel import ulysses as ulysses_module
 from cp_kernels.parallel.agreement import gather_reports
 from cp_kernels.parallel.grid import Grid
 from cp_kernels.reference import error_ratios
@@ -111,10 +113,14 @@ def _verdict(grid: Grid, everyone: Grid, device: torch.device, choice: dict[str,
 
 
 def _compare(grid: Grid, device: torch.device, causal: bool, choice: dict[str, str]) -> dict[str, float]:
-    """An odd length with GQA: balanced and causal, or contiguous with padding."""
+    """An odd length with GQA: balanced and causal, or contiguous with padding.
+
+    The causal call goes in two groups of heads, as large calls do, so that a ring's and Ulysses' messages overlap.
+    """
+    batch, times = (1, grid.ulysses) if causal and grid.ulysses > 1 else (_BATCH, 1)
     length, generator = max(149, 4 * grid.world + 1), torch.Generator().manual_seed(0)
     whole = [
-        torch.randn(_BATCH, length, heads, _HEAD_DIM, generator=generator).to(device, _dtype(device))
+        torch.randn(batch, length, heads * times, _HEAD_DIM, generator=generator).to(device, _dtype(device))
         for heads in (_HEADS, _KV_HEADS, _KV_HEADS, _HEADS)
     ]
     valid = torch.arange(length, device=device) < torch.tensor([[length], [length // 3]], device=device)
@@ -122,7 +128,9 @@ def _compare(grid: Grid, device: torch.device, causal: bool, choice: dict[str, s
     query, key, value = (sharding.split(x).requires_grad_() for x in whole[:3])
     # A block is checked with the ops that users get, and ops with the block that needs nothing installed.
     options: dict[str, Any] = {"block": "native", "ops": "auto", "causal": causal, **choice}
-    out = attention(query, key, value, sharding=sharding, key_mask=None if causal else sharding.split(valid), **options)
+    options["key_mask"] = None if causal else sharding.split(valid)
+    with patch.object(ulysses_module, "_PIPELINE_FROM", 0 if causal else ulysses_module._PIPELINE_FROM):
+        out = attention(query, key, value, sharding=sharding, **options)
     dout = sharding.split(whole[3]).transpose(1, 2).contiguous().transpose(1, 2)  # not in out's strides
     local = out.detach(), *torch.autograd.grad(out, (query, key, value), dout)
     results = {name: sharding.gather(x) for name, x in zip(("out", "dq", "dk", "dv"), local, strict=True)}
