@@ -3,10 +3,11 @@
 import copy
 import pickle
 
+import diffusers
 import pytest
 import torch
 import torch.distributed as dist
-from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel, PyramidAttentionBroadcastConfig, attention_backend
+from diffusers import FluxTransformer2DModel, PyramidAttentionBroadcastConfig, attention_backend
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 
 import cp_kernels
@@ -205,10 +206,12 @@ def test_a_call_that_bypasses_the_hooks_raises():
 
 def _caches():
     model, twin = pair(FLUX, ring=2)
-    model.enable_cache(FirstBlockCacheConfig())
-    with pytest.raises(ValueError, match="ranks that decide differently hang"):
-        model(**inputs_for(FLUX))
-    model.disable_cache()
+    for name in ("FirstBlockCacheConfig", "SeaCacheConfig"):
+        if hasattr(diffusers, name):  # 0.38 has no SeaCache
+            model.enable_cache(getattr(diffusers, name)())
+            with pytest.raises(ValueError, match="ranks that decide differently hang"):
+                model(**inputs_for(FLUX))
+            model.disable_cache()
     for module in (model, twin):
         module.enable_cache(PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500))
     for seed in range(3):
