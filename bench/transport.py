@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from cp_kernels import attention_op
+from cp_kernels import attention_run
 from cp_kernels.parallel.comm import Message, Transfer
 from cp_kernels.parallel.grid import Grid
 from cp_kernels.plan.ring import RingPlan
@@ -39,7 +39,7 @@ class ScriptedGroup:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with patch.object(attention_op, "Group", lambda name, device: self):
+        with patch.object(attention_run, "Group", lambda name, device: self):
             yield
 
     def rewind(self) -> None:

@@ -76,18 +76,12 @@ def read_query_key_value(query: Tensor, key: Tensor, value: Tensor) -> tuple[Ten
     check_tensor("query", query, query)
     check_tensor("key", key, query)
     check_tensor("value", value, query)
-    if not query.is_meta and torch.is_autocast_enabled(query.device.type):
+    if torch._C._is_any_autocast_enabled() and not query.is_meta and torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = (x.to(dtype) if x.dtype in DTYPES else x for x in (query, key, value))
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if tensor.ndim != 4 or tensor.shape[2] == 0 or tensor.shape[3] == 0:
-            raise ValueError(f"{name} is {describe(tensor)}; it must be (batch, tokens, heads >= 1, head_dim >= 1)")
-        if tensor.dtype not in DTYPES:
-            raise TypeError(f"{name} is {tensor.dtype}; it must be float32, float16 or bfloat16")
-        if tensor.dtype != query.dtype:
-            raise TypeError(f"{name} is {tensor.dtype}; it must have query's dtype, {query.dtype}")
-    batch, _, heads, head_dim = query.shape
-    key_batch, keys, kv_heads, key_dim = key.shape
+    batch, _, heads, head_dim = _read_shape("query", query, query.dtype)
+    key_batch, keys, kv_heads, key_dim = _read_shape("key", key, query.dtype)
+    value_batch, values, value_heads, _ = _read_shape("value", value, query.dtype)
     if key_batch != batch or key_dim != head_dim:
         raise ValueError(f"key is {describe(key)}; it must have query's batch, {batch}, and head_dim, {head_dim}")
     if heads % kv_heads:
@@ -95,9 +89,20 @@ def read_query_key_value(query: Tensor, key: Tensor, value: Tensor) -> tuple[Ten
             f"key has {kv_heads} heads; that must divide query's {heads}, "
             "in the layout (batch, tokens, heads, head_dim)"
         )
-    if value.shape[:3] != key.shape[:3]:
+    if value_batch != batch or values != keys or value_heads != kv_heads:
         raise ValueError(f"value is {describe(value)}; it must start with key's sizes, {(batch, keys, kv_heads)}")
     return query, key, value
+
+
+def _read_shape(name: str, tensor: Tensor, query_dtype: torch.dtype) -> torch.Size:
+    shape, dtype = tensor.shape, tensor.dtype
+    if len(shape) != 4 or shape[2] == 0 or shape[3] == 0:
+        raise ValueError(f"{name} is {describe(tensor)}; it must be (batch, tokens, heads >= 1, head_dim >= 1)")
+    if dtype not in DTYPES:
+        raise TypeError(f"{name} is {dtype}; it must be float32, float16 or bfloat16")
+    if dtype != query_dtype:
+        raise TypeError(f"{name} is {dtype}; it must have query's dtype, {query_dtype}")
+    return shape
 
 
 def read_key_mask(mask: Tensor | None, query: Tensor, keys: int) -> Tensor | None:
@@ -143,10 +148,11 @@ def read_sinks(sinks: Tensor | None, query: Tensor) -> Tensor | None:
 
 
 def check_tensor(name: str, tensor: Tensor, beside: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
-    if hasattr(tensor, "device_mesh"):
-        raise TypeError(f"{name} is a DTensor; pass this rank's part, {name}.to_local()")
+    if type(tensor) is not Tensor:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+        if hasattr(tensor, "device_mesh"):
+            raise TypeError(f"{name} is a DTensor; pass this rank's part, {name}.to_local()")
     if tensor.device != beside.device:
         raise ValueError(f"{name} is on {tensor.device}; it must be on {beside.device}, with the other tensors")
     refuse_tangent(name, tensor)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from cp_kernels import arguments
-from cp_kernels.attention_op import Arguments, choose_kernels, forward_op, needs_gradient, run_forward
+from cp_kernels import arguments, attention_op
+from cp_kernels.attention_run import Arguments, choose_kernels
 from cp_kernels.parallel import agreement, comm, tables
 from cp_kernels.parallel.grid import Grid
 from cp_kernels.parallel.library import grid_fields
@@ -67,8 +67,8 @@ def attention(  # type: ignore[misc]
     Returns:
         The output, contiguous and in query's dtype. A query that sees no key gives zeros, and an lse of -inf.
     """
-    shardings = [given for given in (sharding, kv_sharding) if isinstance(given, Sharding)]
-    grid = shardings[0].grid if mesh is None and shardings else Grid.of(mesh)
+    given = kv_sharding if sharding is None else sharding
+    grid = given.grid if mesh is None and isinstance(given, Sharding) else Grid.of(mesh)
     kv_sharding = sharding if kv_sharding is None else kv_sharding
     options = _Options(causal, window, cu_seqlens, key_mask, bias, scale, softcap, sinks, return_lse, block, ops)
 
@@ -76,7 +76,7 @@ def attention(  # type: ignore[misc]
     if (arguments.always_check_agreement() or sharding is None) and grid.world > 1:
         read = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together
     args = read(query, key, value, grid, sharding, kv_sharding, options)
-    out, lse, _ = forward_op(*args) if torch.compiler.is_compiling() else run_forward(args)
+    out, lse, _ = attention_op.run(args)
     return (out, lse.mT.contiguous()) if return_lse else out
 
 
@@ -103,7 +103,7 @@ def _read(
     kv_sharding: Sharding | None,
     options: _Options,
 ) -> Arguments:
-    args = _read_local(query, key, value, grid, options)
+    args = _read_local(query, key, value, grid, sharding, kv_sharding, options)
     return _placed(args, grid, sharding, kv_sharding)
 
 
@@ -119,15 +119,13 @@ def _read_together(
     """As `_read`, but a fault on one rank, or a difference between ranks, is raised on all of them."""
     on_device = comm.current_device(query.device if isinstance(query, Tensor) else torch.device("cpu"))
     try:
-        args = _read_local(query, key, value, grid, options)
-        _check_fit("sharding", sharding, "query", query, grid)
-        _check_fit("kv_sharding", kv_sharding, "key", key, grid)
+        args = _read_local(query, key, value, grid, sharding, kv_sharding, options)
         choose_kernels(args)
     except Exception as error:
         with on_device:
             agreement.report_failure(grid, error)
         raise
-    facts = _shared_facts(args, sharding, kv_sharding)
+    facts = _shared_facts(args, grid, sharding, kv_sharding)
     remedy = "Every rank must call attention with the same shapes (tokens aside) and options."
     with on_device:
         lengths = agreement.require_agreement(grid, facts, remedy, (query.shape[1], key.shape[1]))
@@ -136,9 +134,19 @@ def _read_together(
     return _placed(args, grid, sharding, kv_sharding)
 
 
-def _read_local(query: Tensor, key: Tensor, value: Tensor, grid: Grid, options: _Options) -> Arguments:
+def _read_local(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    grid: Grid,
+    sharding: Sharding | None,
+    kv_sharding: Sharding | None,
+    options: _Options,
+) -> Arguments:
     """All that can be checked without knowing the other ranks' tokens."""
     query, key, value = arguments.read_query_key_value(query, key, value)
+    _check_fit("sharding", sharding, "query", query, grid)
+    _check_fit("kv_sharding", kv_sharding, "key", key, grid)
     sinks = arguments.read_sinks(options.sinks, query)
     left, right = arguments.read_window(options.window, options.causal)
     return Arguments(
@@ -159,16 +167,14 @@ def _read_local(query: Tensor, key: Tensor, value: Tensor, grid: Grid, options: 
         1,
         arguments.read_block(options.block),
         arguments.read_ops(options.ops),
-        needs_gradient(query, key, value, sinks),
-        bool(options.return_lse) or sinks is not None,
+        attention_op.needs_gradient(query, key, value, sinks),
+        bool(options.return_lse),
         *grid_fields(grid),
     )
 
 
 def _placed(args: Arguments, grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None) -> Arguments:
     """The arguments with their shardings. Only one device may have none."""
-    _check_fit("sharding", sharding, "query", args.query, grid)
-    _check_fit("kv_sharding", kv_sharding, "key", args.key, grid)
     batch, queries, heads, head_dim = args.query.shape
     keys = args.key.shape[1]
     all_queries, all_keys = sharding.length if sharding else queries, kv_sharding.length if kv_sharding else keys
@@ -200,7 +206,7 @@ def _check_fit(name: str, sharding: Sharding | None, tensor_name: str, tensor: T
         return
     if not isinstance(sharding, Sharding):
         raise TypeError(f"{name} is a {type(sharding).__name__}; it must be a cp_kernels.Sharding")
-    if grid_fields(sharding.grid) != grid_fields(grid):
+    if sharding.grid is not grid and grid_fields(sharding.grid) != grid_fields(grid):
         raise ValueError(f"{name} was built on another mesh than this call's; build it on the same one")
     if tensor.shape[1] != sharding.local_length:
         raise ValueError(
@@ -209,7 +215,9 @@ def _check_fit(name: str, sharding: Sharding | None, tensor_name: str, tensor: T
         )
 
 
-def _shared_facts(args: Arguments, sharding: Sharding | None, kv_sharding: Sharding | None) -> dict[str, object]:
+def _shared_facts(
+    args: Arguments, grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None
+) -> dict[str, object]:
     query, mask, bias = args.query, args.key_mask, args.bias
     return {
         "batch": query.shape[0],
@@ -219,8 +227,8 @@ def _shared_facts(args: Arguments, sharding: Sharding | None, kv_sharding: Shard
         "value's head_dim": args.value.shape[3],
         "dtype": query.dtype,
         "device": query.device.type,
-        "sharding": sharding and tables.layout_of(sharding._table, args.grid.world),
-        "kv_sharding": kv_sharding and tables.layout_of(kv_sharding._table, args.grid.world),
+        "sharding": sharding and tables.layout_of(sharding._table, grid.world),
+        "kv_sharding": kv_sharding and tables.layout_of(kv_sharding._table, grid.world),
         "causal or window": [side if side < arguments.UNBOUNDED else None for side in (args.left, args.right)],
         "cu_seqlens": None if args.documents is None else args.documents.tolist(),
         "key_mask (dtype, heads)": None if mask is None else (mask.dtype, mask.shape[1]),

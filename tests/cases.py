@@ -32,6 +32,7 @@ class Case:
     softcap: float | None = None
     sinks: bool = False
     return_lse: bool = True
+    training: bool = True  # on a CPU, only inference merges blocks of 16 bits
     block: str | None = None
     ops: str | None = None
     device: str = "cpu"
@@ -138,16 +139,18 @@ def run_case(case, mesh=None, attention=cp_kernels.attention):
     before = [x.clone() for x in inputs]
 
     for leaf in leaves:
-        leaf.requires_grad_()
+        leaf.requires_grad_(case.training)
     result = attention(*leaves[:3], **placement, **options, return_lse=case.return_lse, block=case.block, ops=case.ops)
     out, lse = result if case.return_lse else (result, None)
-    gradients = torch.autograd.grad(out, leaves, local_dout)
+    gradients = torch.autograd.grad(out, leaves, local_dout) if case.training else ()
 
     assert out.is_contiguous() and out.dtype == case.dtype, case
     assert all(torch.equal(x, was) for x, was in zip(inputs, before, strict=True)), f"an input changed in {case}"
-    results = {"out": sharding.gather(out.detach()), "dq": sharding.gather(gradients[0])}
-    results |= {"dk": kv_sharding.gather(gradients[1]), "dv": kv_sharding.gather(gradients[2])}
-    if case.sinks:
+    results = {"out": sharding.gather(out.detach())}
+    if case.training:
+        results["dq"] = sharding.gather(gradients[0])
+        results |= {"dk": kv_sharding.gather(gradients[1]), "dv": kv_sharding.gather(gradients[2])}
+    if case.training and case.sinks:
         results["dsinks"] = sum_ranks(gradients[3], sharding.grid)
     if case.return_lse:
         assert lse.dtype == torch.float32 and not lse.requires_grad, case
@@ -156,7 +159,10 @@ def run_case(case, mesh=None, attention=cp_kernels.attention):
 
 
 def check_case(case, mesh=None, attention=cp_kernels.attention):
-    results = run_case(case, mesh, attention)
+    check_results(case, mesh, run_case(case, mesh, attention))
+
+
+def check_results(case, mesh, results):
     tensors, options = whole_inputs(case)
     ratios = error_ratios(results, *tensors, **options)
     assert all(ratio <= 1 for ratio in ratios.values()), f"errors over their limits: {ratios} in {case} on {mesh}"
@@ -233,4 +239,19 @@ DTYPES = [
     for dtype in (torch.float16, torch.bfloat16)
     for case in (Case(length=67), Case(causal=True, layout="balanced", length=67, kv_heads=1), EVERYTHING)
 ]
+INFERENCE = [case.but(training=False) for case in DTYPES]
+# With so few keys, v . dout and out . dout nearly cancel in backward.
+FEW_KEYS = [
+    Case(length=1, kv_length=9, batch=3, head_dim=8, value_dim=16, layout="cat", strides="broadcast", causal=True,
+         bias=(False, False), scale=0.5, seed=60),
+    Case(length=14, kv_length=1, batch=3, heads=3, kv_heads=1, head_dim=40, layout="asked", strides="fused",
+         bias=(True, True), seed=3),
+    Case(length=70, batch=3, heads=6, kv_heads=2, head_dim=40, window=(0, 0), scale=0.5),
+    Case(length=3, heads=3, head_dim=1, dtype=torch.bfloat16, layout="shuffled", causal=True, cu_seqlens=(0, 3),
+         seed=1),
+    Case(length=56, kv_length=1, batch=3, heads=1, dtype=torch.float16, layout="cat", strides="every_other", scale=0.5,
+         softcap=1.0, sinks=True, seed=27),
+    Case(length=44, kv_length=1, batch=3, heads=1, head_dim=8, dtype=torch.float16, layout="balanced",
+         strides="unaligned", window=(9, None), scale=0.05, sinks=True, seed=2772),
+]  # fmt: skip
 ALL = [*LENGTHS, *HEADS, *STRIDES, *KEY_MASKS, *POSITIONS, *SCORES, *DTYPES]

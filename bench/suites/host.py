@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import cp_kernels
-from bench.problem import FORWARD, STEP, Problem, Shape, long_tailed_documents, runner, visible_keys
+from bench.problem import BACKWARD, FORWARD, STEP, Problem, Shape, long_tailed_documents, runner, visible_keys
 from bench.race import Trial, race
 from bench.results import Row, Table
 from bench.settings import Settings
@@ -37,7 +37,7 @@ def _calls(settings: Settings) -> Table:
     for mask in ("full", "causal"):
         problem = Problem(Shape(_CALL_TOKENS, _CALL_TOKENS, 1, 1, mask), settings.attention_dtype, settings.device)
         attend = partial(cp_kernels.attention, sharding=sharding, **problem.shape.options)
-        for direction in (FORWARD, STEP):
+        for direction in (FORWARD, BACKWARD, STEP):
             case = f"{mask}, {direction}"
             entries = {
                 "cp_kernels": partial(problem.trial, attend, direction),
@@ -68,7 +68,7 @@ def _planning(tokens: int, settings: Settings) -> Table:
     def trial(layout: Callable[[], Layout]) -> Trial:
         def plan() -> RingPlan:
             runs = layout()
-            return plan_ring.__wrapped__(runs, runs, mask, rank)
+            return plan_ring(runs, runs, mask, rank)
 
         def check() -> float:
             planned = sum(block.pairs for step in plan().forward.steps for block in step.blocks)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.blocks.contract import BackwardPass, Call, ForwardPass, Keys, Merged, Scoring
-from cp_kernels.blocks.fold import RowMerge, RowSum
+from cp_kernels.blocks.fold import RowMerge, RowSum, as_result
 from cp_kernels.blocks.tile import Tile, merged_rows
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
@@ -38,12 +39,18 @@ class BlockwiseKernel(ABC):
     def start_forward(
         self, schedule: Schedule, query: Tensor, value_dim: int, sinks: Tensor | None, scoring: Scoring, ops: FusedOps
     ) -> ForwardPass:
-        return _Forward(self, _cut(schedule, self.band_rows), query, value_dim, sinks, scoring, ops)
+        cuts = _cut(schedule, self.band_rows)
+        if cuts.whole and sinks is None:
+            return _WholeForward(self, cuts.whole, query, scoring, ops)
+        return _Forward(self, cuts, query, value_dim, sinks, scoring, ops)
 
     def start_backward(
         self, schedule: Schedule, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
     ) -> BackwardPass:
-        return _Backward(self, _cut(schedule, self.band_rows), query, merged, scoring, ops)
+        cuts = _cut(schedule, self.band_rows)
+        if cuts.whole:
+            return _WholeBackward(self, cuts.whole, query, merged, scoring, ops)
+        return _Backward(self, cuts, query, merged, scoring, ops)
 
 
 class _Cuts(NamedTuple):
@@ -52,6 +59,7 @@ class _Cuts(NamedTuple):
     query_depths: Depths
     # Steps whose dK/dV are sums that the ring adds to again on this rank. Rounding in between would lose bits.
     unrounded: set[int]
+    whole: Block | None  # the only block, if it has all queries and keys, as on one device or under Ulysses alone
 
 
 @lru_cache(maxsize=128)
@@ -64,7 +72,12 @@ def _cut(schedule: Schedule, band_rows: int) -> _Cuts:
     query_rows = ((block.q_start, block.q_stop) for parts in blocks for block in parts)
     local = (index for index, step in enumerate(schedule.steps) if not step.distance and len(schedule.steps) > 1)
     unrounded = {index for index in local if any(depth > 1 for _, _, depth in key_depths[index])}
-    return _Cuts(blocks, key_depths, depths(query_rows, schedule.queries), unrounded)
+    is_whole = [[block[:4] for block in parts] for parts in blocks] == [
+        [(0, schedule.queries, 0, schedule.steps[0].keys)]
+    ]
+    return _Cuts(
+        blocks, key_depths, depths(query_rows, schedule.queries), unrounded, blocks[0][0] if is_whole else None
+    )
 
 
 class _Forward:
@@ -111,10 +124,7 @@ class _Backward:
         self.dq = RowSum(query, query.shape, cuts.query_depths, ops)
 
     def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
-        merged = self.merged
-        if keys.mask is not None or keys.bias is not None:
-            # An empty row's scores are all -inf. Any finite lse turns them into zeros, where -inf would give NaN.
-            merged = merged._replace(lse=merged.lse.masked_fill(merged.lse == -torch.inf, 0.0))
+        merged = _with_finite_lse(self.merged, keys)
         like = merged.lse if index in self.cuts.unrounded else keys.key  # lse is fp32
         dk, dv = (RowSum(like, x.shape, self.cuts.key_depths[index], self.ops) for x in (keys.key, keys.value))
         for block in self.cuts.blocks[index]:
@@ -127,3 +137,51 @@ class _Backward:
 
     def finish(self) -> Tensor:
         return self.dq.finish()
+
+
+@dataclass
+class _WholeForward:
+    """One block has nothing to cut out or to fold, and a short call's time is mostly the host's."""
+
+    kernel: BlockwiseKernel
+    block: Block
+    query: Tensor
+    scoring: Scoring
+    ops: FusedOps
+
+    def step(self, index: int, keys: Keys) -> None:
+        out, lse = self.kernel.forward(Tile(self.query, *keys, self.block, self.scoring), self.ops)
+        if keys.mask is None and keys.bias is None:
+            self.result = as_result(out, self.query.dtype), lse.contiguous()
+        else:
+            merge = RowMerge(self.query, out.shape, ((0, out.shape[1], 1),), self.ops)
+            merge.add(0, out, lse, has_empty_rows=True)
+            self.result = merge.finish()
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        return self.result
+
+
+@dataclass
+class _WholeBackward:
+    kernel: BlockwiseKernel
+    block: Block
+    query: Tensor
+    merged: Merged
+    scoring: Scoring
+    ops: FusedOps
+
+    def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
+        tile, dtype = Tile(self.query, *keys, self.block, self.scoring), self.query.dtype
+        self.dq, dk, dv = self.kernel.backward(tile, _with_finite_lse(self.merged, keys), self.ops)
+        return as_result(dk, dtype), as_result(dv, dtype)
+
+    def finish(self) -> Tensor:
+        return as_result(self.dq, self.query.dtype)
+
+
+def _with_finite_lse(merged: Merged, keys: Keys) -> Merged:
+    """An empty row's scores are all -inf. Any finite lse turns them into zeros, where -inf would give NaN."""
+    if keys.mask is None and keys.bias is None:
+        return merged
+    return merged._replace(lse=merged.lse.masked_fill(merged.lse == -torch.inf, 0.0))

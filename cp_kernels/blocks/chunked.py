@@ -40,7 +40,7 @@ class ChunkedKernel(BlockwiseKernel):
             query, key, value, out, dout = (_grouped(x, chunk) for x in (*chunk[:3], out, dout))
             scores = _scores(chunk)
             weights = (_masked(chunk, scores) - lse.unflatten(1, query.shape[1:3])[..., None]).exp_()
-            dscores = (dout @ value.mT).sub_((out * dout).sum(dim=-1, keepdim=True)).mul_(weights).mul_(scale)
+            dscores = _advantages(block, value, out, dout).mul_(scale) * weights
             if softcap is not None:
                 dscores *= 1 - (scores / softcap).square()
             keys = slice(block.k_start, block.k_stop)
@@ -56,6 +56,13 @@ def _chunks(tile: Tile) -> Iterator[tuple[Block, Tile]]:
         block = tile.block.within(start, start + _CHUNK_QUERIES, 0, tile.block.keys)
         assert block is not None
         yield block, tile.part(block)
+
+
+def _advantages(block: Block, value: Tensor, out: Tensor, dout: Tensor) -> Tensor:
+    """(v - out) . dout for each pair. Subtracting first gives exactly 0 for a query's only key, as is due."""
+    if block.has_one_key_a_row:
+        return (value - out).mul_(dout).sum(dim=-1, keepdim=True)
+    return (dout @ value.mT).sub_((out * dout).sum(dim=-1, keepdim=True))
 
 
 def _grouped(x: Tensor, tile: Tile) -> Tensor:

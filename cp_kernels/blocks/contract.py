@@ -5,9 +5,9 @@ computes one block at a time gets its passes from `blockwise.BlockwiseKernel`.
 
 Tensors are (batch, tokens, heads, dim) unless noted, may have any strides, and are never modified. K and V may have
 fewer heads than Q, a divisor. Batch and heads are at least 1; there may be no queries. No pass waits for the device.
+Where `select.trains_in_fp32`, the forward's query and the merged out are fp32 whatever the other tensors are.
 """
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -20,8 +20,7 @@ from cp_kernels.plan.schedule import Schedule
 HIDDEN_BELOW = -1e30
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """What a kernel may base a refusal on. All ranks share these facts, so they all refuse or none does."""
 
     device: torch.device

@@ -10,6 +10,7 @@ from torch import Tensor
 from cp_kernels.blocks.contract import Call, Merged
 from cp_kernels.blocks.tile import Tile
 from cp_kernels.blocks.vendor import NO_SOFTCAP, VendorKernel
+from cp_kernels.plan.block import Block
 
 aten = torch.ops.aten
 
@@ -17,7 +18,9 @@ aten = torch.ops.aten
 class CpuFlashKernel(VendorKernel):
     name = "native (CPU flash)"
     band_rows = 256
-    fewest_rows = 1
+
+    def is_too_thin(self, block: Block) -> bool:
+        return False
 
     def why_not(self, call: Call) -> str | None:
         if call.device.type != "cpu":
@@ -25,16 +28,19 @@ class CpuFlashKernel(VendorKernel):
         return NO_SOFTCAP if call.softcap else None
 
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
-        return max(head_dim, value_dim), max(head_dim, value_dim)
+        widest = max(head_dim, value_dim)
+        return widest, widest
 
     def takes_view(self, x: Tensor) -> bool:
         # Its matrix products need rows that do not overlap, and it allocates the output in the query's layout.
-        *outer, element = x.stride()
-        return element == 1 and min(outer) >= x.shape[3]
+        (batch, token, head, element), dim = x.stride(), x.shape[3]
+        return element == 1 and batch >= dim and token >= dim and head >= dim
 
     def run_forward(self, tile: Tile) -> tuple[Tensor, Tensor]:
-        mask = tile.additive_mask()
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
+        mask, dtype = tile.additive_mask(), tile.query.dtype
+        if tile.key.dtype != dtype:
+            tile = tile._replace(key=tile.key.to(dtype), value=tile.value.to(dtype))
+        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
             *tile.heads_first(), 0.0, tile.block.is_causal, attn_mask=mask, scale=tile.scoring.scale
         )
         return out.transpose(1, 2), tile.mark_empty_rows(lse, mask)
@@ -43,7 +49,7 @@ class CpuFlashKernel(VendorKernel):
         # In 16 bits the backward adds up in 16 bits, and is several times slower without hardware for them.
         tensors = (merged.dout, tile.query, tile.key, tile.value, merged.out)
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *(x.float().transpose(1, 2) for x in tensors),
+            *[(x if x.dtype == torch.float32 else x.float()).transpose(1, 2) for x in tensors],
             merged.lse,
             0.0,
             tile.block.is_causal,

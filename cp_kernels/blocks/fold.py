@@ -22,7 +22,7 @@ class _Fold(Generic[Held]):
     def __init__(self, like: Tensor, shape: tuple[int, ...], depths: Depths, ops: FusedOps) -> None:
         """The result has `shape`, with its rows on dim 1, and `like`'s dtype and device."""
         self.like, self.shape, self.depths, self.ops = like, shape, depths, ops
-        self._is_one_block = depths == ((0, shape[1], 1),)  # as on one device: there is nothing to keep track of
+        self._is_one_block = depths == ((0, shape[1], 1),)  # then there is nothing to keep track of
         self._awaited = [] if self._is_one_block else [depth for _, _, depth in depths]
         self._held: dict[int, Held] = {}  # by span
         self._result: Tensor | None = None
@@ -47,12 +47,6 @@ class _Fold(Generic[Held]):
             self._result = self.like.new_empty(self.shape)
         return self._result
 
-    def _as_result(self, block: Tensor) -> Tensor:
-        """A block that is the whole result becomes it, with no copy where it can."""
-        if block.dtype == self.like.dtype:
-            return block.contiguous()
-        return block.to(self.like.dtype, memory_format=torch.contiguous_format)
-
     def _unreached(self) -> list[slice]:
         assert not any(self._awaited), "the plan promised more blocks"
         return [slice(start, stop) for start, stop, depth in self.depths if depth == 0]
@@ -63,7 +57,7 @@ class RowSum(_Fold[Tensor]):
 
     def add(self, start: int, block: Tensor) -> None:
         if self._is_one_block:
-            self._result = self._as_result(block)
+            self._result = as_result(block, self.like.dtype)
             return
         for span, rows, block_rows, done in self._spans(start, block.shape[1]):
             total = part = rows_of(block, block_rows)
@@ -91,7 +85,7 @@ class RowMerge(_Fold[Partial]):
         if self._is_one_block and has_empty_rows:
             self._merge(_nothing(out, lse), (out, lse), slice(0, self.shape[1]), done=True)
         elif self._is_one_block:
-            self._result, self._lse = self._as_result(out), lse.contiguous()
+            self._result, self._lse = as_result(out, self.like.dtype), lse.contiguous()
         else:
             for span, rows, block_rows, done in self._spans(start, out.shape[1]):
                 block = rows_of(out, block_rows), rows_of(lse, block_rows, dim=2)
@@ -124,6 +118,11 @@ class RowMerge(_Fold[Partial]):
 def _nothing(out: Tensor, lse: Tensor) -> Partial:
     """Attention to no key. Merging a block with it copies the block, and zeroes its empty rows."""
     return out, lse.new_full((), -torch.inf).expand_as(lse)
+
+
+def as_result(block: Tensor, dtype: torch.dtype) -> Tensor:
+    """A block that is the whole result becomes it, with no copy where it can."""
+    return block.contiguous() if block.dtype == dtype else block.to(dtype, memory_format=torch.contiguous_format)
 
 
 def rows_of(tensor: Tensor, rows: slice, dim: int = 1) -> Tensor:

@@ -35,6 +35,15 @@ def choose(name: str, call: Call) -> Choice:
     raise ValueError(f'block="{name}" cannot take this call: {list(passed_over.values())[-1]}')
 
 
+def trains_in_fp32(name: str, on_cpu: bool) -> bool:
+    """Whether the kernels attend with fp32 queries when training, and get that unrounded output in backward.
+
+    Backward subtracts out . dout from each key's v . dout. With few keys the two nearly cancel, and the rounding of
+    `out` is what remains. A CPU's backward is in fp32 anyway; on a GPU this would double the saved output.
+    """
+    return on_cpu and name in ("auto", "native")
+
+
 def _fastest_first(call: Call) -> tuple[Kernel, ...]:
     if call.device.type != "cuda":
         return FAMILIES["native"]  # Triton's interpreter is for testing

@@ -18,6 +18,7 @@ from cp_kernels.blocks.blockwise import BlockwiseKernel
 from cp_kernels.blocks.contract import Call, Merged
 from cp_kernels.blocks.tile import Tile
 from cp_kernels.ops import FusedOps
+from cp_kernels.plan.block import Block
 from cp_kernels.plan.pieces import ALIGNMENT, aligned
 
 NO_SOFTCAP = 'it has no softcap; use block="triton" or "native"'
@@ -25,7 +26,6 @@ NO_SOFTCAP = 'it has no softcap; use block="triton" or "native"'
 
 class VendorKernel(BlockwiseKernel):
     band_rows = 1024
-    fewest_rows = 2  # a thinner tile goes to plain torch: cuDNN rejects one key, and flash reshapes for one query
 
     @abstractmethod
     def run_forward(self, tile: Tile) -> tuple[Tensor, Tensor]: ...
@@ -37,6 +37,10 @@ class VendorKernel(BlockwiseKernel):
         """The sizes to pad to. Zeros add nothing to a score, and give output columns that are cut off again."""
         return aligned(head_dim, 8), aligned(value_dim, 8)
 
+    def is_too_thin(self, block: Block) -> bool:
+        """Such a tile goes to plain torch: cuDNN rejects one key, and flash reshapes for one query."""
+        return block.queries == 1 or block.keys == 1
+
     def takes_view(self, x: Tensor) -> bool:
         """Whether q, k or v can go in as it is. Strides that descend keep the output in the layout of the others."""
         batch, token, head, element = x.stride()
@@ -44,18 +48,19 @@ class VendorKernel(BlockwiseKernel):
         return element == 1 and on_boundaries and batch >= token >= head > 0
 
     def forward(self, tile: Tile, ops: FusedOps) -> tuple[Tensor, Tensor]:
-        if min(tile.block.queries, tile.block.keys) < self.fewest_rows:
+        if self.is_too_thin(tile.block):
             return chunked.KERNEL.forward(tile, ops)
         out, lse = self.run_forward(self._prepared(tile, ops))
         return _resized(out, tile.value.shape[3]), lse
 
     def backward(self, tile: Tile, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
-        if min(tile.block.queries, tile.block.keys) < self.fewest_rows:
+        if self.is_too_thin(tile.block) or tile.block.has_one_key_a_row:  # only plain torch cancels exactly there
             return chunked.KERNEL.backward(tile, merged, ops)
         prepared = self._prepared(tile, ops)
+        if prepared is tile:
+            return self.run_backward(tile, Merged(*ops.dense(*merged)))
         out, dout = (_resized(x, prepared.value.shape[3]) for x in (merged.out, merged.dout))
-        out, dout, lse = ops.dense(out, dout, merged.lse[..., None])
-        dq, dk, dv = self.run_backward(prepared, Merged(out, dout, lse[..., 0]))
+        dq, dk, dv = self.run_backward(prepared, Merged(*ops.dense(out, dout, merged.lse)))
         head_dim, value_dim = tile.query.shape[3], tile.value.shape[3]
         return _resized(dq, head_dim), _resized(dk, head_dim), _resized(dv, value_dim)
 

@@ -1,11 +1,12 @@
 """Registering `torch.ops.cp_kernels.*`, so that autograd, the compiler and checkpointing see single nodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 from cp_kernels.parallel.grid import Grid
 
@@ -14,6 +15,7 @@ GRID_SCHEMA = "int[] place, str ring_group, str ulysses_group"
 GridFields = tuple[list[int], str, str]
 
 _LIBRARY = torch.library.Library("cp_kernels", "FRAGMENT")
+_is_subclass_like = torch._C._dispatch_isTensorSubclassLike  # or under a dispatch mode
 
 
 def grid_fields(grid: Grid) -> GridFields:
@@ -49,6 +51,16 @@ def define_autograd_kernel(op: Any, kernel: Callable[..., Any]) -> None:
 def without_autograd(op: Any, *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op(*arguments)
+
+
+def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a compiler, tracer, profiler, mode or subclass must see the op, or a tensor is lazily negated."""
+    if torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled() or torch._C._is_tracing():
+        return True
+    for x in tensors:
+        if x is not None and (_is_subclass_like(x) or x.is_neg()):
+            return True
+    return has_torch_function(tensors)
 
 
 def refuse_tangent(name: str, tensor: Tensor) -> None:

@@ -11,6 +11,8 @@ from cp_kernels.parallel.comm import Group, Transfer
 from cp_kernels.plan.heads import Heads
 from cp_kernels.plan.messages import Exchange, Field, Side, plan_exchange, record_bytes
 
+Unpack = Callable[[Sequence[Tensor]], None]  # waits, and writes into tensors shaped as the cargo
+
 
 class Cargo(NamedTuple):
     """A (batch, this rank's tokens, all heads, dim) tensor. With one head that is not K/V's, every rank gets it."""
@@ -80,19 +82,19 @@ class Records:
             start += packing.size
         return [views[index] if index in views else self._empty_view(index) for index in range(len(self.cargo))]
 
-    def to_tokens(self, tensors: Sequence[Tensor]) -> Callable[[], None]:
-        """Send tensors shaped as `views` gives them. The function returned waits, and writes them into the cargo."""
+    def to_tokens(self, tensors: Sequence[Tensor]) -> Unpack:
+        """Send tensors shaped as `views` gives them. Of the cargo it reads no values."""
         arriving = []
         for indices, (by_tokens, by_heads) in self.sections:
             packed = self._packed([tensors[index] for index in indices], by_heads)
             buffer = self._bytes(by_tokens.packing.size)
             transfer = self.group.all_to_all(packed, by_heads.sizes, buffer, by_tokens.sizes)
-            arriving.append((transfer, buffer, by_tokens.packing, [self.cargo[index].tensor for index in indices]))
+            arriving.append((transfer, buffer, by_tokens.packing, indices))
 
-        def unpack() -> None:
-            for transfer, buffer, packing, targets in arriving:
+        def unpack(targets: Sequence[Tensor]) -> None:
+            for transfer, buffer, packing, indices in arriving:
                 transfer.wait()
-                self.ops.unpack(buffer, packing, targets)
+                self.ops.unpack(buffer, packing, [targets[index] for index in indices])
 
         return unpack
 

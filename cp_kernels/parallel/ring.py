@@ -27,21 +27,29 @@ class Ring:
     kernel: Kernel
     scoring: Scoring
     ops: FusedOps
+    out_dtype: torch.dtype  # the query's, or fp32
 
     def forward(self, query: Tensor, keys: Keys, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         """out, and lse as (batch, heads, queries)."""
-        schedule = self.plan.forward
+        schedule, query = self.plan.forward, query if query.dtype == self.out_dtype else query.to(self.out_dtype)
         attend = self.kernel.start_forward(schedule, query, keys.value.shape[3], sinks, self.scoring, self.ops)
-        self._circulate(schedule, keys, attend.step)
+        if self.plan.is_one_step:
+            attend.step(0, _in_step_order(keys, schedule.steps[0]))
+        else:
+            self._circulate(schedule, keys, attend.step)
         return attend.finish()
 
     def backward(self, query: Tensor, keys: Keys, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:
         """dq, dk and dv."""
         schedule = self.plan.backward
         attend = self.kernel.start_backward(schedule, query, merged, self.scoring, self.ops)
-        dk, dv = (RowSum(x, x.shape, self.plan.key_gradients, self.ops) for x in (keys.key, keys.value))
-        self._circulate(schedule, keys, attend.step, totals=(dk, dv))
-        return attend.finish(), dk.finish(), dv.finish()
+        if self.plan.is_one_step:
+            dk, dv = attend.step(0, _in_step_order(keys, schedule.steps[0]))
+        else:
+            totals = [RowSum(x, x.shape, self.plan.key_gradients, self.ops) for x in (keys.key, keys.value)]
+            self._circulate(schedule, keys, attend.step, totals)
+            dk, dv = (total.finish() for total in totals)
+        return attend.finish(), dk, dv
 
     def _circulate(
         self,
@@ -52,7 +60,7 @@ class Ring:
     ) -> None:
         """While a step computes, the next step's K/V arrive and, in backward, the last step's dK/dV go home."""
         steps = schedule.steps
-        own = [keys.key, keys.value] if keys.mask is None else [keys.key, keys.value, keys.mask.mT[..., None]]
+        own = [keys.key, keys.value] if keys.mask is None else [keys.key, keys.value, tokens_first(keys.mask)]
         post = _Post(self.group, self.ops, own, totals)
         gradients: Tensors = ()
         for index, step in enumerate(steps):
@@ -62,7 +70,7 @@ class Ring:
             gradients = ()
             if step.blocks:
                 # No name here holds the step's K/V, so they are freed as soon as the kernel is done with them.
-                gradients = compute(index, _step_keys(post.take(step), keys.bias, step.positions)) or ()
+                gradients = compute(index, _in_step_order(keys_from(post.take(step), keys.bias), step)) or ()
                 if not step.distance:
                     _add_rows(totals, step.rows, gradients)
         post.wait()
@@ -149,8 +157,26 @@ def _add_rows(totals: Sequence[RowSum], runs: Runs, gradients: Tensors) -> None:
             total.add(start, rows_of(gradient, slice(row, row + stop - start)))
 
 
-def _step_keys(tensors: Tensors, bias: Tensor | None, positions: Runs) -> Keys:
-    if bias is not None:
-        columns = [bias[..., start:stop] for start, stop in positions]
-        bias = columns[0] if len(columns) == 1 else torch.cat(columns, dim=3)
+def _in_step_order(keys: Keys, step: Step) -> Keys:
+    """With only the step's columns of the bias."""
+    if keys.bias is None:
+        return keys
+    columns = [keys.bias[..., start:stop] for start, stop in step.positions]
+    return keys._replace(bias=columns[0] if len(columns) == 1 else torch.cat(columns, dim=3))
+
+
+def sink_gradient(sinks: Tensor, merged: Merged) -> Tensor:
+    """From these queries. A sink's value is zero, so it needs no key, and no ring."""
+    out, dout, lse = merged
+    weights = (sinks[:, None] - lse).exp_().masked_fill_(lse == -torch.inf, 0.0)
+    return -(weights.mT * (out.float() * dout).sum(dim=3)).sum(dim=(0, 1))
+
+
+def tokens_first(x: Tensor) -> Tensor:
+    """(batch, heads, tokens) as (batch, tokens, heads, 1), the form in which a key mask or an lse travels."""
+    return x.mT[..., None]
+
+
+def keys_from(tensors: Tensors, bias: Tensor | None) -> Keys:
+    """From K, V and perhaps a key mask, as they travelled."""
     return Keys(tensors[0], tensors[1], tensors[2][..., 0].mT if len(tensors) == 3 else None, bias)

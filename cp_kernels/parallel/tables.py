@@ -29,32 +29,31 @@ def _tensor(table: np.ndarray) -> Tensor:
 
 
 def layout_of(table: Tensor, world: int) -> Layout:
-    return _decode(table.numpy().tobytes(), world)
+    return decode(as_bytes(table), world)
+
+
+def as_bytes(table: Tensor) -> bytes:
+    return table.numpy().tobytes()
 
 
 @lru_cache(maxsize=64)
-def _decode(table: bytes, world: int) -> Layout:
+def decode(table: bytes, world: int) -> Layout:
     held: list[list[Run]] = [[] for _ in range(world)]
     for rank, start, stop in np.frombuffer(table, dtype=np.int64).reshape(-1, 3).tolist():
         held[rank].append((start, stop))
     return tuple(coalesce(runs) for runs in held)
 
 
-def mask_of(left: int, right: int, documents: Tensor | None, length: int) -> Mask:
-    if documents is None:
+def mask_of(left: int, right: int, boundaries: tuple[int, ...] | None, length: int) -> Mask:
+    if boundaries is None:
         return Mask(left, right)
-    return Mask(left, right, _checked_boundaries(tuple(documents.tolist()), length))
-
-
-@lru_cache(maxsize=64)
-def _checked_boundaries(boundaries: tuple[int, ...], length: int) -> tuple[int, ...]:
     if not boundaries or boundaries[0] != 0 or boundaries[-1] != length:
         ends = f"runs from {boundaries[0]} to {boundaries[-1]}" if boundaries else "is empty"
         raise ValueError(f"cu_seqlens {ends}; it must run from 0 to the whole sequence's length, {length}")
     for before, after in pairwise(boundaries):
         if after < before:
             raise ValueError(f"cu_seqlens has {after} after {before}; it must ascend (boundaries, not lengths)")
-    return boundaries
+    return Mask(left, right, boundaries)
 
 
 def _contiguous(length: int, world: int) -> Tensor:
@@ -62,7 +61,8 @@ def _contiguous(length: int, world: int) -> Tensor:
 
 
 def _balanced(length: int, ring: int, ulysses: int, left: int, documents: Tensor | None) -> Tensor:
-    layout = balance.balanced(length, ring, ulysses, mask_of(left, 0, documents, length))
+    boundaries = None if documents is None else tuple(documents.tolist())
+    layout = balance.balanced(length, ring, ulysses, mask_of(left, 0, boundaries, length))
     return table_of(layout, _most_balanced_runs(ring, ulysses))
 
 

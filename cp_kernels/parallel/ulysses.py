@@ -4,7 +4,7 @@ Each direction takes two all-to-alls for each group of heads. While one group co
 and the one before on its way out.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor
 from cp_kernels.blocks.contract import Keys, Merged
 from cp_kernels.parallel.comm import Group
 from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.records import Cargo, Records, Tokens, received_bytes
-from cp_kernels.parallel.ring import Ring
+from cp_kernels.parallel.records import Cargo, Records, Tokens, Unpack, received_bytes
+from cp_kernels.parallel.ring import Ring, keys_from, sink_gradient, tokens_first
 from cp_kernels.plan.heads import Deal, Heads, deal_heads, regular_parts, separate_copies
 from cp_kernels.plan.runs import Run, count
 
@@ -28,20 +28,27 @@ def head_groups(elements: int, ranks: int) -> int:
     return _MOST_GROUPS if ranks > 1 and elements >= _PIPELINE_FROM else 1
 
 
-def saved_like(query: Tensor, keys: Keys, gathered: Sequence[int], groups: int, grid: Grid) -> list[Tensor]:
+def saved_like(
+    query: Tensor, keys: Keys, gathered: Sequence[int], groups: int, grid: Grid, out_dtype: torch.dtype
+) -> list[Tensor]:
     """Empty tensors like those that `forward` saves, given the group's numbers of queries and keys."""
     saved = []
     for dealt in deal_heads(int(query.shape[2]), int(keys.key.shape[2]), grid.ulysses, groups):
         size = received_bytes(_input_cargo(query, keys), dealt, grid.ulysses_rank, *gathered)
         heads = count([dealt[grid.ulysses_rank].query])
-        saved += [query.new_empty(size, dtype=torch.uint8), *results_like(query, keys.value, gathered[0], heads)]
+        saved += [
+            query.new_empty(size, dtype=torch.uint8),
+            *results_like(query, keys.value, gathered[0], heads, out_dtype),
+        ]
     return saved
 
 
-def results_like(query: Tensor, value: Tensor, queries: int, heads: int) -> tuple[Tensor, Tensor]:
+def results_like(
+    query: Tensor, value: Tensor, queries: int, heads: int, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
     """An empty out and lse."""
     batch = query.shape[0]
-    out = query.new_empty((batch, queries, heads, value.shape[3]))
+    out = query.new_empty((batch, queries, heads, value.shape[3]), dtype=out_dtype)
     return out, query.new_empty((batch, heads, queries), dtype=torch.float32)
 
 
@@ -56,41 +63,43 @@ class Ulysses:
     def forward(
         self, query: Tensor, keys: Keys, sinks: Tensor | None, with_lse: bool, training: bool
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """out, lse (left unwritten unless `with_lse`), and what `backward` needs (if `training`)."""
+        """out, lse (zeros unless `with_lse`), and what `backward` needs (if `training`)."""
         out, lse = results_like(query, keys.value, query.shape[1], query.shape[2])
-        results = [Cargo(out), Cargo(_tokens_first(lse))] if with_lse else [Cargo(out)]
-        saved, unpacks = [], []
+        results = [Cargo(out), Cargo(tokens_first(lse))] if with_lse else [Cargo(out)]
+        saved, homeward = [], _Homeward(lambda: [item.tensor for item in results])
         for dealt, (buffer, inputs) in zip(self.deal, self._arriving(_input_cargo(query, keys)), strict=True):
             own = dealt[self.group.rank]
             own_sinks = None if sinks is None else sinks[slice(*own.query)]
             own_out, own_lse = self._attend(*_as_inputs(inputs, keys), own_sinks, own)
-            unpacks.append(self._records(results, dealt).to_tokens([own_out, _tokens_first(own_lse)]))
+            homeward.add(self._records(results, dealt).to_tokens([own_out.to(out.dtype), tokens_first(own_lse)]))
             if training:
                 saved += [buffer, own_out, own_lse]
-        for unpack in unpacks:
-            unpack()
-        return out, lse, saved
+        homeward.finish()
+        return out, lse if with_lse else lse.zero_(), saved
 
-    def backward(self, query: Tensor, keys: Keys, dout: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
-        """dq, dk and dv. Of `query` and `keys` it reads only shapes and dtypes."""
+    def backward(
+        self, query: Tensor, keys: Keys, sinks: Tensor | None, dout: Tensor, saved: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """dq, dk, dv and, with sinks, their gradient at this rank's heads. Of `query` and `keys` it reads no values."""
         batch, tokens, kv_heads, _ = keys.key.shape
         separate, copies = separate_copies(self.deal)
         all_copies = count(copy for copy, _ in copies)
         shares_kv = all_copies > kv_heads
-        dq = query.new_empty(query.shape)
-        dk, dv = (x.new_empty((batch, tokens, all_copies, x.shape[3])) for x in (keys.key, keys.value))
-        gradients = [Cargo(dq), *(Cargo(x, per_key=True, kv_heads=True) for x in (dk, dv))]
+        like_kv = (x[:, :, :1].expand(batch, tokens, all_copies, -1) for x in (keys.key, keys.value))
+        like = [Cargo(query), *(Cargo(x, per_key=True, kv_heads=True) for x in like_kv)]
+        homeward = _Homeward(lambda: [item.tensor.new_empty(item.tensor.shape) for item in like])
+        dsinks = [] if sinks is None else [sinks.new_zeros(sinks.shape)]
 
-        unpacks = []
         for index, (_, (own_dout,)) in enumerate(self._arriving([Cargo(dout)])):
-            dealt = self.deal[index]
+            dealt, own = self.deal[index], self.deal[index][self.group.rank]
             buffer, out, lse = saved[index * _SAVED_PER_GROUP : (index + 1) * _SAVED_PER_GROUP]
             inputs = _as_inputs(self._records(_input_cargo(query, keys), dealt).views(buffer), keys)
-            own = self._attend_backward(*inputs, Merged(out, own_dout, lse), dealt[self.group.rank])
-            unpacks.append(self._records(gradients, separate[index] if shares_kv else dealt).to_tokens(own))
-        for unpack in unpacks:
-            unpack()
-        return [dq, *(self._add_copies(x, copies, kv_heads) if shares_kv else x for x in (dk, dv))]
+            records, merged = self._records(like, separate[index] if shares_kv else dealt), Merged(out, own_dout, lse)
+            homeward.add(records.to_tokens(self._attend_backward(*inputs, merged, own)))
+            if sinks is not None:
+                dsinks[0][slice(*own.query)] = sink_gradient(sinks[slice(*own.query)], merged)
+        dq, dk, dv = homeward.finish()
+        return [dq, *(self._add_copies(x, copies, kv_heads) if shares_kv else x for x in (dk, dv)), *dsinks]
 
     def _records(self, cargo: Sequence[Cargo], dealt: Sequence[Heads]) -> Records:
         return Records(cargo, dealt, self.tokens, self.group, self.ring.ops)
@@ -113,7 +122,7 @@ class Ulysses:
             heads = slice(*part.query)
             results.append(self.ring.forward(query[:, :, heads], _heads_of(keys, part), _at(sinks, heads, 0)))
         if not results:
-            return results_like(query, keys.value, query.shape[1], heads=0)
+            return results_like(query, keys.value, query.shape[1], 0, self.ring.out_dtype)
         outs, lses = zip(*results, strict=True)
         return _cat(outs, dim=2), _cat(lses, dim=1)
 
@@ -136,10 +145,29 @@ class Ulysses:
         return total.to(gradients.dtype)
 
 
+class _Homeward:
+    """The groups' results on their way out. Each is unpacked once the next is sent, so two at most hold buffers."""
+
+    def __init__(self, make_targets: Callable[[], list[Tensor]]) -> None:
+        self.make_targets = make_targets  # called only when the first group has come home
+        self.targets: list[Tensor] = []
+        self.in_flight: Unpack | None = None
+
+    def add(self, unpack: Unpack) -> None:
+        self.finish()
+        self.in_flight = unpack
+
+    def finish(self) -> list[Tensor]:
+        if self.in_flight is not None:
+            self.targets = self.targets or self.make_targets()
+            self.in_flight(self.targets)
+        return self.targets
+
+
 def _input_cargo(query: Tensor, keys: Keys) -> list[Cargo]:
     cargo = [Cargo(query), *(Cargo(x, per_key=True, kv_heads=True) for x in (keys.key, keys.value))]
     if keys.mask is not None:
-        cargo.append(Cargo(_tokens_first(keys.mask), per_key=True))
+        cargo.append(Cargo(tokens_first(keys.mask), per_key=True))
     if keys.bias is not None:
         cargo.append(Cargo(keys.bias.transpose(1, 2)))
     return cargo
@@ -147,14 +175,9 @@ def _input_cargo(query: Tensor, keys: Keys) -> list[Cargo]:
 
 def _as_inputs(views: list[Tensor], like: Keys) -> tuple[Tensor, Keys]:
     """The reverse of `_input_cargo`."""
-    mask = None if like.mask is None else views[3][..., 0].mT
-    bias = None if like.bias is None else views[-1].transpose(1, 2)
-    return views[0], Keys(views[1], views[2], mask, bias)
-
-
-def _tokens_first(x: Tensor) -> Tensor:
-    """(batch, heads, tokens) as (batch, tokens, heads, 1)."""
-    return x.mT[..., None]
+    if like.bias is None:
+        return views[0], keys_from(views[1:], None)
+    return views[0], keys_from(views[1:-1], views[-1].transpose(1, 2))
 
 
 def _heads_of(keys: Keys, part: Heads) -> Keys:

@@ -46,6 +46,11 @@ class Block(NamedTuple):
         return on_diagonal and self.has_upper_edge and not self.has_lower_edge
 
     @property
+    def has_one_key_a_row(self) -> bool:
+        """A single column, or a single diagonal."""
+        return self.k_stop - self.k_start == 1 or self.lower == self.upper
+
+    @property
     def pairs(self) -> int:
         """The number of visible (query, key) pairs, for a tight block."""
         above = self.k_stop - 1 - self.q_start - self.upper

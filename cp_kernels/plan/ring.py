@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
-from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -18,9 +17,9 @@ class RingPlan(NamedTuple):
     forward: Schedule
     backward: Schedule
     key_gradients: Depths  # how many blocks of dK/dV each of this rank's keys gets
+    is_one_step: bool  # a ring of one with something to compute, which needs no loop
 
 
-@lru_cache(maxsize=64)
 def plan_ring(queries: Layout, keys: Layout, mask: Mask, rank: int) -> RingPlan:
     """At distance d a rank gets the K/V rows that it needs from rank - d, and sends rank + d the rows that it needs.
 
@@ -46,7 +45,8 @@ def plan_ring(queries: Layout, keys: Layout, mask: Mask, rank: int) -> RingPlan:
             forward, steps=(_some_keys(local, 0, middle), *remote, _some_keys(local, middle, local.keys))
         )
     computed_here = [step.rows[0] for step in backward.steps if step.blocks and not step.distance]
-    return RingPlan(forward, backward, depths(chain(computed_here, *(step.sent for step in remote)), local.keys))
+    key_gradients = depths(chain(computed_here, *(step.sent for step in remote)), local.keys)
+    return RingPlan(forward, backward, key_gradients, is_one_step=not remote and bool(local.blocks))
 
 
 def _key_rows(blocks: list[Block]) -> Runs:

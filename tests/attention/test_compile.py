@@ -5,18 +5,19 @@ from functools import partial
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cp_kernels
 from cp_kernels import Sharding
 from cp_kernels.attention_op import backward_op, forward_op
 from tests import cases
-from tests.cases import Case, check_case
+from tests.cases import Case, check_case, run_case
 from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
 
 
-def check_opcheck(ring, ulysses):
+def check_opcheck(ring, ulysses, dtype):
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.namespace == "cp_kernels":
@@ -25,7 +26,7 @@ def check_opcheck(ring, ulysses):
 
     calls = {}
     with Recorder():
-        check_case(cases.EVERYTHING.but(softcap=None), make_mesh(ring, ulysses))
+        check_case(cases.EVERYTHING.but(softcap=None, dtype=dtype), make_mesh(ring, ulysses))
     assert {forward_op, backward_op} < set(calls)
     for op, args in calls.items():
         gradients = {forward_op: 4, backward_op: 0}.get(op, 1)  # how many of the arguments have one
@@ -36,9 +37,25 @@ def check_opcheck(ring, ulysses):
         torch.library.opcheck(op, args)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("ring", "ulysses"), [(2, 1), (1, 2)])
-def test_opcheck(ring, ulysses):
-    run_ranks(2, check_opcheck, ring, ulysses)
+def test_opcheck(ring, ulysses, dtype):
+    run_ranks(2, check_opcheck, ring, ulysses, dtype)
+
+
+def check_the_ops_are_what_an_eager_call_runs():
+    for mesh in (None, make_mesh(2, 1), make_mesh(1, 2)):
+        for case in (cases.EVERYTHING, Case(dtype=torch.bfloat16), Case(training=False)):
+            with profile(activities=[ProfilerActivity.CPU]) as profiler:  # which must see the ops
+                through_the_ops = run_case(case, mesh)
+            seen = {event.name for event in profiler.events()}
+            assert "cp_kernels::attention_forward" in seen
+            assert ("cp_kernels::attention_backward" in seen) == case.training
+            torch.testing.assert_close(run_case(case, mesh), through_the_ops, rtol=0, atol=0)
+
+
+def test_the_ops_are_what_an_eager_call_runs():
+    run_ranks(2, check_the_ops_are_what_an_eager_call_runs)
 
 
 def check_twenty_lengths(ring, ulysses):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from cp_kernels.parallel import ulysses
-from tests.cases import Case, check_case
+from tests.cases import Case, check_results, run_case
 from tests.ranks import make_mesh, run_ranks
 
 WORLDS = (1, 2, 3, 4, 6)
@@ -45,6 +45,7 @@ def calls(draw, world):
         softcap=sometimes(st.sampled_from([1.0, 30.0])),
         sinks=draw(st.booleans()),
         return_lse=draw(st.booleans()),
+        training=draw(st.sampled_from([True] * 5 + [False])),
         block=draw(st.sampled_from(["auto"] * 50 + ["native"] * 50 + INTERPRETED)),
         ops=draw(st.sampled_from(["cpp"] * 70 + ["torch"] * 30 + INTERPRETED)),
         seed=draw(st.integers(0, 2**16)),
@@ -59,13 +60,15 @@ def check_calls(world, drawn):
     torch.use_deterministic_algorithms(True)  # memory that nothing wrote is then NaN
     meshes = {ring: make_mesh(ring, world // ring) for ring in sorted({ring for ring, _, _ in drawn})}
     failures = []
-    for ring, in_groups, case in drawn:
+    for index, (ring, in_groups, case) in enumerate(drawn):
         with mock.patch.object(ulysses, "_PIPELINE_FROM", 0 if in_groups else 1 << 60):
+            results = run_case(case, meshes[ring])
+        if index % world == torch.distributed.get_rank():  # the results are gathered, so the ranks take turns
             try:
-                check_case(case, meshes[ring])
-            except AssertionError as failure:  # every rank has the same verdict, so they stay in step
+                check_results(case, meshes[ring], results)
+            except AssertionError as failure:
                 failures.append(f"{failure}, {in_groups=}")
-    assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures)
+    return failures
 
 
 @pytest.mark.timeout(0)
@@ -82,4 +85,6 @@ def test_drawn_calls(world, pytestconfig):
 
     collect()
     assert len(drawn) == wanted
-    run_ranks(world, check_calls, world, drawn, timeout=300 + 2 * wanted)
+    by_rank = run_ranks(world, check_calls, world, drawn, timeout=300 + 2 * wanted)
+    failures = [failure for some in by_rank for failure in some]
+    assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures)

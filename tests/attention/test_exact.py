@@ -27,7 +27,7 @@ def check_cases(ring, degree, some_cases):
 
 @pytest.mark.parametrize(("ring", "degree"), [(1, 1), (2, 1), (3, 1), (1, 2), (1, 4), (2, 2)])
 def test_every_case(ring, degree):
-    run_ranks(ring * degree, check_cases, ring, degree, cases.ALL)
+    run_ranks(ring * degree, check_cases, ring, degree, [*cases.ALL, *cases.INFERENCE, *cases.FEW_KEYS])
 
 
 def check_pipelined(ring, degree):
@@ -56,7 +56,7 @@ def test_long_windows_are_cut_into_bands():
 
 
 def bf16_error(world):
-    case = Case(length=512, batch=1, heads=4, head_dim=64, dtype=torch.bfloat16)
+    case = Case(length=512, batch=1, heads=4, head_dim=64, dtype=torch.bfloat16, training=False)
     exact, _ = reference_attention(*(x.double() for x in whole_inputs(case)[0][:3]))
     return (run_case(case, make_mesh(world))["out"] - exact).norm().item()
 
@@ -129,6 +129,26 @@ def test_autocast_casts_the_inputs_but_not_the_arithmetic():
     with torch.autocast("cpu", torch.bfloat16):
         out = cp_kernels.attention(query, key.bfloat16(), value, softcap=2.0)
     assert torch.equal(out, cp_kernels.attention(query.bfloat16(), key.bfloat16(), value.bfloat16(), softcap=2.0))
+
+
+@pytest.mark.parametrize("case", [Case(kv_length=1), Case(window=(0, 0)), Case(kv_length=1, softcap=2.0)], ids=str)
+def test_a_querys_only_key_gives_gradients_of_exactly_zero(case):
+    results = run_case(case)
+    assert not results["dq"].any() and not results["dk"].any()
+
+
+def test_the_output_is_no_view():
+    x = torch.randn(1, 8, 2, 16, requires_grad=True)
+    out = cp_kernels.attention(x, x, x)
+    out += 1  # which autograd refuses for a view made inside a Function
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_lazily_negated_input():
+    x = torch.randn(1, 9, 2, 8, dtype=torch.complex64).conj().imag
+    assert x.is_neg()
+    torch.testing.assert_close(cp_kernels.attention(x, x, x, causal=True), reference_attention(x, x, x, causal=True)[0])
 
 
 def test_reference_is_torchs_attention():

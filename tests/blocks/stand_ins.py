@@ -34,6 +34,7 @@ def standing_in(name):
         stack.enter_context(mock.patch.object(vendor, "why_not_gpu", return_value=None))
         stack.enter_context(mock.patch.object(vendor, "why_torch_declines", return_value=None))
         stack.enter_context(mock.patch.object(cpu_flash.KERNEL, "why_not", return_value="a stand-in comes first"))
+        stack.enter_context(mock.patch.object(select, "trains_in_fp32", return_value=False))
         stack.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
         modules = {package.module_name: None for package in flash_libraries.BEST_FIRST[:-1]}
         if name in RELEASES:

@@ -96,9 +96,8 @@ def test_every_send_has_its_receive_under_nccls_rules(problem):
         group = SimpleNamespace(rank=rank, size=len(queries), exchange=exchange)
         query, key, value = (torch.zeros(1, count(x[rank]), 1, d) for x, d in ((queries, 1), (keys, 1), (keys, 53)))
         own = Keys(key, value, torch.ones(1, 1, key.shape[1], dtype=torch.bool))
-        ring = Ring(
-            plan_ring(queries, keys, mask, rank), group, chunked.KERNEL, Scoring(1), select_ops("torch", key.device)
-        )
+        plan, ops = plan_ring(queries, keys, mask, rank), select_ops("torch", key.device)
+        ring = Ring(plan, group, chunked.KERNEL, Scoring(1), ops, query.dtype)
         out, lse = ring.forward(query, own, None)
         ring.backward(query, own, Merged(out, out, lse))
     replay(queues)
