@@ -93,6 +93,7 @@ class _Costs(NamedTuple):
         if len(steps) > 1:
             rows += tokens * (heads + 2 * kv_heads) * 4 // self.itemsize  # the fp32 totals
         if self.ulysses > 1:
-            # The saved q, k, v and out; the gradients' send buffers, receive buffers and final tensors.
-            rows += queries + 4 * gradients
+            # The saved q, k, v and out; two groups' send and receive buffers; and after one, the final tensors.
+            groups = len(dealt)
+            rows += queries + gradients + 2 * gradients * min(groups, 2) // groups + gradients * (groups > 1)
         return rows * self.head_dim * self.itemsize

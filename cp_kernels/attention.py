@@ -70,17 +70,27 @@ def attention(  # type: ignore[misc]
     given = kv_sharding if sharding is None else sharding
     grid = given.grid if mesh is None and isinstance(given, Sharding) else Grid.of(mesh)
     kv_sharding = sharding if kv_sharding is None else kv_sharding
-    options = _Options(causal, window, cu_seqlens, key_mask, bias, scale, softcap, sinks, return_lse, block, ops)
-
-    read = _read
+    request = _Request(
+        query, key, value, grid, sharding, kv_sharding, causal, window, cu_seqlens, key_mask, bias, scale, softcap,
+        sinks, return_lse, block, ops,
+    )  # fmt: skip
     if (arguments.always_check_agreement() or sharding is None) and grid.world > 1:
-        read = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together
-    args = read(query, key, value, grid, sharding, kv_sharding, options)
+        args = (torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together)(request)
+    else:
+        args = _placed(_read_local(request), grid, sharding, kv_sharding)
     out, lse, _ = attention_op.run(args)
     return (out, lse.mT.contiguous()) if return_lse else out
 
 
-class _Options(NamedTuple):
+class _Request(NamedTuple):
+    """The arguments of `attention`, unchecked."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    grid: Grid
+    sharding: Sharding | None
+    kv_sharding: Sharding | None
     causal: bool
     window: tuple[int | None, int | None] | None
     cu_seqlens: Sequence[int] | Tensor | None
@@ -94,32 +104,12 @@ class _Options(NamedTuple):
     ops: str | None
 
 
-def _read(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    grid: Grid,
-    sharding: Sharding | None,
-    kv_sharding: Sharding | None,
-    options: _Options,
-) -> Arguments:
-    args = _read_local(query, key, value, grid, sharding, kv_sharding, options)
-    return _placed(args, grid, sharding, kv_sharding)
-
-
-def _read_together(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    grid: Grid,
-    sharding: Sharding | None,
-    kv_sharding: Sharding | None,
-    options: _Options,
-) -> Arguments:
-    """As `_read`, but a fault on one rank, or a difference between ranks, is raised on all of them."""
+def _read_together(request: _Request) -> Arguments:
+    """A fault on one rank, or a difference between ranks, is raised on all of them."""
+    query, key, _, grid, sharding, kv_sharding, *_ = request
     on_device = comm.current_device(query.device if isinstance(query, Tensor) else torch.device("cpu"))
     try:
-        args = _read_local(query, key, value, grid, sharding, kv_sharding, options)
+        args = _read_local(request)
         choose_kernels(args)
     except Exception as error:
         with on_device:
@@ -134,42 +124,34 @@ def _read_together(
     return _placed(args, grid, sharding, kv_sharding)
 
 
-def _read_local(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    grid: Grid,
-    sharding: Sharding | None,
-    kv_sharding: Sharding | None,
-    options: _Options,
-) -> Arguments:
+def _read_local(request: _Request) -> Arguments:
     """All that can be checked without knowing the other ranks' tokens."""
-    query, key, value = arguments.read_query_key_value(query, key, value)
-    _check_fit("sharding", sharding, "query", query, grid)
-    _check_fit("kv_sharding", kv_sharding, "key", key, grid)
-    sinks = arguments.read_sinks(options.sinks, query)
-    left, right = arguments.read_window(options.window, options.causal)
+    query, key, value = arguments.read_query_key_value(request.query, request.key, request.value)
+    _check_fit("sharding", request.sharding, "query", query, request.grid)
+    _check_fit("kv_sharding", request.kv_sharding, "key", key, request.grid)
+    sinks = arguments.read_sinks(request.sinks, query)
+    left, right = arguments.read_window(request.window, request.causal)
     return Arguments(
         query,
         key,
         value,
         sinks,
-        arguments.read_key_mask(options.key_mask, query, key.shape[1]),
-        arguments.read_bias(options.bias, query),
+        arguments.read_key_mask(request.key_mask, query, key.shape[1]),
+        arguments.read_bias(request.bias, query),
         None,
         None,
-        arguments.read_documents(options.cu_seqlens),
+        arguments.read_documents(request.cu_seqlens),
         [query.shape[1], key.shape[1]],
         left,
         right,
-        arguments.read_positive("scale", options.scale),
-        arguments.read_positive("softcap", options.softcap),
+        arguments.read_positive("scale", request.scale),
+        arguments.read_positive("softcap", request.softcap),
         1,
-        arguments.read_block(options.block),
-        arguments.read_ops(options.ops),
+        arguments.read_block(request.block),
+        arguments.read_ops(request.ops),
         attention_op.needs_gradient(query, key, value, sinks),
-        bool(options.return_lse),
-        *grid_fields(grid),
+        bool(request.return_lse),
+        *grid_fields(request.grid),
     )
 
 

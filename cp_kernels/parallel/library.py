@@ -15,7 +15,7 @@ GRID_SCHEMA = "int[] place, str ring_group, str ulysses_group"
 GridFields = tuple[list[int], str, str]
 
 _LIBRARY = torch.library.Library("cp_kernels", "FRAGMENT")
-_is_subclass_like = torch._C._dispatch_isTensorSubclassLike  # or under a dispatch mode
+_is_subclass_like = torch._C._dispatch_isTensorSubclassLike
 
 
 def grid_fields(grid: Grid) -> GridFields:
@@ -53,9 +53,11 @@ def without_autograd(op: Any, *arguments: Any) -> Any:
         return op(*arguments)
 
 
-def needs_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+def needs_dispatcher(tensors: Sequence[Tensor | None] = ()) -> bool:
     """Whether a compiler, tracer, profiler, mode or subclass must see the op, or a tensor is lazily negated."""
-    if torch.compiler.is_compiling() or torch._C._autograd._profiler_enabled() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    if torch._C._autograd._profiler_enabled() or torch._C._is_tracing():
         return True
     for x in tensors:
         if x is not None and (_is_subclass_like(x) or x.is_neg()):

@@ -64,18 +64,19 @@ class Ulysses:
         self, query: Tensor, keys: Keys, sinks: Tensor | None, with_lse: bool, training: bool
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """out, lse (zeros unless `with_lse`), and what `backward` needs (if `training`)."""
-        out, lse = results_like(query, keys.value, query.shape[1], query.shape[2])
-        results = [Cargo(out), Cargo(tokens_first(lse))] if with_lse else [Cargo(out)]
-        saved, homeward = [], _Homeward(lambda: [item.tensor for item in results])
+        batch, tokens, heads, _ = query.shape
+        like_out = query[..., :1].expand(-1, -1, -1, keys.value.shape[3])
+        lse = query.new_empty((batch, heads, tokens), dtype=torch.float32)
+        like = [Cargo(like_out), Cargo(tokens_first(lse))] if with_lse else [Cargo(like_out)]
+        saved, homeward = [], _Homeward(lambda: [query.new_empty(like_out.shape), tokens_first(lse)])
         for dealt, (buffer, inputs) in zip(self.deal, self._arriving(_input_cargo(query, keys)), strict=True):
             own = dealt[self.group.rank]
             own_sinks = None if sinks is None else sinks[slice(*own.query)]
             own_out, own_lse = self._attend(*_as_inputs(inputs, keys), own_sinks, own)
-            homeward.add(self._records(results, dealt).to_tokens([own_out.to(out.dtype), tokens_first(own_lse)]))
+            homeward.add(self._records(like, dealt).to_tokens([own_out.to(query.dtype), tokens_first(own_lse)]))
             if training:
                 saved += [buffer, own_out, own_lse]
-        homeward.finish()
-        return out, lse if with_lse else lse.zero_(), saved
+        return homeward.finish()[0], lse if with_lse else lse.zero_(), saved
 
     def backward(
         self, query: Tensor, keys: Keys, sinks: Tensor | None, dout: Tensor, saved: Sequence[Tensor]

@@ -4,13 +4,16 @@ import gc
 import random
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 import cp_kernels
+from bench.meter import Meter
 from cp_kernels import Sharding
+from cp_kernels.parallel import ulysses
 from tests.ranks import make_mesh, run_ranks
 
 
@@ -81,6 +84,22 @@ def test_linear_in_the_length(options):
         for n in (512, 5120)
     )
     assert tenfold <= 11 * usual
+
+
+def ulysses_peaks():
+    sharding, peaks = Sharding.contiguous(64, make_mesh(1, 2)), []
+    step(sharding)  # opens the group
+    for groups in (2, 16):
+        with mock.patch.multiple(ulysses, _PIPELINE_FROM=0, _MOST_GROUPS=groups), Meter() as meter:
+            x = torch.randn(1, 32, 32, 128, requires_grad=True)
+            cp_kernels.attention(x, x, x, sharding=sharding).sum().backward()
+        peaks.append(meter.peak_bytes / x.nbytes)
+    return peaks
+
+
+def test_ulysses_holds_the_buffers_of_two_groups_only():
+    few, many = run_ranks(2, ulysses_peaks)[0]
+    assert many < 9 + 3 < few  # x, out, the saved q, k, v and out, and the gradients are 9; all their buffers 6 more
 
 
 def check_ulysses_lets_go_of_its_inputs():

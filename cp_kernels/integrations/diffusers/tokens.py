@@ -1,11 +1,13 @@
 """The tokens that a rank holds inside a model: its share of each split sequence, end to end."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.library import needs_dispatcher
 from cp_kernels.plan.runs import share
 from cp_kernels.sharding import Sharding
 
@@ -34,8 +36,8 @@ class Tokens:
         return sum([rows_held(length, self.grid.world, rank) for length in self.lengths])
 
     def sharding(self) -> Sharding:
-        parts = [Sharding.contiguous(length, self.grid) for length in self.lengths]
-        return parts[0] if len(parts) == 1 else Sharding.cat(*parts)
+        """Every layer asks for it, and building one takes longer than the rest of a call."""
+        return (_sharding if needs_dispatcher() else _cached_sharding)(self.lengths, self.grid)
 
     def drop_stand_ins(self, x: Tensor, dim: int = 1) -> Tensor:
         for row in reversed(self._stand_ins()):
@@ -54,3 +56,11 @@ class Tokens:
                 found.append(row)
             row = row + rows_held(length, self.grid.world, self.grid.rank)
         return found
+
+
+def _sharding(lengths: tuple[int, ...], grid: Grid) -> Sharding:
+    parts = [Sharding.contiguous(length, grid) for length in lengths]
+    return parts[0] if len(parts) == 1 else Sharding.cat(*parts)
+
+
+_cached_sharding = lru_cache(maxsize=64)(_sharding)
