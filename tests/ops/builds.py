@@ -13,6 +13,7 @@ from cp_kernels.ops.native_ops import NativeOps, open_library
 
 CSRC = Path(__file__).parents[2] / "csrc"
 SOURCES = {
+    "cpu": sorted(CSRC.glob("cpu/*.cpp")),  # as installed, for the sanitizers
     "cpu_baseline": sorted(CSRC.glob("cpu/*.cpp")),  # as a processor without AVX2 runs it
     "cuda_on_host": [Path(__file__).with_name("cuda_on_host.cpp")],
 }
@@ -22,7 +23,8 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
 
 def build(name, folder, *flags):
-    command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fopenmp", "-DCP_BASELINE_ONLY", f"-I{CSRC}", *flags]
+    command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fopenmp", f"-I{CSRC}", *flags]
+    command += ["-DCP_BASELINE_ONLY"] if name == "cpu_baseline" else []
     subprocess.run([*command, "-Wall", "-Wextra", "-Werror", *SOURCES[name], "-o", Path(folder, name)], check=True)
 
 

@@ -1,9 +1,11 @@
+import os
+
 import pytest
 import torch
 
 from cp_kernels.ops import select_ops
 from cp_kernels.ops.native_ops import CppOps
-from tests.ops.builds import CudaOnHost, library, needs_compiler
+from tests.ops.builds import PREBUILT, CudaOnHost, library, needs_compiler
 
 pytest.register_assert_rewrite("tests.ops.tensors")
 
@@ -38,6 +40,8 @@ def ops(implementation, device, monkeypatch):
         return CudaOnHost(backwards=name == "threads_backwards")
     if name == "cpp_baseline":
         return CppOps("cpu", library("cpu_baseline"))
+    if name == "cpp" and PREBUILT in os.environ:
+        return CppOps("cpu", library("cpu"))
     if (name, device.type) == ("triton", "cpu"):
         if torch.cuda.is_available():
             pytest.skip("the interpreter is off where there is a GPU")

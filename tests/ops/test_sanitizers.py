@@ -36,7 +36,7 @@ def run_sanitized(tmp_path_factory):
 
 
 def test_the_kernels_are_clean(run_sanitized):
-    run = run_sanitized("-m", "pytest", "tests/ops", "-qs", "-k", "cpp_baseline or threads_forwards")
+    run = run_sanitized("-m", "pytest", "tests/ops", "-qs", "-k", "cpp-cpu or cpp_baseline or threads_forwards")
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
 
 
