@@ -52,8 +52,9 @@ class ChunkedKernel(BlockwiseKernel):
 
 def _chunks(tile: Tile) -> Iterator[tuple[Block, Tile]]:
     tile = tile._replace(key=tile.key.float(), value=tile.value.float())
-    for start in range(0, tile.block.queries, _CHUNK_QUERIES):
-        block = tile.block.within(start, start + _CHUNK_QUERIES, 0, tile.block.keys)
+    queries = max(_CHUNK_QUERIES, _CHUNK_QUERIES**2 // tile.block.keys)  # more of them where the keys are few
+    for start in range(0, tile.block.queries, queries):
+        block = tile.block.within(start, start + queries, 0, tile.block.keys)
         assert block is not None
         yield block, tile.part(block)
 
