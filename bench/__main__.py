@@ -1,7 +1,8 @@
 """cp-kernels' benchmarks, on a CPU, on one GPU or under torchrun.
 
 Each result is checked before it is timed, and contenders take turns. A time is a median, its spread is the
-interquartile range, and its error is relative to plain torch in fp32. The exit status is 1 if any contender failed.
+interquartile range, and its error is relative to plain torch in fp32. A ratio of times is the median of the rounds'
+ratios. The exit status is 1 if any contender failed.
 """
 
 import argparse

@@ -54,6 +54,12 @@ class Outcome:
         """The median. Without one it is NaN, and so is whatever is derived from it, which `row` then leaves out."""
         return statistics.median(self.samples) if self.samples else math.nan
 
+    def time_over(self, other: "Outcome") -> float:
+        """The median of the rounds' ratios, in which the machine's drift cancels, as it does not between medians."""
+        if not self.samples or not other.samples:
+            return math.nan
+        return statistics.median(own / theirs for own, theirs in zip(self.samples, other.samples, strict=True))
+
     def row(self, case: str, contender: str, derived: Mapping[str, float]) -> Row:
         if self.trial is None:
             return Row(case, contender, {}, self.status, self.reason)

@@ -95,8 +95,7 @@ def _rows(name: str, problem: Problem, meshes: dict[tuple[int, int], DeviceMesh]
     for entry, outcome in outcomes.items():
         split, library = entry.split(": ")
         ratios = {
-            f"time / {other}": outcome.seconds / outcomes[f"{split}: {other}"].seconds
-            for other in (step.FLOOR, "diffusers")
+            f"time / {other}": outcome.time_over(outcomes[f"{split}: {other}"]) for other in (step.FLOOR, "diffusers")
         }
         rows.append(outcome.row(split, library, ratios | step.counts(outcome)))
     return rows

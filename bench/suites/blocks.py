@@ -37,7 +37,7 @@ def _rows(problem: Problem, direction: str, settings: Settings) -> Iterator[Row]
     for name, outcome in outcomes.items():
         derived = {
             "TFLOP/s": problem.flop(direction) / outcome.seconds / 1e12,
-            "time / SDPA": outcome.seconds / outcomes["SDPA"].seconds,
-            "time / Flex": outcome.seconds / outcomes["FlexAttention"].seconds,
+            "time / SDPA": outcome.time_over(outcomes["SDPA"]),
+            "time / Flex": outcome.time_over(outcomes["FlexAttention"]),
         }
         yield outcome.row(problem.shape.mask, name, derived)

@@ -69,9 +69,9 @@ def _rows(case: str, operation: Operation, settings: Settings) -> Iterator[Row]:
     for name, outcome in outcomes.items():
         derived = {
             "GB/s": operation.moved_bytes / outcome.seconds / 1e9,
-            "% of copy": 100 * outcomes["copy"].seconds / outcome.seconds,
-            "speed / eager": outcomes["eager"].seconds / outcome.seconds,
-            "speed / compile": outcomes["torch.compile"].seconds / outcome.seconds,
+            "% of copy": 100 * outcomes["copy"].time_over(outcome),
+            "speed / eager": outcomes["eager"].time_over(outcome),
+            "speed / compile": outcomes["torch.compile"].time_over(outcome),
         }
         yield outcome.row(case, name, derived)
 

@@ -60,8 +60,8 @@ def _rows(whole: Shape, world: int, settings: Settings) -> Iterator[Row]:
             flop = (rank.problem if replayed else single).flop(direction)
             derived = {"GFLOP": flop / 1e9, "TFLOP/s": flop / outcome.seconds / 1e12}
             if replayed:
-                single_rate = single.flop(direction) / outcomes[name.replace("replay", "single")].seconds
-                derived["% of single"] = 100 * flop / outcome.seconds / single_rate
+                speed = outcomes[name.replace("replay", "single")].time_over(outcome)
+                derived["% of single"] = 100 * speed * flop / single.flop(direction)
             yield outcome.row(case, name, derived)
 
 

@@ -1,10 +1,12 @@
 """The harness: nothing wrong is timed, and one contender's trouble is its own."""
 
+import math
+
 import pytest
 import torch
 
 from bench.problem import MASKS, STEP, Inexact, Problem, Shape
-from bench.race import Trial, Unavailable, WrongPeer, race
+from bench.race import Outcome, Trial, Unavailable, WrongPeer, race
 from bench.results import FAILED, TIME, UNAVAILABLE, WRONG
 from bench.settings import Settings
 from cp_kernels.reference import reference_attention, visible_pairs
@@ -72,3 +74,9 @@ def test_a_share_has_its_part_of_the_arithmetic(mask, parts, device):
 
     whole = Shape(8192 * parts, 8192 * parts, 32, 8, mask)
     assert work(whole.share(parts, device)) * parts == pytest.approx(work(whole), rel=2e-4)
+
+
+def test_a_ratio_compares_the_samples_of_one_round():
+    ours, theirs = Outcome(samples=[1, 1, 3]), Outcome(samples=[2, 6, 6])  # the machine slows down in the second round
+    assert ours.time_over(theirs) == 0.5
+    assert math.isnan(ours.time_over(Outcome()))
