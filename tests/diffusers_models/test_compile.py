@@ -15,15 +15,16 @@ from tests.diffusers_models.zoo import FLUX, HELIOS, QWEN, WAN, inputs_for
 from tests.ranks import run_ranks
 
 
-def _inductor(name, ring, ulysses):
+def _fullgraph(name, ring, ulysses, backend):
     model, twin = pair(name, ring, ulysses, num_layers=1, num_single_layers=0)
     inputs = inputs_for(name, grid=(1, 4, 4), text=8)  # even, so that the ranks share their compiled kernels
-    assert_trains_alike(model, twin, inputs, torch.compile(model, fullgraph=True))
+    assert_trains_alike(model, twin, inputs, torch.compile(model, fullgraph=True, backend=backend))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "ring", "ulysses"), [(QWEN, 2, 1), pytest.param(FLUX, 1, 2, marks=pytest.mark.slow)])
-def test_fullgraph_with_inductor(name, ring, ulysses):
-    run_ranks(2, _inductor, name, ring, ulysses)
+def test_fullgraph(name, ring, ulysses, backend):
+    run_ranks(2, _fullgraph, name, ring, ulysses, backend)
 
 
 def _changed_before_the_first_call():

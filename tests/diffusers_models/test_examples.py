@@ -31,6 +31,7 @@ def _run(script, *arguments, **environment):
         return program["main"](), printed.getvalue()
 
 
+@pytest.mark.slow
 def test_the_demo_under_torchrun_with_the_triton_kernels():
     pytest.importorskip("triton")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -40,6 +41,11 @@ def test_the_demo_under_torchrun_with_the_triton_kernels():
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("ops=triton") == result.stdout.count(" ok\n") == 2
+
+
+def test_the_demo():
+    status, printed = run_ranks(2, _run, "demo.py")[0]
+    assert status == 0 and printed.count(" ok\n") == 2
 
 
 def _demo_without_the_padding_mask():

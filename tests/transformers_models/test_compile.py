@@ -8,17 +8,18 @@ from tests.ranks import run_ranks
 from tests.transformers_models.zoo import build_pair, check_logits, check_loss, packed_positions, tokens
 
 
-def _inductor():
+def _fullgraph(backend):
     model, reference = build_pair(num_hidden_layers=1)
-    model.compile(fullgraph=True)
+    model.compile(fullgraph=True, backend=backend)
     ids = tokens()
     check_loss(model, reference, input_ids=ids, labels=ids)
     with pytest.raises(ValueError, match="same whole batch"):
         model(input_ids=ids if dist.get_rank() else ids.flip(1), labels=ids)
 
 
-def test_fullgraph_with_inductor():
-    run_ranks(2, _inductor)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_fullgraph(backend):
+    run_ranks(2, _fullgraph, backend)
 
 
 def _traced():
