@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cp_kernels
 from tests.diffusers_models.zoo import build
+from tests.tolerance import rounding_floor
 
 # Touching one model imports them all. Done here, it is paid once rather than by every rank.
 assert diffusers.FluxTransformer2DModel
@@ -65,12 +66,10 @@ def assert_same(got, expected, tolerance=TOLERANCE):
     if isinstance(expected, torch.Tensor):
         got, expected = {"output": got}, {"output": expected}
     assert got.keys() == expected.keys()
-    # Some gradients, such as a key bias's, are zero but for rounding.
-    floor = 1e-3 * max(x.abs().max() for x in expected.values())
+    floor = rounding_floor(expected.values()) if tolerance else 0
     for name, x in expected.items():
         assert got[name].shape == x.shape, name
-        error = ((got[name] - x).abs().max() / max(x.abs().max(), floor)).item()
-        assert error <= tolerance, name
+        assert (got[name] - x).abs().max() <= max(tolerance * x.abs().max(), floor), name
 
 
 def assert_trains_alike(model, twin, inputs, call=None):

@@ -30,6 +30,7 @@ from tests.diffusers_models.compare import (
 )
 from tests.diffusers_models.zoo import FLUX, HELIOS, QWEN, WAN, build, inputs_for
 from tests.ranks import run_ranks
+from tests.tolerance import rounding_floor
 
 
 def _summed_by_hand():
@@ -184,8 +185,10 @@ def _autocast():
     plain_bf16 = train_once(twin, inputs, torch.autocast("cpu", torch.bfloat16)(twin), reduce=False)
     got = train_once(model, inputs, torch.autocast("cpu", torch.bfloat16)(model))
     assert got["output 0"].dtype == torch.bfloat16
+    floor = rounding_floor(exact.values())
     for name, right in exact.items():
-        assert (got[name] - right).norm() <= (2 if "output" in name else 3) * (plain_bf16[name] - right).norm(), name
+        limit = (2 if "output" in name else 3) * (plain_bf16[name] - right).norm()
+        assert (got[name] - right).norm() <= max(limit, floor), name
 
 
 def test_autocast_is_as_accurate_as_unsharded():

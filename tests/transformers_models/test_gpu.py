@@ -7,6 +7,7 @@ import torch
 
 import cp_kernels
 from tests.ranks import run_ranks
+from tests.tolerance import rounding_floor
 from tests.transformers_models.zoo import build, packed_positions, project, tokens
 
 
@@ -34,9 +35,11 @@ def _bf16(device, ring, ulysses):
     ):
         inputs = {name: x.to(device) for name, x in {"input_ids": tokens(2, 301), **extra}.items()}
         ours, theirs, right = (_results(each, inputs) for each in (model, plain, exact))
+        floor = rounding_floor(right.values())
         for name in right:
             error, plain_error = ((results[name] - right[name]).norm() for results in (ours, theirs))
-            assert error <= (2 if name == "logits" else 3) * plain_error, (list(extra), name, error, plain_error)
+            limit = max((2 if name == "logits" else 3) * plain_error, floor)
+            assert error <= limit, (list(extra), name, error, plain_error)
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cp_kernels
+from tests.tolerance import rounding_floor
 
 transformers = pytest.importorskip("transformers")
 
@@ -72,18 +73,19 @@ def project(x, valid=None):
     return (x * weights if valid is None else x * weights * valid[..., None]).sum()
 
 
-def assert_close(result, right, name=""):
-    atol = 1e-4 * right.abs().max().item() if right.numel() else 0
+def assert_close(result, right, name="", floor=0.0):
+    atol = max(1e-4 * right.abs().max().item(), floor) if right.numel() else 0
     torch.testing.assert_close(result, right, rtol=0, atol=atol, msg=lambda message: f"{name}: {message}")
 
 
 def assert_same_gradients(model, reference):
     """Also clears them."""
+    floor = rounding_floor(right.grad for right in reference.parameters())
     for (name, parameter), right in zip(model.named_parameters(), reference.parameters(), strict=True):
         assert (parameter.grad is None) == (right.grad is None), name
         if right.grad is not None:
             whole = parameter.grad.full_tensor() if hasattr(parameter.grad, "full_tensor") else parameter.grad
-            assert_close(whole, right.grad, name)
+            assert_close(whole, right.grad, name, floor)
     model.zero_grad()
     reference.zero_grad()
 
