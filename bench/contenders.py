@@ -11,7 +11,7 @@ import cp_kernels
 from bench.problem import FORWARD, Problem
 from bench.race import Trial, Unavailable
 from cp_kernels.blocks.contract import Call
-from cp_kernels.blocks.select import choose
+from cp_kernels.blocks.registry import choose
 
 
 def ours(problem: Problem, direction: str, block: str = "auto") -> Trial:

@@ -20,7 +20,7 @@ import cp_kernels
 from bench.problem import Attend, Inexact, Problem
 from bench.race import Trial, Unavailable, WrongPeer
 from bench.settings import Settings
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 
 aten = torch.ops.aten
 

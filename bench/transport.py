@@ -8,12 +8,12 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from cp_kernels import attention_run
-from cp_kernels.parallel.comm import Message, Transfer
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.transport import Message, Transfer
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Runs, count, with_rows
 from cp_kernels.plan.schedule import Schedule, Step
+from cp_kernels.runtime import call
 
 
 class _Batch(NamedTuple):
@@ -39,7 +39,7 @@ class ScriptedGroup:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with patch.object(attention_run, "Group", lambda name, device: self):
+        with patch.object(call, "Group", lambda name, device: self):
             yield
 
     def rewind(self) -> None:

@@ -4,7 +4,7 @@
     python -m bench.tune_triton compare --head-size 128
 
 `search` compiles and checks the candidates on every core, then times the sound ones alone. Copy the best that do not
-spill into `cp_kernels/blocks/triton_configs.py`.
+spill into `cp_kernels/blocks/triton/configs.py`.
 """
 
 import argparse
@@ -27,9 +27,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from cp_kernels.blocks import triton_passes
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
-from cp_kernels.blocks.triton_configs import Config, Tiling
+from cp_kernels.blocks.triton import passes
+from cp_kernels.blocks.triton.configs import Config, Tiling
 from cp_kernels.ops import select_ops
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.schedule import Schedule, Step
@@ -80,14 +80,12 @@ class Workload:
 
     def forward(self, config: Config | None = None) -> tuple[Tensor, Tensor]:
         size = self.query.shape[3]
-        forward = triton_passes.TritonForward(self.schedule, self.query, size, None, self.scoring, self.ops, config)
+        forward = passes.TritonForward(self.schedule, self.query, size, None, self.scoring, self.ops, config)
         forward.step(0, self.keys)
         return forward.finish()
 
-    def start_backward(self, out: Tensor, lse: Tensor) -> triton_passes.TritonBackward:
-        return triton_passes.TritonBackward(
-            self.schedule, self.query, Merged(out, self.dout, lse), self.scoring, self.ops
-        )
+    def start_backward(self, out: Tensor, lse: Tensor) -> passes.TritonBackward:
+        return passes.TritonBackward(self.schedule, self.query, Merged(out, self.dout, lse), self.scoring, self.ops)
 
     def backward(self, out: Tensor, lse: Tensor) -> None:
         self.start_backward(out, lse).step(0, self.keys)
@@ -151,7 +149,7 @@ def candidates(kernel: str, shape: Shape, descriptors: bool) -> Iterator[Tiling]
 def prove(shape: Shape, kernel: str, tiling: Tiling) -> int:
     """Compile a candidate into Triton's disk cache and check it. Returns the registers that it spills."""
     torch.set_num_threads(1)
-    in_memory = getattr(triton_passes, f"attention_{kernel}").device_caches
+    in_memory = getattr(passes, f"attention_{kernel}").device_caches
     for mask in MASKS:
         small = workload(Shape(601, 2, shape.head_size, shape.dtype, shape.term), mask)
         expected = small.reference

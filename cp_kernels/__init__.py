@@ -1,13 +1,13 @@
 """Exact attention over a sequence that is split across devices. Importing it registers the backend "cp_triton"."""
 
 from cp_kernels import integrations as _integrations
-from cp_kernels.attention import attention
+from cp_kernels.api.attention import attention
+from cp_kernels.api.merge import merge
+from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.backend import set_attention_backend
 from cp_kernels.integrations.gradients import reduce_gradients
 from cp_kernels.integrations.parallelize import parallelize, unsharded
 from cp_kernels.integrations.verify import verify
-from cp_kernels.merge import merge
-from cp_kernels.sharding import Sharding
 
 __all__ = [
     "Sharding",

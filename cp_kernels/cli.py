@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from cp_kernels.selftest import FAILED, PASSED, TIMEOUT, UNAVAILABLE, Result, run_checks
+from cp_kernels.diagnostics.check import FAILED, PASSED, TIMEOUT, UNAVAILABLE, Result, run_checks
 
 _LOCAL_RANKS = 4
 _PACKAGES = ("cp-kernels", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "diffusers", "transformers")

@@ -42,7 +42,7 @@ struct CopySide {
   int64_t strides[4];    // in units
 };
 
-// A copy of a 4-D array of fewer than 2^31 units. cp_kernels/ops/copy_table.py makes these.
+// A copy of a 4-D array of fewer than 2^31 units. cp_kernels/ops/copy_jobs.py makes these.
 struct CopyJob {
   int64_t first_tile;
   int64_t width;  // of a unit in bytes: 1, 2, 4, 8 or 16. Every unit is aligned to it.

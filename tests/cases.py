@@ -6,9 +6,9 @@ import torch
 
 import cp_kernels
 from cp_kernels import Sharding
-from cp_kernels.parallel.adjoints import sum_ranks
+from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.plan.runs import coalesce, consecutive, shares
-from cp_kernels.reference import error_ratios
+from cp_kernels.runtime.adjoints import sum_ranks
 
 
 @dataclass(frozen=True)

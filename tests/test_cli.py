@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from cp_kernels import cli
-from cp_kernels.blocks import cpu_flash
-from cp_kernels.selftest import run_checks
+from cp_kernels.blocks.aten import cpu_flash
+from cp_kernels.diagnostics.check import run_checks
 from tests.ranks import run_ranks
 
 AS_A_USER = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -53,7 +53,7 @@ def check_with_a_wrong_backward_on_rank_1():
     with (
         mock.patch.object(cpu_flash.KERNEL, "run_backward", lambda *args: [x * factor for x in right(*args)]),
         mock.patch.multiple(
-            "cp_kernels.selftest",
+            "cp_kernels.diagnostics.check",
             ops=mock.Mock(NAMES=()),
             select=mock.Mock(NAMES=("native",), FAMILIES={"native": [cpu_flash.KERNEL]}),
         ),

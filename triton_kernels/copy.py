@@ -1,4 +1,4 @@
-"""A table of strided copies in one launch: pack, unpack and dense. `cp_kernels.ops.copy_table` describes the table.
+"""A table of strided copies in one launch: pack, unpack and dense. `cp_kernels.ops.copy_jobs` describes the table.
 
 Nothing about the tensors is known at compile time, so one compiled kernel serves all dtypes, shapes and meshes.
 """

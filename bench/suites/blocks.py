@@ -8,7 +8,7 @@ from bench.problem import BACKWARD, FORWARD, MASKS, Problem, Shape
 from bench.race import race
 from bench.results import Row, Table
 from bench.settings import Settings, dtype_name
-from cp_kernels.blocks.select import NAMES
+from cp_kernels.blocks.registry import NAMES
 
 _NOTES = [
     "Only visible pairs count as work: 4 x head_dim FLOP each forward, and 2.5 times that backward.",

@@ -14,7 +14,7 @@ from bench.problem import BACKWARD, FORWARD, STEP, Problem, Shape, long_tailed_d
 from bench.race import Trial, race
 from bench.results import Row, Table
 from bench.settings import Settings
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan import balance
 from cp_kernels.plan.mask import Mask
 from cp_kernels.plan.ring import RingPlan, plan_ring

@@ -15,11 +15,11 @@ from bench.race import Contender, Trial, race
 from bench.results import Row, Table
 from bench.settings import Settings, dtype_name
 from bench.transport import ScriptedGroup, put, take
-from cp_kernels.blocks.select import NAMES
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.tables import layout_of
+from cp_kernels.blocks.registry import NAMES
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.mask import Mask
 from cp_kernels.plan.ring import plan_ring
+from cp_kernels.runtime.layouts import layout_of
 
 _MASKS = ("full", "causal")
 _NOTES = [

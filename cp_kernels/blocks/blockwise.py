@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cp_kernels.blocks.accumulation import RowMerge, RowSum, as_result
 from cp_kernels.blocks.contract import BackwardPass, Call, ForwardPass, Keys, Merged, Scoring
-from cp_kernels.blocks.fold import RowMerge, RowSum, as_result
-from cp_kernels.blocks.tile import Tile, merged_rows
+from cp_kernels.blocks.inputs import Tile, merged_rows
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.cut import cut

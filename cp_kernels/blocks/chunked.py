@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cp_kernels.blocks.blockwise import BlockwiseKernel
 from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.tile import Tile, merged_rows
+from cp_kernels.blocks.inputs import Tile, merged_rows
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
 

@@ -5,7 +5,7 @@ computes one block at a time gets its passes from `blockwise.BlockwiseKernel`.
 
 Tensors are (batch, tokens, heads, dim) unless noted, may have any strides, and are never modified. K and V may have
 fewer heads than Q, a divisor. Batch and heads are at least 1; there may be no queries. No pass waits for the device.
-Where `select.trains_in_fp32`, the forward's query and the merged out are fp32 whatever the other tensors are.
+Where `registry.trains_in_fp32`, the forward's query and the merged out are fp32 whatever the other tensors are.
 """
 
 from typing import Literal, NamedTuple, Protocol

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend
 
 from cp_kernels.blocks import vendor
 from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.tile import Tile, aligned_bias
+from cp_kernels.blocks.inputs import Tile, aligned_bias
 
 aten = torch.ops.aten
 

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from cp_kernels.blocks import chunked
 from cp_kernels.blocks.blockwise import BlockwiseKernel
 from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.tile import Tile
+from cp_kernels.blocks.inputs import Tile
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.pieces import ALIGNMENT, aligned

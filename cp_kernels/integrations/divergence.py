@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cp_kernels.parallel import comm
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel import transport
+from cp_kernels.parallel.mesh import Grid
 
 _PROJECTIONS = 8
 _SIZES = (1, 1, *[_PROJECTIONS] * 3)  # a sketch: rows, columns, sums, sums of squares, weighted sums
@@ -61,7 +61,7 @@ def first_divergence(sharded: Sketches, whole: Sketches, grid: Grid, tolerance: 
     if not whole:
         return None
     absent = torch.zeros(sum(_SIZES), dtype=torch.float64, device="cpu")
-    gathered = comm.all_gather(torch.stack([sharded.get(key, absent) for key in whole]), grid)
+    gathered = transport.all_gather(torch.stack([sharded.get(key, absent) for key in whole]), grid)
     for ((name, _, _), right), parts in zip(whole.items(), gathered.unbind(1), strict=True):
         rows, columns, sums, squares, weighted = parts.split(_SIZES, dim=1)
         all_rows, all_columns, right_sums, right_squares, right_weighted = right.split(_SIZES)

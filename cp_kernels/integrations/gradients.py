@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from cp_kernels.integrations.state import Parallelism, parallelized_in
-from cp_kernels.parallel import comm
-from cp_kernels.parallel.adjoints import scale_gradient, sum_gradient
+from cp_kernels.parallel import transport
 from cp_kernels.parallel.agreement import require_agreement
+from cp_kernels.runtime.adjoints import scale_gradient, sum_gradient
 
 _BUCKET_ELEMENTS = 1 << 24  # 64 MiB in fp32: few collectives, and little memory beside the gradients
 
@@ -66,8 +66,8 @@ def reduce_gradients(model: nn.Module) -> None:
 
 def reduce_in_place(gradients: list[Tensor], parallelism: Parallelism) -> None:
     for bucket in _buckets(gradients):
-        total = torch.cat([gradient.reshape(-1) for gradient in bucket]).to(comm.summing_dtype(bucket[0].dtype))
-        comm.all_reduce(total, parallelism.grid)
+        total = torch.cat([gradient.reshape(-1) for gradient in bucket]).to(transport.summing_dtype(bucket[0].dtype))
+        transport.all_reduce(total, parallelism.grid)
         total *= _reduction_factor(parallelism)
         for gradient, part in zip(bucket, total.split([gradient.numel() for gradient in bucket]), strict=True):
             gradient.copy_(part.view_as(gradient))
@@ -93,7 +93,7 @@ def _local_gradients(model: nn.Module, parallelism: Parallelism) -> list[Tensor]
         "reduce_gradients needs the same parameters on each of them. FSDP reduces gradients itself: leave the call out",
     )
     holders = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device="cpu")
-    comm.all_reduce(holders, parallelism.grid)
+    transport.all_reduce(holders, parallelism.grid)
     gradients = []
     for parameter, count in zip(parameters, holders.tolist(), strict=True):
         if count:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from cp_kernels.parallel import comm
+from cp_kernels.parallel import transport
 from cp_kernels.parallel.agreement import require_agreement
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 
 
 @torch.no_grad()
@@ -35,7 +35,7 @@ def require_same_inputs(grid: Grid, inputs: Mapping[str, object], remedy: str) -
                 facts[name] = leaf
     require_agreement(grid, facts, remedy)
     if floats:
-        sketches = comm.all_gather(torch.stack([_sketch(tensor).cpu() for tensor in floats.values()]), grid)
+        sketches = transport.all_gather(torch.stack([_sketch(tensor).cpu() for tensor in floats.values()]), grid)
         for (name, tensor), sketch in zip(floats.items(), sketches.unbind(1), strict=True):
             tolerance = max(2 * torch.finfo(tensor.dtype).eps, 1e-4) * sketch[0, 0]
             if ranks := ((sketch - sketch[0]).abs() > tolerance).any(1).nonzero().flatten().tolist():

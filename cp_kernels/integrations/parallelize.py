@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from cp_kernels.arguments import read_block, read_ops
+from cp_kernels.api.validation import read_block, read_ops
 from cp_kernels.integrations.state import GRAD_REDUCTIONS, Parallelism, parallelized_in
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.cost import choose_degrees
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 
 BACKEND = "cp_triton"  # the name that every host knows this package by
 GRAD_REDUCTIONS = ("mean", "sum")

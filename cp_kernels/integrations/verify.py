@@ -16,8 +16,8 @@ from cp_kernels.integrations.gradients import reduce_in_place, under_fsdp
 from cp_kernels.integrations.inputs import require_same_inputs
 from cp_kernels.integrations.parallelize import unsharded
 from cp_kernels.integrations.state import parallelized_in
-from cp_kernels.parallel import comm
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel import transport
+from cp_kernels.parallel.mesh import Grid
 
 _SHOWN = 5  # of the outputs, and of the gradients
 
@@ -147,7 +147,9 @@ def _typical(tensors: dict[str, Tensor]) -> float:
 
 def _errors(results: dict[str, Tensor], rights: dict[str, Tensor], floor: float, grid: Grid) -> dict[str, float]:
     errors = [_error(results.get(name), right, floor) for name, right in rights.items()]
-    worst = comm.all_gather(torch.tensor(errors, dtype=torch.float64, device="cpu"), grid).amax(0) if errors else None
+    worst = (
+        transport.all_gather(torch.tensor(errors, dtype=torch.float64, device="cpu"), grid).amax(0) if errors else None
+    )
     return {} if worst is None else dict(zip(rights, worst.tolist(), strict=True))
 
 

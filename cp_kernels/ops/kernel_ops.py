@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops.contract import MAX_TENSORS, FusedOps
-from cp_kernels.ops.copy_table import CopyTable, layouts_of, packing_table, pairs_table
+from cp_kernels.ops.copy_jobs import CopyTable, layouts_of, packing_table, pairs_table
 from cp_kernels.plan.pieces import Packing
 
 SLOTS = 2 * MAX_TENSORS  # `kSlots` in csrc/api.h

@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from cp_kernels.ops.constants import current_stream
 from cp_kernels.ops.contract import Unavailable
 from cp_kernels.ops.kernel_ops import DTYPES, SLOTS, KernelOps
-from cp_kernels.ops.table import current_stream
 
 _FOLDER = Path(__file__).parent
 _INTERFACE_VERSION = 2

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from cp_kernels.ops.contract import Unavailable
-from cp_kernels.ops.copy_table import TILE_UNITS
+from cp_kernels.ops.copy_jobs import TILE_UNITS
 from cp_kernels.ops.kernel_ops import KernelOps
 from cp_kernels.triton_kernels.accumulate import accumulate_kernel
 from cp_kernels.triton_kernels.copy import launch_copy

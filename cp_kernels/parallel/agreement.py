@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import torch
 
-from cp_kernels.parallel import comm
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel import transport
+from cp_kernels.parallel.mesh import Grid
 
 _ERROR = "error"
 
@@ -43,11 +43,11 @@ def _compare(
     """Every rank's report, or none if they are all the same; and every rank's lengths."""
     text = json.dumps(report).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
-    summaries = comm.all_gather(torch.tensor([digest, len(text), *lengths], device="cpu"), grid).tolist()
+    summaries = transport.all_gather(torch.tensor([digest, len(text), *lengths], device="cpu"), grid).tolist()
     reports = []
     if any(summary[0] != digest for summary in summaries):
         padded = text.ljust(max(summary[1] for summary in summaries))
-        texts = comm.all_gather(torch.tensor(list(padded), dtype=torch.uint8, device="cpu"), grid).tolist()
+        texts = transport.all_gather(torch.tensor(list(padded), dtype=torch.uint8, device="cpu"), grid).tolist()
         reports = [json.loads(bytes(text)) for text in texts]
     return reports, [summary[2:] for summary in summaries]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops import FusedOps
-from cp_kernels.parallel.comm import Group, Transfer
+from cp_kernels.parallel.transport import Group, Transfer
 from cp_kernels.plan.heads import Heads
 from cp_kernels.plan.messages import Exchange, Field, Side, plan_exchange, record_bytes
 

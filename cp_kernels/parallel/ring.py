@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cp_kernels.blocks.accumulation import RowSum, rows_of
 from cp_kernels.blocks.contract import Kernel, Keys, Merged, Scoring
-from cp_kernels.blocks.fold import RowSum, rows_of
 from cp_kernels.ops import FusedOps
-from cp_kernels.parallel.comm import Group, Message, Transfer
+from cp_kernels.parallel.transport import Group, Message, Transfer
 from cp_kernels.plan.messages import plan_rows
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Runs, count, with_rows

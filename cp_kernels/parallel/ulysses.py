@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from cp_kernels.blocks.contract import Keys, Merged
-from cp_kernels.parallel.comm import Group
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.records import Cargo, Records, Tokens, Unpack, received_bytes
 from cp_kernels.parallel.ring import Ring, keys_from, sink_gradient, tokens_first
+from cp_kernels.parallel.transport import Group
 from cp_kernels.plan.heads import Deal, Heads, deal_heads, regular_parts, separate_copies
 from cp_kernels.plan.runs import Run, count
 

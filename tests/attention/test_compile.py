@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import cp_kernels
 from cp_kernels import Sharding
-from cp_kernels.attention_op import backward_op, forward_op
+from cp_kernels.runtime.attention_op import backward_op, forward_op
 from tests import cases
 from tests.cases import Case, check_case, run_case
 from tests.nccl_rules import recording

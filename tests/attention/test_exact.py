@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import cp_kernels
 from cp_kernels import Sharding, ops
+from cp_kernels.diagnostics.reference import error_ratios, reference_attention
 from cp_kernels.parallel import ulysses
-from cp_kernels.reference import error_ratios, reference_attention
 from tests import cases
 from tests.cases import Case, check_case, run_case, whole_inputs
 from tests.ranks import make_mesh, run_ranks

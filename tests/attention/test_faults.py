@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 import cp_kernels
 from cp_kernels import Sharding
-from cp_kernels.blocks import cpu_flash
+from cp_kernels.blocks.aten import cpu_flash
 from tests import cases
 from tests.cases import Case, check_case, run_case
 from tests.nccl_rules import recording

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from cp_kernels.parallel.comm import Group
+from cp_kernels.parallel.transport import Group
 from tests import cases
 from tests.ranks import run_ranks
 

@@ -8,9 +8,9 @@ import torch
 import cp_kernels
 from cp_kernels import Sharding
 from cp_kernels.parallel import ulysses
-from cp_kernels.parallel.comm import Group
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.records import Cargo, Records, Tokens
+from cp_kernels.parallel.transport import Group
 from cp_kernels.plan.heads import deal_heads
 from tests import cases
 from tests.cases import Case, check_case

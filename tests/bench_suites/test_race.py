@@ -9,7 +9,7 @@ from bench.problem import MASKS, STEP, Inexact, Problem, Shape
 from bench.race import Outcome, Trial, Unavailable, WrongPeer, race
 from bench.results import FAILED, TIME, UNAVAILABLE, WRONG
 from bench.settings import Settings
-from cp_kernels.reference import reference_attention, visible_pairs
+from cp_kernels.diagnostics.reference import reference_attention, visible_pairs
 
 CPU = torch.device("cpu")
 

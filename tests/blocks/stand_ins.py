@@ -8,7 +8,9 @@ from unittest import mock
 import torch
 from torch.library import _scoped_library
 
-from cp_kernels.blocks import cpu_flash, flash_libraries, select, vendor
+from cp_kernels.blocks import registry, vendor
+from cp_kernels.blocks.aten import cpu_flash
+from cp_kernels.blocks.flash import libraries
 from tests.blocks.flash_signatures import RELEASES
 
 NAMES = ["cudnn", "efficient", "torch flash", *RELEASES]
@@ -34,9 +36,9 @@ def standing_in(name):
         stack.enter_context(mock.patch.object(vendor, "why_not_gpu", return_value=None))
         stack.enter_context(mock.patch.object(vendor, "why_torch_declines", return_value=None))
         stack.enter_context(mock.patch.object(cpu_flash.KERNEL, "why_not", return_value="a stand-in comes first"))
-        stack.enter_context(mock.patch.object(select, "trains_in_fp32", return_value=False))
+        stack.enter_context(mock.patch.object(registry, "trains_in_fp32", return_value=False))
         stack.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
-        modules = {package.module_name: None for package in flash_libraries.BEST_FIRST[:-1]}
+        modules = {package.module_name: None for package in libraries.BEST_FIRST[:-1]}
         if name in RELEASES:
             module, functions = RELEASES[name]
             modules[module] = SimpleNamespace(
@@ -46,7 +48,7 @@ def standing_in(name):
             library = stack.enter_context(_scoped_library("aten", "IMPL"))
             for op, function in _ATEN[name].items():
                 library.impl(op, counted(function), "CPU")
-        stack.enter_context(mock.patch.object(flash_libraries, "import_module", lambda name: _module(modules, name)))
+        stack.enter_context(mock.patch.object(libraries, "import_module", lambda name: _module(modules, name)))
         stack.callback(_forget_choices)
         _forget_choices()
         yield calls
@@ -59,8 +61,8 @@ def _module(modules, name):
 
 
 def _forget_choices():
-    select.choose.cache_clear()
-    for library in flash_libraries.BEST_FIRST:
+    registry.choose.cache_clear()
+    for library in libraries.BEST_FIRST:
         vars(library).pop("module", None)
 
 

@@ -5,9 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
-from cp_kernels.blocks import chunked, cpu_flash, cudnn, efficient, flash, select, vendor
+from cp_kernels.blocks import chunked, cudnn, registry, vendor
+from cp_kernels.blocks.aten import cpu_flash, efficient
 from cp_kernels.blocks.contract import Call, Keys, Merged, Scoring
-from cp_kernels.blocks.tile import Tile
+from cp_kernels.blocks.flash import kernel as flash
+from cp_kernels.blocks.inputs import Tile
 from cp_kernels.ops import select_ops
 from cp_kernels.ops.contract import FusedOps
 from cp_kernels.plan.block import tight
@@ -43,11 +45,11 @@ def test_adapters_on_a_mesh():
 
 
 def test_plain_torch_block():
-    with mock.patch.dict(select.FAMILIES, native=(chunked.KERNEL,)):
-        select.choose.cache_clear()
+    with mock.patch.dict(registry.FAMILIES, native=(chunked.KERNEL,)):
+        registry.choose.cache_clear()
         for case in [*cases.ALL, *suite.LARGE[:3]]:
             check_case(case)
-    select.choose.cache_clear()
+    registry.choose.cache_clear()
 
 
 def check_triton(ring, ulysses, some_cases):
@@ -146,7 +148,7 @@ def test_auto_on_a_gpu(major, facts, expected):
     with (
         mock.patch("torch.cuda.get_device_capability", return_value=(major, 0)),
         mock.patch.object(vendor, "why_torch_declines", return_value=None),
-        mock.patch("cp_kernels.blocks.flash_libraries.Package.why_not", return_value="not installed"),
-        mock.patch.object(select.triton.KERNEL, "why_not", return_value=None),
+        mock.patch("cp_kernels.blocks.flash.libraries.Package.why_not", return_value="not installed"),
+        mock.patch.object(registry.triton.KERNEL, "why_not", return_value=None),
     ):
-        assert select.choose.__wrapped__("auto", call).kernel.name == expected
+        assert registry.choose.__wrapped__("auto", call).kernel.name == expected

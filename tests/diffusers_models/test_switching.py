@@ -12,7 +12,7 @@ from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_a
 
 import cp_kernels
 from cp_kernels.integrations.state import parallelism_of
-from cp_kernels.parallel import comm
+from cp_kernels.parallel import transport
 from tests.diffusers_models.compare import (
     assert_infers_alike,
     assert_same,
@@ -169,7 +169,9 @@ def count_all_gathers(model, inputs):
     """Every question to the other ranks is an all-gather, and so is the output's gather."""
     calls = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(comm, "all_gather", lambda *args, real=comm.all_gather: calls.append(args) or real(*args))
+        patch.setattr(
+            transport, "all_gather", lambda *args, real=transport.all_gather: calls.append(args) or real(*args)
+        )
         loss_of(model(**inputs)).backward()
     return len(calls)
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from cp_kernels.ops import copy_table
+from cp_kernels.ops import copy_jobs
 from cp_kernels.plan.pieces import Packing, Piece, aligned
 from tests.ops.tensors import LAYOUTS, assert_nothing_around, assert_same, place, random_values
 
@@ -118,12 +118,12 @@ def test_one_packing_serves_tensors_of_other_strides_and_alignments(ops, device)
 
 
 def test_a_piece_too_large_for_32_bit_indices_is_split(kernel_ops, device, monkeypatch):
-    monkeypatch.setattr(copy_table, "_MAX_UNITS", 50)
+    monkeypatch.setattr(copy_jobs, "_MAX_UNITS", 50)
     values = [random_values((2, 7, 3, 5), torch.float16, device)]
     packing = gathers(values, (0, 7))
     check_round_trip(kernel_ops, values, packing, ["reversed"])
-    layouts = copy_table.layouts_of([*values, torch.empty(packing.size, dtype=torch.uint8)])
-    assert copy_table.packing_table(packing, layouts, False).jobs.host[:, 2].max() <= 50
+    layouts = copy_jobs.layouts_of([*values, torch.empty(packing.size, dtype=torch.uint8)])
+    assert copy_jobs.packing_table(packing, layouts, False).jobs.host[:, 2].max() <= 50
 
 
 @pytest.mark.parametrize(

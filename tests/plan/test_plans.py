@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 
 from cp_kernels.blocks import chunked
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
+from cp_kernels.diagnostics.reference import visible_pairs
 from cp_kernels.ops import select_ops
-from cp_kernels.parallel.comm import Transfer
 from cp_kernels.parallel.ring import Ring
+from cp_kernels.parallel.transport import Transfer
 from cp_kernels.plan import balance, cost
 from cp_kernels.plan.cut import cut
 from cp_kernels.plan.heads import deal_heads, regular_parts
 from cp_kernels.plan.mask import UNBOUNDED, Mask
 from cp_kernels.plan.ring import plan_ring
 from cp_kernels.plan.runs import coalesce, count, ring_layout, select, shares
-from cp_kernels.reference import visible_pairs
 from tests.nccl_rules import Batch, replay
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -9,11 +9,11 @@ from unittest import mock
 import torch
 
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
-from cp_kernels.blocks.triton_passes import TritonBackward, TritonForward
+from cp_kernels.blocks.triton.passes import TritonBackward, TritonForward
+from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.ops import select_ops
 from cp_kernels.plan.block import tight
 from cp_kernels.plan.schedule import Schedule, Step
-from cp_kernels.reference import error_ratios
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FAR = 1 << 30

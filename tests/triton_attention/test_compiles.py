@@ -5,7 +5,7 @@ import torch
 import triton
 from packaging.version import Version
 
-from cp_kernels.blocks.triton_configs import CONFIGS, choose_config, row_for
+from cp_kernels.blocks.triton.configs import CONFIGS, choose_config, row_for
 from tests.triton_attention.problems import Problem, band, documents, schedule_of
 from tests.triton_support.compiler import compile_launches
 

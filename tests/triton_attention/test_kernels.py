@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 import torch
 
-from cp_kernels.blocks import triton_passes
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
-from cp_kernels.blocks.triton import KERNEL
-from cp_kernels.blocks.triton_configs import Config, Tiling
+from cp_kernels.blocks.triton import passes
+from cp_kernels.blocks.triton.configs import Config, Tiling
+from cp_kernels.blocks.triton.kernel import KERNEL
 from cp_kernels.ops import select_ops
 from tests.cases import restride
 from tests.triton_attention.problems import DEVICE, Problem, band, documents, fenced_memory, schedule_of
@@ -87,15 +87,13 @@ def test_lengths(queries, keys):
 
 def test_a_hundred_documents_in_one_launch():
     schedule = schedule_of(200, (200, documents(*range(0, 201, 2), upper=1)))
-    with mock.patch.object(
-        triton_passes._Pass, "_launch", autospec=True, side_effect=triton_passes._Pass._launch
-    ) as launch:
+    with mock.patch.object(passes._Pass, "_launch", autospec=True, side_effect=passes._Pass._launch) as launch:
         Problem.random(schedule, FP16).check()
     assert launch.call_count == 3  # forward, dQ, and dK with dV
 
 
 def test_heads_in_sections_of_the_cache():
-    with mock.patch.object(triton_passes, "L2_BUDGET", 2 * 70 * 32 * 2):  # two heads of three
+    with mock.patch.object(passes, "L2_BUDGET", 2 * 70 * 32 * 2):  # two heads of three
         Problem.random(SMALL, FP16, heads=3).check()
 
 
@@ -164,9 +162,9 @@ def test_a_schedule_without_blocks(queries, sinks):
 def test_tables_are_built_once_and_die_with_their_schedule():
     problem = Problem.random(schedule_of(5, (5, documents(0, 5))), FP16)
     problem.solve()
-    with mock.patch.object(triton_passes, "DeviceTable", side_effect=AssertionError("built again")):
+    with mock.patch.object(passes, "DeviceTable", side_effect=AssertionError("built again")):
         problem.solve()
-    tables = [weakref.ref(table.records) for table in triton_passes._TABLES[problem.schedule].values()]
+    tables = [weakref.ref(table.records) for table in passes._TABLES[problem.schedule].values()]
     del problem
     gc.collect()
     assert tables and not any(table() for table in tables)

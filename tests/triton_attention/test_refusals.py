@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cp_kernels.blocks.contract import Call
-from cp_kernels.blocks.triton import KERNEL
+from cp_kernels.blocks.triton.kernel import KERNEL
 from tests.triton_attention.problems import DEVICE
 
 
@@ -54,7 +54,7 @@ def test_triton_is_imported_when_asked_and_refuses_a_cpu_without_the_interpreter
     script = """
 import sys, torch
 from cp_kernels.blocks.contract import Call
-from cp_kernels.blocks.triton import KERNEL
+from cp_kernels.blocks.triton.kernel import KERNEL
 assert "triton" not in sys.modules
 print(KERNEL.why_not(Call(torch.device("cpu"), torch.float32, 64, 64)))
 """

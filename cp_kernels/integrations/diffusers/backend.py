@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from cp_kernels.attention import attention
+from cp_kernels.api.attention import attention
+from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.diffusers import masks, survey
 from cp_kernels.integrations.diffusers.call import Context
 from cp_kernels.integrations.diffusers.models import Route
 from cp_kernels.integrations.diffusers.tokens import Tokens
-from cp_kernels.sharding import Sharding
 
 
 @dataclass(frozen=True, eq=False)

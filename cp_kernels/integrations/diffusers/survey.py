@@ -14,7 +14,7 @@ from torch import Tensor
 from cp_kernels.integrations.diffusers.call import Call, Context
 from cp_kernels.integrations.diffusers.models import Route
 from cp_kernels.integrations.diffusers.tokens import Tokens
-from cp_kernels.parallel import comm
+from cp_kernels.parallel import transport
 
 _MOST_FINDINGS = 16384
 _MOST_JOINED = 3  # sequences in one attention
@@ -118,14 +118,16 @@ def _explain(
 
 
 def _rows_by_rank(context: Context, x: Tensor, dim: int) -> list[int]:
-    return comm.all_gather(torch.tensor([x.shape[dim]], device=x.device), context.parallelism.grid).flatten().tolist()
+    return (
+        transport.all_gather(torch.tensor([x.shape[dim]], device=x.device), context.parallelism.grid).flatten().tolist()
+    )
 
 
 def _same_on_all_ranks(context: Context, x: Tensor) -> list[bool]:
     """For the first token, the last token and the sum of all."""
     parts = x[:, :1], x[:, -1:], x
     samples = torch.stack([part.detach().sum((0, 1), dtype=torch.float32).flatten() for part in parts])
-    by_rank = comm.all_gather(samples, context.parallelism.grid)  # (ranks, 3, features)
+    by_rank = transport.all_gather(samples, context.parallelism.grid)  # (ranks, 3, features)
     return ((by_rank - by_rank[0]).norm(dim=2) <= _SAME * by_rank[0].norm(dim=1)).all(0).tolist()
 
 

@@ -18,7 +18,7 @@ from cp_kernels.integrations.diffusers.live import LIVE_MODELS
 from cp_kernels.integrations.diffusers.plan import read_plan
 from cp_kernels.integrations.diffusers.stock import cpu_counts_as_a_device, remove_stock_hooks
 from cp_kernels.integrations.state import BACKEND, Parallelism, attach, detach
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 
 _REQUEST = "_cp_request"
 _enable_parallelism = ModelMixin.enable_parallelism

@@ -6,10 +6,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import needs_dispatcher
+from cp_kernels.api.sharding import Sharding
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.runs import share
-from cp_kernels.sharding import Sharding
+from cp_kernels.runtime.library import needs_dispatcher
 
 
 def rows_held(length: int, world: int, rank: int) -> int:

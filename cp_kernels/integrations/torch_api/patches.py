@@ -15,7 +15,7 @@ from torch.utils import checkpoint
 
 from cp_kernels.integrations.torch_api.scope import Scope, open_scopes
 from cp_kernels.integrations.torch_api.sdpa import HEAD_TAIL
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 
 _PACKAGE = "torch.distributed.tensor.experimental"
 

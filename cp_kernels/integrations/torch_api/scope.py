@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from cp_kernels.integrations.torch_api.sdpa import sharded_sdpa
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 
 _SDPA = torch._C._nn.scaled_dot_product_attention
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from cp_kernels.attention import attention
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.sharding import Sharding
+from cp_kernels.api.attention import attention
+from cp_kernels.api.sharding import Sharding
+from cp_kernels.parallel.mesh import Grid
 
 HEAD_TAIL = "_HeadTailLoadBalancer"
 

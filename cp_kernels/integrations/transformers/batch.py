@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
+from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.gradients import model_input
 from cp_kernels.integrations.inputs import require_same_inputs
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.integrations.transformers.interface import Mask
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import GRID_SCHEMA, define_op, grid_fields, grid_from
-from cp_kernels.sharding import Sharding
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.runtime.library import GRID_SCHEMA, define_op, grid_fields, grid_from
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cp_kernels.attention import attention
-from cp_kernels.sharding import Sharding
+from cp_kernels.api.attention import attention
+from cp_kernels.api.sharding import Sharding
 
 # Tensors with which some models steer their attention, and that `attention` has no argument for.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from cp_kernels.integrations.transformers.batch import Batch
-from cp_kernels.parallel.adjoints import sum_ranks
+from cp_kernels.runtime.adjoints import sum_ranks
 
 
 class Call:

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from cp_kernels.blocks import chunked, cpu_flash, cudnn, efficient, flash, triton
+from cp_kernels.blocks import chunked, cudnn
+from cp_kernels.blocks.aten import cpu_flash, efficient
 from cp_kernels.blocks.contract import Call, Kernel
+from cp_kernels.blocks.flash import kernel as flash
+from cp_kernels.blocks.triton import kernel as triton
 
 # What each value of `block=` stands for, best first.
 FAMILIES: dict[str, tuple[Kernel, ...]] = {

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cp_kernels.ops.table import DeviceTable
+from cp_kernels.ops.constants import DeviceTable
 from cp_kernels.plan.pieces import ALIGNMENT, Packing
 
 TILE_UNITS = 512  # `kTileUnits` in csrc/api.h

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from cp_kernels import arguments
+from cp_kernels.api import validation
 from cp_kernels.ops import select_ops
-from cp_kernels.parallel.library import define_op
+from cp_kernels.runtime.library import define_op
 
 
 def merge(
@@ -26,25 +26,25 @@ def merge(
     new_out, new_lse = out if inplace else out.new_empty(out.shape), lse.new_empty(lse.shape)
     if inplace and any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
         raise ValueError(f"out has strides {out.stride()}; with inplace=True its elements must not overlap")
-    _MERGE(None if inplace else out, lse, block_out, block_lse, new_out, new_lse, arguments.read_ops(ops))
+    _MERGE(None if inplace else out, lse, block_out, block_lse, new_out, new_lse, validation.read_ops(ops))
     return (out, lse.copy_(new_lse)) if inplace else (new_out, new_lse)
 
 
 def _check(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
     for name, tensor in (("out", out), ("lse", lse), ("block_out", block_out), ("block_lse", block_lse)):
-        arguments.check_tensor(name, tensor, out)
+        validation.check_tensor(name, tensor, out)
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, and merge has none; detach it, or use cp_kernels.attention")
         if name.endswith("out") and (
-            tensor.ndim != 4 or tensor.shape != out.shape or tensor.dtype not in arguments.DTYPES
+            tensor.ndim != 4 or tensor.shape != out.shape or tensor.dtype not in validation.DTYPES
         ):
             raise ValueError(
-                f"{name} is {arguments.describe(tensor)}; both outputs must be (batch, tokens, heads, head_dim), "
+                f"{name} is {validation.describe(tensor)}; both outputs must be (batch, tokens, heads, head_dim), "
                 "of one shape, in float32, float16 or bfloat16"
             )
         if name.endswith("lse") and (tensor.shape != out.shape[:3] or tensor.dtype != torch.float32):
             raise ValueError(
-                f"{name} is {arguments.describe(tensor)}; it must be float32, "
+                f"{name} is {validation.describe(tensor)}; it must be float32, "
                 f"(batch, tokens, heads) = {tuple(out.shape[:3])}"
             )
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.tile import Tile
+from cp_kernels.blocks.inputs import Tile
 from cp_kernels.blocks.vendor import NO_SOFTCAP, VendorKernel
 from cp_kernels.plan.block import Block
 

@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 
 from cp_kernels import ops
-from cp_kernels.attention import attention
-from cp_kernels.blocks import select
+from cp_kernels.api.attention import attention
+from cp_kernels.api.sharding import Sharding
+from cp_kernels.blocks import registry
 from cp_kernels.blocks.contract import Call
+from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.parallel import ulysses as ulysses_module
 from cp_kernels.parallel.agreement import gather_reports
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.reference import error_ratios
-from cp_kernels.sharding import Sharding
+from cp_kernels.parallel.mesh import Grid
 
 PASSED, FAILED, UNAVAILABLE = "passed", "failed", "unavailable"
 TIMEOUT = timedelta(minutes=2)
@@ -35,7 +35,7 @@ def run_checks(device: torch.device) -> Iterator[Result]:
     """Every rank of the default group calls this, and gets the same results."""
     grids = _grids(dist.get_world_size())
     everyone = _grid(dist.get_world_size(), 1)  # for the reports, apart from the groups under test
-    for kind, names in (("block", select.NAMES), ("ops", ops.NAMES)):
+    for kind, names in (("block", registry.NAMES), ("ops", ops.NAMES)):
         for name in names:
             label, missing = _availability(kind, name, device)
             reports = gather_reports(everyone, {"kernel": label or "", **missing})
@@ -85,7 +85,7 @@ def _availability(kind: str, name: str, device: torch.device) -> tuple[str | Non
         return (name, {}) if reason is None else (None, {name: reason})
     call = Call(device, _dtype(device), _HEAD_DIM, _HEAD_DIM, causal=True)
     missing: dict[str, str] = {}
-    for kernel in select.FAMILIES[name]:
+    for kernel in registry.FAMILIES[name]:
         if (reason := kernel.why_not(call)) is None:
             return kernel.name, {} if name == "native" else missing  # native's others are for other devices
         missing[kernel.name] = reason

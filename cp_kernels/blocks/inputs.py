@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cp_kernels.blocks.accumulation import rows_of
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
-from cp_kernels.blocks.fold import rows_of
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.pieces import aligned
 

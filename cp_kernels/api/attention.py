@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from cp_kernels import arguments, attention_op
-from cp_kernels.attention_run import Arguments, choose_kernels
-from cp_kernels.parallel import agreement, comm, tables
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import grid_fields
+from cp_kernels.api import validation
+from cp_kernels.api.sharding import Sharding
+from cp_kernels.parallel import agreement, transport
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.ulysses import head_groups
 from cp_kernels.plan.balance import in_rank_order
-from cp_kernels.sharding import Sharding
+from cp_kernels.runtime import attention_op, layouts
+from cp_kernels.runtime.call import Arguments, choose_kernels
+from cp_kernels.runtime.library import grid_fields
 
 
 @overload
@@ -74,7 +75,7 @@ def attention(  # type: ignore[misc]
         query, key, value, grid, sharding, kv_sharding, causal, window, cu_seqlens, key_mask, bias, scale, softcap,
         sinks, return_lse, block, ops,
     )  # fmt: skip
-    if (arguments.always_check_agreement() or sharding is None) and grid.world > 1:
+    if (validation.always_check_agreement() or sharding is None) and grid.world > 1:
         args = (torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together)(request)
     else:
         args = _placed(_read_local(request), grid, sharding, kv_sharding)
@@ -107,7 +108,7 @@ class _Request(NamedTuple):
 def _read_together(request: _Request) -> Arguments:
     """A fault on one rank, or a difference between ranks, is raised on all of them."""
     query, key, _, grid, sharding, kv_sharding, *_ = request
-    on_device = comm.current_device(query.device if isinstance(query, Tensor) else torch.device("cpu"))
+    on_device = transport.current_device(query.device if isinstance(query, Tensor) else torch.device("cpu"))
     try:
         args = _read_local(request)
         choose_kernels(args)
@@ -126,29 +127,29 @@ def _read_together(request: _Request) -> Arguments:
 
 def _read_local(request: _Request) -> Arguments:
     """All that can be checked without knowing the other ranks' tokens."""
-    query, key, value = arguments.read_query_key_value(request.query, request.key, request.value)
+    query, key, value = validation.read_query_key_value(request.query, request.key, request.value)
     _check_fit("sharding", request.sharding, "query", query, request.grid)
     _check_fit("kv_sharding", request.kv_sharding, "key", key, request.grid)
-    sinks = arguments.read_sinks(request.sinks, query)
-    left, right = arguments.read_window(request.window, request.causal)
+    sinks = validation.read_sinks(request.sinks, query)
+    left, right = validation.read_window(request.window, request.causal)
     return Arguments(
         query,
         key,
         value,
         sinks,
-        arguments.read_key_mask(request.key_mask, query, key.shape[1]),
-        arguments.read_bias(request.bias, query),
+        validation.read_key_mask(request.key_mask, query, key.shape[1]),
+        validation.read_bias(request.bias, query),
         None,
         None,
-        arguments.read_documents(request.cu_seqlens),
+        validation.read_documents(request.cu_seqlens),
         [query.shape[1], key.shape[1]],
         left,
         right,
-        arguments.read_positive("scale", request.scale),
-        arguments.read_positive("softcap", request.softcap),
+        validation.read_positive("scale", request.scale),
+        validation.read_positive("softcap", request.softcap),
         1,
-        arguments.read_block(request.block),
-        arguments.read_ops(request.ops),
+        validation.read_block(request.block),
+        validation.read_ops(request.ops),
         attention_op.needs_gradient(query, key, value, sinks),
         bool(request.return_lse),
         *grid_fields(request.grid),
@@ -161,7 +162,7 @@ def _placed(args: Arguments, grid: Grid, sharding: Sharding | None, kv_sharding:
     keys = args.key.shape[1]
     all_queries, all_keys = sharding.length if sharding else queries, kv_sharding.length if kv_sharding else keys
     if args.bias is not None and args.bias.shape[3] != all_keys:
-        raise ValueError(f"bias is {arguments.describe(args.bias)}; its last size must be all keys, {all_keys}")
+        raise ValueError(f"bias is {validation.describe(args.bias)}; its last size must be all keys, {all_keys}")
     if args.documents is not None and all_queries != all_keys:
         raise ValueError(f"cu_seqlens needs as many keys as queries, but there are {all_keys} and {all_queries}")
     if sharding is None and kv_sharding is None:
@@ -209,9 +210,9 @@ def _shared_facts(
         "value's head_dim": args.value.shape[3],
         "dtype": query.dtype,
         "device": query.device.type,
-        "sharding": sharding and tables.layout_of(sharding._table, grid.world),
-        "kv_sharding": kv_sharding and tables.layout_of(kv_sharding._table, grid.world),
-        "causal or window": [side if side < arguments.UNBOUNDED else None for side in (args.left, args.right)],
+        "sharding": sharding and layouts.layout_of(sharding._table, grid.world),
+        "kv_sharding": kv_sharding and layouts.layout_of(kv_sharding._table, grid.world),
+        "causal or window": [side if side < validation.UNBOUNDED else None for side in (args.left, args.right)],
         "cu_seqlens": None if args.documents is None else args.documents.tolist(),
         "key_mask (dtype, heads)": None if mask is None else (mask.dtype, mask.shape[1]),
         "bias (dtype, batch, heads, keys)": None if bias is None else (bias.dtype, *bias.shape[:2], bias.shape[3]),

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import has_torch_function
 
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 
 # An op cannot take a Grid, so it takes its fields.
 GRID_SCHEMA = "int[] place, str ring_group, str ulysses_group"

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import ReduceScatterOptions, _resolve_process_group
 
-from cp_kernels.parallel.grid import Grid
+from cp_kernels.parallel.mesh import Grid
 
 Message = tuple[int, Tensor]  # (the peer's rank in the group, a contiguous tensor)
 

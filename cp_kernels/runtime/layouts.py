@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cp_kernels.parallel.library import define_op
 from cp_kernels.plan import balance
 from cp_kernels.plan.mask import Mask
 from cp_kernels.plan.runs import Layout, Run, coalesce, shares
+from cp_kernels.runtime.library import define_op
 
 
 def table_of(layout: Layout, rows: int = 0) -> Tensor:

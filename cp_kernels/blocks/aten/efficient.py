@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from cp_kernels.blocks import vendor
 from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.tile import Tile, aligned_bias
+from cp_kernels.blocks.inputs import Tile, aligned_bias
 
 aten = torch.ops.aten
 _LSE_ALIGNMENT = 1 if torch.version.hip else 32

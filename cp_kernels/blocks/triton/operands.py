@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from cp_kernels.blocks.triton_configs import MAX_TILE
+from cp_kernels.blocks.triton.configs import MAX_TILE
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.pieces import ALIGNMENT
 from cp_kernels.triton_kernels.attention import memory

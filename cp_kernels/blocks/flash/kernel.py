@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 
 from cp_kernels.blocks import vendor
 from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.flash_libraries import BEST_FIRST, Lengths, Library, Problem
-from cp_kernels.blocks.tile import Tile
+from cp_kernels.blocks.flash.libraries import BEST_FIRST, Lengths, Library, Problem
+from cp_kernels.blocks.inputs import Tile
 from cp_kernels.plan.mask import UNBOUNDED
 
 _EXTRA_CHANNELS = 8  # head sizes are multiples of 8

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from cp_kernels import ops
-from cp_kernels.blocks import select
-from cp_kernels.parallel.library import refuse_tangent
+from cp_kernels.blocks import registry
 from cp_kernels.plan.mask import UNBOUNDED
+from cp_kernels.runtime.library import refuse_tangent
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def read_block(name: str | None) -> str:
-    return _read_name("block", name, "CP_KERNELS_BLOCK", select.NAMES)
+    return _read_name("block", name, "CP_KERNELS_BLOCK", registry.NAMES)
 
 
 def read_ops(name: str | None) -> str:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from cp_kernels import attention_run
-from cp_kernels.attention_run import Arguments, Results, Runner
-from cp_kernels.parallel.library import (
+from cp_kernels.runtime import call
+from cp_kernels.runtime.call import Arguments, Results, Runner
+from cp_kernels.runtime.library import (
     GRID_SCHEMA,
     define_autograd_kernel,
     define_gradient,
@@ -36,7 +36,7 @@ def run(args: Arguments) -> Results:
     if torch.compiler.is_compiling():
         return forward_op(*args)
     given = args.query, args.key, args.value, args.sinks, args.key_mask, args.bias
-    runner = None if needs_dispatcher(given) or not args.query.shape[0] else attention_run.prepare(args)
+    runner = None if needs_dispatcher(given) or not args.query.shape[0] else call.prepare(args)
     return _with_gradient(args, runner, args.training)
 
 
@@ -52,7 +52,7 @@ def _with_gradient(args: Arguments, runner: Runner | None, training: bool) -> Re
 
 
 def _forward(args: Arguments, runner: Runner | None) -> Results:
-    return without_autograd(forward_op, *args) if runner is None else _as_kernel(attention_run.forward, runner, args)
+    return without_autograd(forward_op, *args) if runner is None else _as_kernel(call.forward, runner, args)
 
 
 class _Attention(torch.autograd.Function):
@@ -87,7 +87,7 @@ class _Attention(torch.autograd.Function):
         elif ctx.runner is None or needs_dispatcher([dout]):
             gradients = without_autograd(backward_op, *results, *args)
         else:
-            gradients = _as_kernel(attention_run.backward, ctx.runner, args, *results)
+            gradients = _as_kernel(call.backward, ctx.runner, args, *results)
         return None, None, *gradients[:3], None if args.sinks is None else gradients[3]
 
 
@@ -103,15 +103,15 @@ def _as_kernel(body: Callable[..., _T], runner: Runner, args: Arguments, *more: 
 def _forward_kernel(*arguments: Any) -> Results:
     args = Arguments(*arguments)
     if args.query.shape[0] == 0:
-        return attention_run.empty_results(args)
-    return _as_kernel(attention_run.forward, attention_run.prepare(args), args)
+        return call.empty_results(args)
+    return _as_kernel(call.forward, call.prepare(args), args)
 
 
 def _backward_kernel(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
     args = Arguments(*arguments)
     if args.query.shape[0] == 0:
         return [x.zero_() for x in _empty_gradients(dout, out, lse, saved, *arguments)]
-    return _as_kernel(attention_run.backward, attention_run.prepare(args), args, dout, out, lse, saved)
+    return _as_kernel(call.backward, call.prepare(args), args, dout, out, lse, saved)
 
 
 def _empty_gradients(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
@@ -132,7 +132,7 @@ def _refuse_second_derivative(ctx: Any, *_: Any) -> None:
 forward_op = define_op(
     f"attention_forward({_SCHEMA}) -> (Tensor, Tensor, Tensor[])",
     _forward_kernel,
-    lambda *arguments: attention_run.empty_results(Arguments(*arguments)),
+    lambda *arguments: call.empty_results(Arguments(*arguments)),
     communicates=True,
 )
 backward_op = define_op(

@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from cp_kernels.parallel import comm
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import GRID_SCHEMA, define_gradient, define_op, grid_from, refuse_tangent
-from cp_kernels.parallel.tables import layout_of
+from cp_kernels.parallel import transport
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.runs import Layout, Runs, count, with_rows
+from cp_kernels.runtime.layouts import layout_of
+from cp_kernels.runtime.library import GRID_SCHEMA, define_gradient, define_op, grid_from, refuse_tangent
 
 
 def _take(whole: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> Tensor:
@@ -36,7 +36,7 @@ def _gather(local: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> T
     padded = _resized(local, dim, max(map(count, layout)))  # gloo refuses an uneven all-gather
     padded.narrow(dim, 0, local.shape[dim]).copy_(local)
     whole = _resized(local, dim, size)
-    for part, runs in zip(comm.all_gather(padded, grid), layout, strict=True):
+    for part, runs in zip(transport.all_gather(padded, grid), layout, strict=True):
         for tokens, rows in _pairs(whole, part, dim, runs):
             tokens.copy_(rows)
     return whole
@@ -44,11 +44,11 @@ def _gather(local: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> T
 
 def _scatter(whole: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> Tensor:
     shape = _shape(whole, dim, max(map(count, layout)))
-    parts = whole.new_zeros((grid.world, *shape), dtype=comm.summing_dtype(whole.dtype))
+    parts = whole.new_zeros((grid.world, *shape), dtype=transport.summing_dtype(whole.dtype))
     for part, runs in zip(parts, layout, strict=True):
         for tokens, rows in _pairs(whole, part, dim, runs):
             rows.copy_(tokens)
-    return _resized(whole, dim, size).copy_(comm.reduce_scatter(parts, grid).narrow(dim, 0, size))
+    return _resized(whole, dim, size).copy_(transport.reduce_scatter(parts, grid).narrow(dim, 0, size))
 
 
 def _pairs(whole: Tensor, local: Tensor, dim: int, runs: Runs) -> list[tuple[Tensor, Tensor]]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cp_kernels import ops as fused_ops
 from cp_kernels.blocks.contract import BackwardPass, Call, ForwardPass, Merged, Scoring
-from cp_kernels.blocks.triton_configs import MAX_HEAD_SIZE
+from cp_kernels.blocks.triton.configs import MAX_HEAD_SIZE
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.schedule import Schedule
 
@@ -32,14 +32,14 @@ class TritonKernel:
     def start_forward(
         self, schedule: Schedule, query: Tensor, value_dim: int, sinks: Tensor | None, scoring: Scoring, ops: FusedOps
     ) -> ForwardPass:
-        from cp_kernels.blocks.triton_passes import TritonForward
+        from cp_kernels.blocks.triton.passes import TritonForward
 
         return TritonForward(schedule, query, value_dim, sinks, scoring, ops)
 
     def start_backward(
         self, schedule: Schedule, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
     ) -> BackwardPass:
-        from cp_kernels.blocks.triton_passes import TritonBackward
+        from cp_kernels.blocks.triton.passes import TritonBackward
 
         return TritonBackward(schedule, query, merged, scoring, ops)
 

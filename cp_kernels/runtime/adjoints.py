@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cp_kernels.parallel import comm
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import GRID_SCHEMA, define_gradient, define_op, grid_fields, grid_from, refuse_tangent
+from cp_kernels.parallel import transport
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.runtime.library import GRID_SCHEMA, define_gradient, define_op, grid_fields, grid_from, refuse_tangent
 
 
 def sum_ranks(x: Tensor, grid: Grid) -> Tensor:
@@ -39,8 +39,8 @@ class _ReducedGradient(torch.autograd.Function):
 
 
 def _sum(x: Tensor, *grid: Any) -> Tensor:
-    total = x.to(comm.summing_dtype(x.dtype), memory_format=torch.contiguous_format, copy=True)
-    comm.all_reduce(total, grid_from(*grid))
+    total = x.to(transport.summing_dtype(x.dtype), memory_format=torch.contiguous_format, copy=True)
+    transport.all_reduce(total, grid_from(*grid))
     return total.to(x.dtype)
 
 

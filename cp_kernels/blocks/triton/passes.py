@@ -10,11 +10,11 @@ import torch
 import triton
 from torch import Tensor
 
-from cp_kernels.blocks import triton_operands as operands
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
-from cp_kernels.blocks.triton_configs import INTERPRETER, Config, Tiling, choose_config
+from cp_kernels.blocks.triton import operands
+from cp_kernels.blocks.triton.configs import INTERPRETER, Config, Tiling, choose_config
 from cp_kernels.ops import FusedOps
-from cp_kernels.ops.table import DeviceTable
+from cp_kernels.ops.constants import DeviceTable
 from cp_kernels.plan.pieces import ALIGNMENT
 from cp_kernels.plan.schedule import Schedule
 from cp_kernels.plan.tiles import Tiles, key_tiles, query_tiles

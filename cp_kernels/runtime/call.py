@@ -7,21 +7,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cp_kernels.blocks import select
+from cp_kernels.blocks import registry
 from cp_kernels.blocks.contract import Call, Kernel, Keys, Merged, Scoring
-from cp_kernels.blocks.tile import hide_lowest
+from cp_kernels.blocks.inputs import hide_lowest
 from cp_kernels.ops import FusedOps, select_ops
-from cp_kernels.parallel import tables
-from cp_kernels.parallel.comm import Group
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import grid_from
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.records import Tokens
 from cp_kernels.parallel.ring import Ring, sink_gradient
+from cp_kernels.parallel.transport import Group
 from cp_kernels.parallel.ulysses import Ulysses, results_like, saved_like
 from cp_kernels.plan.heads import deal_heads
 from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.plan.ring import RingPlan, plan_ring
 from cp_kernels.plan.runs import Layout, count, ring_layout
+from cp_kernels.runtime import layouts
+from cp_kernels.runtime.library import grid_from
 
 Runner = Ring | Ulysses
 Results = tuple[Tensor, Tensor, list[Tensor]]  # out, lse as (batch, heads, queries), and what else backward needs
@@ -74,7 +74,7 @@ def choose_kernels(args: Arguments) -> tuple[Kernel, FusedOps]:
         training=args.training,
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )
-    (kernel, passed_over), ops = select.choose(args.block, call), select_ops(args.ops, call.device)
+    (kernel, passed_over), ops = registry.choose(args.block, call), select_ops(args.ops, call.device)
     if _logger.isEnabledFor(logging.DEBUG):
         chosen = {"block": kernel.name, "ops": ops.name, "passed_over": passed_over}
         _logger.debug("block: %(block)s, ops: %(ops)s, passed over: %(passed_over)s", chosen, extra=chosen)
@@ -84,11 +84,11 @@ def choose_kernels(args: Arguments) -> tuple[Kernel, FusedOps]:
 def prepare(args: Arguments) -> Runner:
     """Everything that can refuse comes before the first message."""
     (_, queries, heads, head_dim), (_, keys, kv_heads, _), device = args.query.shape, args.key.shape, args.query.device
-    query_table = queries if args.query_table is None else tables.as_bytes(args.query_table)
+    query_table = queries if args.query_table is None else layouts.as_bytes(args.query_table)
     if args.key_table is None:
         key_table: bytes | int = keys
     else:
-        key_table = query_table if args.key_table is args.query_table else tables.as_bytes(args.key_table)
+        key_table = query_table if args.key_table is args.query_table else layouts.as_bytes(args.key_table)
     documents = None if args.documents is None else tuple(args.documents.tolist())
     plan, tokens = _plan(query_table, key_table, args.left, args.right, documents, *args.place)
     kernel, ops = choose_kernels(args)
@@ -139,20 +139,20 @@ def _plan(
 ) -> tuple[RingPlan, Tokens]:
     """Tables come as bytes, which hash faster than layouts. One device may give a number of tokens instead."""
     grid = Grid(*place)  # type: ignore[arg-type]
-    layouts = [_layout(table, grid.world) for table in (queries, keys)]
-    mask = tables.mask_of(left, right, documents, sum(map(count, layouts[0])))
-    query_layout, key_layout = (ring_layout(layout, grid.ulysses) for layout in layouts)
-    tokens = Tokens(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in layouts))
+    held = [_layout(table, grid.world) for table in (queries, keys)]
+    mask = layouts.mask_of(left, right, documents, sum(map(count, held[0])))
+    query_layout, key_layout = (ring_layout(layout, grid.ulysses) for layout in held)
+    tokens = Tokens(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in held))
     return plan_ring(query_layout, key_layout, mask, grid.ring_rank), tokens
 
 
 def _layout(table: bytes | int, world: int) -> Layout:
-    return (((0, table),),) if isinstance(table, int) else tables.decode(table, world)
+    return (((0, table),),) if isinstance(table, int) else layouts.decode(table, world)
 
 
 def _out_dtype(args: Arguments) -> torch.dtype:
     query = args.query
-    return torch.float32 if args.training and select.trains_in_fp32(args.block, query.is_cpu) else query.dtype
+    return torch.float32 if args.training and registry.trains_in_fp32(args.block, query.is_cpu) else query.dtype
 
 
 def _keys(args: Arguments) -> Keys:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from cp_kernels.arguments import read_documents, read_window
-from cp_kernels.parallel import redistribute, tables
-from cp_kernels.parallel.grid import Grid
-from cp_kernels.parallel.library import grid_fields, refuse_tangent
+from cp_kernels.api.validation import read_documents, read_window
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.runs import Layout, count, share
+from cp_kernels.runtime import layouts, redistribute
+from cp_kernels.runtime.library import grid_fields, refuse_tangent
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Sharding:
     def contiguous(length: int, mesh: DeviceMesh | Grid | None) -> "Sharding":
         """Consecutive runs in rank order, of the sizes that `tensor_split` gives."""
         grid = Grid.of(mesh)
-        return _evenly_sized(length, grid, tables.contiguous_table(_checked_length(length), grid.world))
+        return _evenly_sized(length, grid, layouts.contiguous_table(_checked_length(length), grid.world))
 
     @staticmethod
     def balanced(
@@ -47,7 +47,7 @@ class Sharding:
         grid = Grid.of(mesh)
         left, _ = read_window(window, causal=True)
         documents = read_documents(cu_seqlens)
-        table = tables.balanced_table(_checked_length(length), grid.ring, grid.ulysses, left, documents)
+        table = layouts.balanced_table(_checked_length(length), grid.ring, grid.ulysses, left, documents)
         return _evenly_sized(length, grid, table)
 
     @staticmethod
@@ -64,7 +64,7 @@ class Sharding:
             offsets[-1],
             sum([part.local_length for part in parts]),
             parts[0].grid,
-            tables.concatenated_table([part._table for part in parts], offsets[:-1]),
+            layouts.concatenated_table([part._table for part in parts], offsets[:-1]),
             sum([part._gathered_length for part in parts]),
             sum([part._shortest_length for part in parts]),
         )
@@ -74,7 +74,7 @@ class Sharding:
         grid = Grid.of(mesh)
         sizes = [count(runs) for runs in layout]
         gathered = sum(sizes[rank] for rank in grid.ulysses_peers)
-        return Sharding(sum(sizes), sizes[grid.rank], grid, tables.table_of(layout), gathered, min(sizes))
+        return Sharding(sum(sizes), sizes[grid.rank], grid, layouts.table_of(layout), gathered, min(sizes))
 
     def split(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of a whole tensor, as a copy. The gradient is zero at the other ranks' tokens."""

@@ -1,0 +1,1 @@
+"""aten's kernels other than cuDNN and flash attention."""

@@ -1,0 +1,1 @@
+"""Flash attention, from the flash-attn packages or from torch."""

@@ -1,0 +1,1 @@
+"""The launchers of our Triton attention kernels."""

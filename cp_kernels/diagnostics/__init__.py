@@ -1,0 +1,1 @@
+"""The unsharded reference, and the checks that compare the kernels with it."""

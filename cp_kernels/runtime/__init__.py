@@ -1,0 +1,1 @@
+"""The custom ops, and running a call from its spec."""
