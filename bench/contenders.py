@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import cp_kernels
 from bench.problem import FORWARD, Problem
 from bench.race import Trial, Unavailable
-from cp_kernels.blocks.contract import Call
+from cp_kernels.blocks.contract import KernelRequest
 from cp_kernels.blocks.registry import choose
 
 
@@ -22,7 +22,7 @@ def ours(problem: Problem, direction: str, block: str = "auto") -> Trial:
 
 def require_block(problem: Problem, direction: str, block: str) -> None:
     shape = problem.shape
-    call = Call(
+    call = KernelRequest(
         problem.device,
         problem.dtype,
         shape.head_dim,

@@ -11,7 +11,7 @@ from bench.settings import Rates
 from bench.transport import neighbours
 from cp_kernels.parallel.ulysses import head_groups
 from cp_kernels.plan.balance import balanced, in_rank_order
-from cp_kernels.plan.heads import Heads, deal_heads
+from cp_kernels.plan.heads import Heads, assign_heads
 from cp_kernels.plan.mask import Mask
 from cp_kernels.plan.ring import RingPlan, plan_ring
 from cp_kernels.plan.runs import count, ring_layout, shares
@@ -32,15 +32,15 @@ def predict(shape: Shape, ring: int, ulysses: int, itemsize: int, rates: Rates) 
     layout = balanced(length, ring, ulysses, mask) if causal else in_rank_order(shares(length, world))
     gathered = ring_layout(layout, ulysses)
     groups = head_groups(length // world * shape.heads * shape.head_dim, ulysses)
-    dealt = [group[0] for group in deal_heads(shape.heads, shape.kv_heads, ulysses, groups)]
+    assigned = [group[0] for group in assign_heads(shape.heads, shape.kv_heads, ulysses, groups)]
     ring_gbit, ulysses_gbit = (rates.node_gbit if n <= RANKS_PER_NODE else rates.network_gbit for n in (world, ulysses))
     costs = _Costs(shape.head_dim, itemsize, rates.tflops * 1e12, ring_gbit * 1e9 / 8, ulysses_gbit * 1e9 / 8, ulysses)
 
     plans = [plan_ring(gathered, gathered, mask, rank) for rank in {0, ring // 2, ring - 1}]
-    seconds = max(sum(costs.seconds(plan, way, dealt) for way in (FORWARD, BACKWARD)) for plan in plans)
+    seconds = max(sum(costs.seconds(plan, way, assigned) for way in (FORWARD, BACKWARD)) for plan in plans)
     pairs = length * (length + 1) // 2 if causal else length**2
     floor = sum(costs.computing(pairs, shape.heads, way) for way in (FORWARD, BACKWARD)) / world
-    return Prediction(seconds, floor, max(costs.peak_bytes(plan, dealt) for plan in plans))
+    return Prediction(seconds, floor, max(costs.peak_bytes(plan, assigned) for plan in plans))
 
 
 class _Costs(NamedTuple):
@@ -54,14 +54,16 @@ class _Costs(NamedTuple):
     def computing(self, pairs: int, heads: int, direction: str) -> float:
         return 2 * PRODUCTS[direction] * pairs * heads * self.head_dim / self.flop_rate
 
-    def seconds(self, plan: RingPlan, direction: str, dealt: list[Heads]) -> float:
+    def seconds(self, plan: RingPlan, direction: str, assigned: list[Heads]) -> float:
         """Ulysses' pipeline: while a group of heads computes, the next comes in and the one before goes out."""
         leaving = plan.forward.queries * (1 - 1 / self.ulysses) * self.head_dim * self.itemsize / self.ulysses_rate
-        narrow = [leaving * count([heads.query]) for heads in dealt]  # out, or dout
-        wide = [leaving * count([heads.query, heads.kv, heads.kv]) for heads in dealt]  # q, k and v, or their gradients
+        narrow = [leaving * count([heads.query]) for heads in assigned]  # out, or dout
+        wide = [
+            leaving * count([heads.query, heads.kv, heads.kv]) for heads in assigned
+        ]  # q, k and v, or their gradients
         inward, outward = (wide, narrow) if direction == FORWARD else (narrow, wide)
         clock, arrived, link_free = 0.0, inward[0], inward[0]
-        for index, heads in enumerate(dealt):
+        for index, heads in enumerate(assigned):
             clock = max(clock, arrived)
             arrived = link_free = max(link_free, clock) + sum(inward[index + 1 : index + 2])
             clock += self._ring_seconds(plan, direction, heads)
@@ -78,12 +80,12 @@ class _Costs(NamedTuple):
             seconds += max(computing, max(sent, received) * key_bytes / self.ring_rate)
         return seconds
 
-    def peak_bytes(self, plan: RingPlan, dealt: list[Heads]) -> int:
+    def peak_bytes(self, plan: RingPlan, assigned: list[Heads]) -> int:
         """The peak is in backward. Sizes are counted in rows of one head."""
         tokens, steps = plan.forward.queries, plan.backward.steps
-        queries, keys = (tokens * count(runs) for runs in zip(*((h.query, h.kv) for h in dealt), strict=True))
+        queries, keys = (tokens * count(runs) for runs in zip(*((h.query, h.kv) for h in assigned), strict=True))
         gradients = queries + 2 * keys
-        heads, kv_heads = count([dealt[0].query]), count([dealt[0].kv])
+        heads, kv_heads = count([assigned[0].query]), count([assigned[0].kv])
         # This step's K/V and dK/dV, the next step's K/V, and the last step's dK/dV in each direction.
         in_flight = max(
             step.keys * (2 if step.distance else 1) + following.keys + preceding.keys + count(preceding.sent)
@@ -94,6 +96,6 @@ class _Costs(NamedTuple):
             rows += tokens * (heads + 2 * kv_heads) * 4 // self.itemsize  # the fp32 totals
         if self.ulysses > 1:
             # The saved q, k, v and out; two groups' send and receive buffers; and after one, the final tensors.
-            groups = len(dealt)
+            groups = len(assigned)
             rows += queries + gradients + 2 * gradients * min(groups, 2) // groups + gradients * (groups > 1)
         return rows * self.head_dim * self.itemsize

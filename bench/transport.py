@@ -18,7 +18,7 @@ from cp_kernels.runtime import call
 
 class _Batch(NamedTuple):
     arriving: list[Message]
-    homeward: Runs  # the positions of the keys whose dK and dV leave
+    returned: Runs  # the positions of the keys whose dK and dV leave
 
 
 class ScriptedGroup:
@@ -51,15 +51,15 @@ class ScriptedGroup:
         receives = [(peer, tensor) for peer, tensor in receives if tensor.numel()]
         if [(peer, x.shape) for peer, x in receives] != [(peer, x.shape) for peer, x in batch.arriving]:
             raise AssertionError("the ring posted other receives than its plan calls for")
-        if self._collected and batch.homeward:
+        if self._collected and batch.returned:
             for whole, (_, gradient) in zip(self._collected, sends[-2:], strict=True):
-                put(whole, batch.homeward, gradient)
+                put(whole, batch.returned, gradient)
         targets, sources = ([tensor for _, tensor in messages] for messages in (receives, batch.arriving))
         return Transfer(self._deliver(targets, sources), [*targets, *(tensor for _, tensor in sends)], ())
 
     @contextmanager
     def collecting_gradients(self) -> Iterator[Sequence[Tensor]]:
-        """The dK and dV that this rank sends home, in global order. Meanwhile those that arrive are zeros."""
+        """The dK and dV that this rank sends to their owners, in global order. Those that arrive are zeros."""
         self._collected = [torch.zeros_like(self._key) for _ in range(2)]
         self.noise.zero_()
         try:

@@ -29,7 +29,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
 from cp_kernels.blocks.triton import passes
-from cp_kernels.blocks.triton.configs import Config, Tiling
+from cp_kernels.blocks.triton.configs import Config, LaunchConfig
 from cp_kernels.ops import select_ops
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.schedule import Schedule, Step
@@ -90,14 +90,14 @@ class Workload:
     def backward(self, out: Tensor, lse: Tensor) -> None:
         self.start_backward(out, lse).step(0, self.keys)
 
-    def runner(self, kernel: str, tiling: Tiling) -> Callable[[], dict[str, Tensor]]:
+    def runner(self, kernel: str, tiling: LaunchConfig) -> Callable[[], dict[str, Tensor]]:
         """A function that launches one kernel alone, and returns what it computed."""
         if kernel == "forward":
             return lambda: {"out": self.forward(Config(tiling, tiling, tiling))[0]}
         backward = self.start_backward(*self.forward())
         step = backward.prepare(0, self.keys)
 
-        def query_gradient(tiling: Tiling) -> dict[str, Tensor]:
+        def query_gradient(tiling: LaunchConfig) -> dict[str, Tensor]:
             backward.query_gradient(step, tiling)
             return {"dq": backward.dquery}
 
@@ -134,19 +134,19 @@ Runs = tuple[Callable[[], object], Callable[[], object]]  # forward and backward
 workload = cache(Workload)
 
 
-def candidates(kernel: str, shape: Shape, descriptors: bool) -> Iterator[Tiling]:
+def candidates(kernel: str, shape: Shape, descriptors: bool) -> Iterator[LaunchConfig]:
     """The tilings whose fp32 tiles leave a thread neither idle nor out of registers."""
     for rows, columns, warps, stages in itertools.product((32, 64, 128, 256), (16, 32, 64, 128), (4, 8), (2, 3, 4)):
         accumulators, scores = {"forward": (1, 1), "query_gradient": (1, 2), "key_gradients": (2, 2)}[kernel]
         registers = rows * (accumulators * shape.head_size + scores * columns) // (32 * warps)
         wide = shape.dtype.itemsize == 2 and shape.head_size <= 128
         if 48 <= registers <= 200 + 96 * (not wide) and (not wide or (rows >= 16 * warps and columns >= 32)):
-            yield Tiling(rows, columns, warps, stages, descriptors)
+            yield LaunchConfig(rows, columns, warps, stages, descriptors)
             if registers <= 96:  # with a limit that fits two programs of 8 warps, or three of 4
-                yield Tiling(rows, columns, warps, stages, descriptors, 128 if warps == 8 else 168)
+                yield LaunchConfig(rows, columns, warps, stages, descriptors, 128 if warps == 8 else 168)
 
 
-def prove(shape: Shape, kernel: str, tiling: Tiling) -> int:
+def prove(shape: Shape, kernel: str, tiling: LaunchConfig) -> int:
     """Compile a candidate into Triton's disk cache and check it. Returns the registers that it spills."""
     torch.set_num_threads(1)
     in_memory = getattr(passes, f"attention_{kernel}").device_caches

@@ -94,7 +94,7 @@ def make_sharding(case, length, mesh):
     contiguous = Sharding.contiguous(length, mesh)
     if case.layout != "shuffled":
         return contiguous
-    # Short runs dealt at random, in no order, with no regard for equal sizes.
+    # Short runs assigned at random, in no order, with no regard for equal sizes.
     generator, world = torch.Generator().manual_seed(case.seed), contiguous.grid.world
     runs = consecutive(shares(length, 3 * world))
     order, owners = (

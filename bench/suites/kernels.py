@@ -25,7 +25,7 @@ _NOTES = [
     "The eager merge is the sigmoid formula of diffusers and torch. The compiled one is that formula in place.",
 ]
 
-Call = Callable[[], Sequence[Tensor]]  # returns its results
+Launch = Callable[[], Sequence[Tensor]]  # returns its results
 
 
 class Operation(NamedTuple):
@@ -33,9 +33,9 @@ class Operation(NamedTuple):
 
     moved_bytes: int
     right: Sequence[Tensor]
-    fused: Callable[[FusedOps], Call]
-    eager: Callable[[], Call]
-    compiled: Callable[[], Call]
+    fused: Callable[[FusedOps], Launch]
+    eager: Callable[[], Launch]
+    compiled: Callable[[], Launch]
 
 
 def run(settings: Settings) -> Iterator[Table]:
@@ -52,7 +52,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 
 def _rows(case: str, operation: Operation, settings: Settings) -> Iterator[Row]:
-    def checked(form: Callable[[], Call]) -> Trial:
+    def checked(form: Callable[[], Launch]) -> Trial:
         call = form()
         return Trial(call, lambda: max(map(partial(require_close, case, dtype=torch.float32), call(), operation.right)))
 
@@ -82,11 +82,11 @@ def _copy(size: int, device: torch.device) -> Trial:
     return Trial(run, lambda: require_close("copy", run(), source, torch.float32))
 
 
-def _compile(function: Callable[..., Sequence[Tensor]], *arguments: object) -> Call:
+def _compile(function: Callable[..., Sequence[Tensor]], *arguments: object) -> Launch:
     return partial(torch.compile(function, fullgraph=True, dynamic=False), *arguments)
 
 
-def _then(call: Callable[[], None], *results: Tensor) -> Call:
+def _then(call: Callable[[], None], *results: Tensor) -> Launch:
     def run() -> Sequence[Tensor]:
         call()
         return results
@@ -102,7 +102,7 @@ def _merge(blocks: Sequence[Tensor]) -> Operation:
     right_lse = torch.logaddexp(lse, block_lse)
     right = total * (lse - right_lse).exp()[..., None] + block * (block_lse - right_lse).exp()[..., None]
 
-    def fused(ops: FusedOps) -> Call:
+    def fused(ops: FusedOps) -> Launch:
         out, new_lse = total.clone(), torch.empty_like(lse)
         return _then(partial(ops.merge, out, lse, block, block_lse, out, new_lse), out, new_lse)
 
@@ -128,7 +128,7 @@ def _sigmoid_merge_in_place(out: Tensor, lse: Tensor, block: Tensor, block_lse: 
 def _accumulate(blocks: Sequence[Tensor]) -> Operation:
     total, block = blocks[0].float(), blocks[1]
 
-    def fused(ops: FusedOps) -> Call:
+    def fused(ops: FusedOps) -> Launch:
         result = total.clone()
         return _then(partial(ops.accumulate, result, block, result), result)
 
@@ -147,7 +147,7 @@ def _accumulate(blocks: Sequence[Tensor]) -> Operation:
 def _pack(blocks: Sequence[Tensor]) -> Operation:
     (right,), packing = _to_records(*blocks), _packing(blocks)
 
-    def fused(ops: FusedOps) -> Call:
+    def fused(ops: FusedOps) -> Launch:
         records = torch.zeros_like(right)
         return _then(partial(ops.pack, blocks, packing, records.view(-1).view(torch.uint8)), records)
 
@@ -159,7 +159,7 @@ def _pack(blocks: Sequence[Tensor]) -> Operation:
 def _unpack(blocks: Sequence[Tensor]) -> Operation:
     (records,), packing = _to_records(*blocks), _packing(blocks)
 
-    def fused(ops: FusedOps) -> Call:
+    def fused(ops: FusedOps) -> Launch:
         targets = [torch.zeros_like(x) for x in blocks]
         return _then(partial(ops.unpack, records.view(-1).view(torch.uint8), packing, targets), *targets)
 

@@ -72,7 +72,7 @@ class _Rank:
         grid = Grid(ring=world, ring_rank=world // 2, ring_group="replay")
         causal = whole.mask == "causal"
         self.sharding = (cp_kernels.Sharding.balanced if causal else cp_kernels.Sharding.contiguous)(whole.keys, grid)
-        layout = layout_of(self.sharding._table, world)
+        layout = layout_of(self.sharding._encoded, world)
         self.runs = layout[grid.rank]
         shape = Shape(self.sharding.local_length, whole.keys, whole.heads, whole.kv_heads, whole.mask)
         self.problem = Problem(shape, settings.attention_dtype, settings.device, self.sharding.positions())

@@ -174,8 +174,8 @@ def _placed(args: Arguments, grid: Grid, sharding: Sharding | None, kv_sharding:
             "run sequences shorter than the number of ranks without torch.compile"
         )
     return args._replace(
-        query_table=sharding._table if sharding else None,
-        key_table=kv_sharding._table if kv_sharding else None,
+        query_table=sharding._encoded if sharding else None,
+        key_table=kv_sharding._encoded if kv_sharding else None,
         gathered=[
             sharding._gathered_length if sharding else queries,
             kv_sharding._gathered_length if kv_sharding else keys,
@@ -210,8 +210,8 @@ def _shared_facts(
         "value's head_dim": args.value.shape[3],
         "dtype": query.dtype,
         "device": query.device.type,
-        "sharding": sharding and layouts.layout_of(sharding._table, grid.world),
-        "kv_sharding": kv_sharding and layouts.layout_of(kv_sharding._table, grid.world),
+        "sharding": sharding and layouts.layout_of(sharding._encoded, grid.world),
+        "kv_sharding": kv_sharding and layouts.layout_of(kv_sharding._encoded, grid.world),
         "causal or window": [side if side < validation.UNBOUNDED else None for side in (args.left, args.right)],
         "cu_seqlens": None if args.documents is None else args.documents.tolist(),
         "key_mask (dtype, heads)": None if mask is None else (mask.dtype, mask.shape[1]),

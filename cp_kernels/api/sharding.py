@@ -24,8 +24,8 @@ class Sharding:
     length: int  # of the whole sequence
     local_length: int  # of this rank's part
     grid: Grid = field(repr=False)
-    _table: Tensor = field(repr=False)
-    # The compiler cannot read the table, so the sizes that it needs stand beside it.
+    _encoded: Tensor = field(repr=False)
+    # The compiler cannot read the encoded layout, so the sizes that it needs stand beside it.
     _gathered_length: int = field(repr=False)  # the tokens of this rank's Ulysses group
     _shortest_length: int = field(repr=False)  # no rank has fewer tokens
 
@@ -33,7 +33,7 @@ class Sharding:
     def contiguous(length: int, mesh: DeviceMesh | Grid | None) -> "Sharding":
         """Consecutive runs in rank order, of the sizes that `tensor_split` gives."""
         grid = Grid.of(mesh)
-        return _evenly_sized(length, grid, layouts.contiguous_table(_checked_length(length), grid.world))
+        return _evenly_sized(length, grid, layouts.contiguous_layout(_checked_length(length), grid.world))
 
     @staticmethod
     def balanced(
@@ -47,8 +47,8 @@ class Sharding:
         grid = Grid.of(mesh)
         left, _ = read_window(window, causal=True)
         documents = read_documents(cu_seqlens)
-        table = layouts.balanced_table(_checked_length(length), grid.ring, grid.ulysses, left, documents)
-        return _evenly_sized(length, grid, table)
+        encoded = layouts.balanced_layout(_checked_length(length), grid.ring, grid.ulysses, left, documents)
+        return _evenly_sized(length, grid, encoded)
 
     @staticmethod
     def cat(*parts: "Sharding") -> "Sharding":
@@ -64,7 +64,7 @@ class Sharding:
             offsets[-1],
             sum([part.local_length for part in parts]),
             parts[0].grid,
-            layouts.concatenated_table([part._table for part in parts], offsets[:-1]),
+            layouts.concatenated_layout([part._encoded for part in parts], offsets[:-1]),
             sum([part._gathered_length for part in parts]),
             sum([part._shortest_length for part in parts]),
         )
@@ -74,26 +74,26 @@ class Sharding:
         grid = Grid.of(mesh)
         sizes = [count(runs) for runs in layout]
         gathered = sum(sizes[rank] for rank in grid.ulysses_peers)
-        return Sharding(sum(sizes), sizes[grid.rank], grid, layouts.table_of(layout), gathered, min(sizes))
+        return Sharding(sum(sizes), sizes[grid.rank], grid, layouts.encode(layout), gathered, min(sizes))
 
     def split(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of a whole tensor, as a copy. The gradient is zero at the other ranks' tokens."""
         dim = _checked_dim("split", x, dim, self.length, "the whole sequence")
-        return redistribute.take(x, dim, self.local_length, self._table, *grid_fields(self.grid))
+        return redistribute.take(x, dim, self.local_length, self._encoded, *grid_fields(self.grid))
 
     def gather(self, x: Tensor, dim: int = 1) -> Tensor:
         """The whole tensor, in order, on every rank. The gradient is summed over the ranks."""
         dim = _checked_dim("gather", x, dim, self.local_length, "this rank's part")
-        return redistribute.gather(x, dim, self.length, self._table, *grid_fields(self.grid))
+        return redistribute.gather(x, dim, self.length, self._encoded, *grid_fields(self.grid))
 
     def positions(self, device: torch.device | str | None = None) -> Tensor:
         """The global positions of this rank's tokens, as int64."""
         return self.split(torch.arange(self.length, device=device), dim=0)
 
 
-def _evenly_sized(length: int, grid: Grid, table: Tensor) -> Sharding:
+def _evenly_sized(length: int, grid: Grid, encoded: Tensor) -> Sharding:
     gathered = sum([share(length, grid.world, rank) for rank in grid.ulysses_peers])
-    return Sharding(length, share(length, grid.world, grid.rank), grid, table, gathered, length // grid.world)
+    return Sharding(length, share(length, grid.world, grid.rank), grid, encoded, gathered, length // grid.world)
 
 
 def _checked_length(length: int) -> int:

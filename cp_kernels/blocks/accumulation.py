@@ -1,4 +1,4 @@
-"""Folding blocks of rows into one result, with no pass just to initialise it or to cast it.
+"""Accumulating blocks of rows into one result, with no pass just to initialise it or to cast it.
 
 The plan says how many blocks each row will get. A row's first block is held as it is, later ones update an fp32
 total in place, and the last writes the result in its final dtype.
@@ -18,7 +18,7 @@ Partial = tuple[Tensor, Tensor]  # out and lse, over some of the keys
 Held = TypeVar("Held")
 
 
-class _Fold(Generic[Held]):
+class _Accumulator(Generic[Held]):
     def __init__(self, like: Tensor, shape: tuple[int, ...], depths: Depths, ops: FusedOps) -> None:
         """The result has `shape`, with its rows on dim 1, and `like`'s dtype and device."""
         self.like, self.shape, self.depths, self.ops = like, shape, depths, ops
@@ -52,7 +52,7 @@ class _Fold(Generic[Held]):
         return [slice(start, stop) for start, stop, depth in self.depths if depth == 0]
 
 
-class RowSum(_Fold[Tensor]):
+class RowSum(_Accumulator[Tensor]):
     """The sum of gradient blocks. It takes over the blocks that it is given."""
 
     def add(self, start: int, block: Tensor) -> None:
@@ -75,7 +75,7 @@ class RowSum(_Fold[Tensor]):
         return self._whole_result()
 
 
-class RowMerge(_Fold[Partial]):
+class RowMerge(_Accumulator[Partial]):
     """The online softmax over blocks of attention output. It takes over the blocks that it is given."""
 
     _lse: Tensor | None = None

@@ -1,4 +1,4 @@
-"""The passes of the block contract, for kernels that compute one tile at a time."""
+"""The passes of the block contract, for kernels that compute one block at a time."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from cp_kernels.blocks.accumulation import RowMerge, RowSum, as_result
-from cp_kernels.blocks.contract import BackwardPass, Call, ForwardPass, Keys, Merged, Scoring
-from cp_kernels.blocks.inputs import Tile, merged_rows
+from cp_kernels.blocks.contract import BackwardPass, ForwardPass, KernelRequest, Keys, Merged, Scoring
+from cp_kernels.blocks.inputs import BlockInputs, merged_rows
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.cut import cut
@@ -20,21 +20,21 @@ from cp_kernels.plan.schedule import Schedule
 
 
 class BlockwiseKernel(ABC):
-    """A tile is never empty. It is full, a causal square, or a band as `plan.cut` describes."""
+    """A block is never empty. It is full, a causal square, or a band as `plan.cut` describes."""
 
     name: str
     band_rows: int  # the most queries in a band, whose mask may have to be a dense tensor
 
     @abstractmethod
-    def why_not(self, call: Call) -> str | None: ...
+    def why_not(self, request: KernelRequest) -> str | None: ...
 
     @abstractmethod
-    def forward(self, tile: Tile, ops: FusedOps) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: BlockInputs, ops: FusedOps) -> tuple[Tensor, Tensor]:
         """out, and lse as fp32 (batch, heads, queries). An empty row has an lse of -inf, and any out."""
 
     @abstractmethod
-    def backward(self, tile: Tile, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
-        """The tile's share of dq, dk and dv, in the inputs' dtype or fp32. `merged.lse` is finite."""
+    def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
+        """The block's share of dq, dk and dv, in the inputs' dtype or fp32. `merged.lse` is finite."""
 
     def start_forward(
         self, schedule: Schedule, query: Tensor, value_dim: int, sinks: Tensor | None, scoring: Scoring, ops: FusedOps
@@ -104,10 +104,10 @@ class _Forward:
 
     def step(self, index: int, keys: Keys) -> None:
         masked = keys.mask is not None or keys.bias is not None
-        tiles = deque(map(partial(Tile.of, self.query, keys, scoring=self.scoring), self.blocks[index]))
+        pending = deque(map(partial(BlockInputs.of, self.query, keys, scoring=self.scoring), self.blocks[index]))
         del keys  # the received K/V are then freed before the last merge, which may allocate the fp32 total
         for block in self.blocks[index]:
-            self.result.add(block.q_start, *self.kernel.forward(tiles.popleft(), self.ops), has_empty_rows=masked)
+            self.result.add(block.q_start, *self.kernel.forward(pending.popleft(), self.ops), has_empty_rows=masked)
 
     def finish(self) -> tuple[Tensor, Tensor]:
         return self.result.finish()
@@ -128,8 +128,8 @@ class _Backward:
         like = merged.lse if index in self.cuts.unrounded else keys.key  # lse is fp32
         dk, dv = (RowSum(like, x.shape, self.cuts.key_depths[index], self.ops) for x in (keys.key, keys.value))
         for block in self.cuts.blocks[index]:
-            tile = Tile.of(self.query, keys, block, self.scoring)
-            block_dq, block_dk, block_dv = self.kernel.backward(tile, merged_rows(merged, block), self.ops)
+            inputs = BlockInputs.of(self.query, keys, block, self.scoring)
+            block_dq, block_dk, block_dv = self.kernel.backward(inputs, merged_rows(merged, block), self.ops)
             self.dq.add(block.q_start, block_dq)
             dk.add(block.k_start, block_dk)
             dv.add(block.k_start, block_dv)
@@ -141,7 +141,7 @@ class _Backward:
 
 @dataclass
 class _WholeForward:
-    """One block has nothing to cut out or to fold, and a short call's time is mostly the host's."""
+    """One block has nothing to cut out or to accumulate, and a short call's time is mostly the host's."""
 
     kernel: BlockwiseKernel
     block: Block
@@ -150,7 +150,7 @@ class _WholeForward:
     ops: FusedOps
 
     def step(self, index: int, keys: Keys) -> None:
-        out, lse = self.kernel.forward(Tile(self.query, *keys, self.block, self.scoring), self.ops)
+        out, lse = self.kernel.forward(BlockInputs(self.query, *keys, self.block, self.scoring), self.ops)
         if keys.mask is None and keys.bias is None:
             self.result = as_result(out, self.query.dtype), lse.contiguous()
         else:
@@ -172,8 +172,8 @@ class _WholeBackward:
     ops: FusedOps
 
     def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
-        tile, dtype = Tile(self.query, *keys, self.block, self.scoring), self.query.dtype
-        self.dq, dk, dv = self.kernel.backward(tile, _with_finite_lse(self.merged, keys), self.ops)
+        inputs, dtype = BlockInputs(self.query, *keys, self.block, self.scoring), self.query.dtype
+        self.dq, dk, dv = self.kernel.backward(inputs, _with_finite_lse(self.merged, keys), self.ops)
         return as_result(dk, dtype), as_result(dv, dtype)
 
     def finish(self) -> Tensor:

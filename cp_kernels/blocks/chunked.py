@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cp_kernels.blocks.blockwise import BlockwiseKernel
-from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.inputs import Tile, merged_rows
+from cp_kernels.blocks.contract import KernelRequest, Merged
+from cp_kernels.blocks.inputs import BlockInputs, merged_rows
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
 
@@ -20,22 +20,22 @@ class ChunkedKernel(BlockwiseKernel):
     name = "native (plain torch)"
     band_rows = 4096
 
-    def why_not(self, call: Call) -> str | None:
+    def why_not(self, request: KernelRequest) -> str | None:
         return None
 
-    def forward(self, tile: Tile, ops: FusedOps) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: BlockInputs, ops: FusedOps) -> tuple[Tensor, Tensor]:
         outs, lses = [], []
-        for _, chunk in _chunks(tile):
+        for _, chunk in _chunks(inputs):
             scores = _masked(chunk, _scores(chunk))
             lse = scores.logsumexp(dim=-1, keepdim=True)
             outs.append(_ungrouped(scores.sub_(lse).exp_() @ _grouped(chunk.value, chunk)))
             lses.append(lse.flatten(1, 2).squeeze(-1))
         return torch.cat(outs, dim=1), torch.cat(lses, dim=2)
 
-    def backward(self, tile: Tile, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
-        dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (tile.query, tile.key, tile.value))
-        scale, softcap = tile.scoring
-        for block, chunk in _chunks(tile):
+    def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
+        dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (inputs.query, inputs.key, inputs.value))
+        scale, softcap = inputs.scoring
+        for block, chunk in _chunks(inputs):
             out, dout, lse = merged_rows(merged, block)
             query, key, value, out, dout = (_grouped(x, chunk) for x in (*chunk[:3], out, dout))
             scores = _scores(chunk)
@@ -50,13 +50,13 @@ class ChunkedKernel(BlockwiseKernel):
         return dq, dk, dv
 
 
-def _chunks(tile: Tile) -> Iterator[tuple[Block, Tile]]:
-    tile = tile._replace(key=tile.key.float(), value=tile.value.float())
-    queries = max(_CHUNK_QUERIES, _CHUNK_QUERIES**2 // tile.block.keys)  # more of them where the keys are few
-    for start in range(0, tile.block.queries, queries):
-        block = tile.block.within(start, start + queries, 0, tile.block.keys)
+def _chunks(inputs: BlockInputs) -> Iterator[tuple[Block, BlockInputs]]:
+    inputs = inputs._replace(key=inputs.key.float(), value=inputs.value.float())
+    queries = max(_CHUNK_QUERIES, _CHUNK_QUERIES**2 // inputs.block.keys)  # more of them where the keys are few
+    for start in range(0, inputs.block.queries, queries):
+        block = inputs.block.within(start, start + queries, 0, inputs.block.keys)
         assert block is not None
-        yield block, tile.part(block)
+        yield block, inputs.part(block)
 
 
 def _advantages(block: Block, value: Tensor, out: Tensor, dout: Tensor) -> Tensor:
@@ -66,24 +66,24 @@ def _advantages(block: Block, value: Tensor, out: Tensor, dout: Tensor) -> Tenso
     return (dout @ value.mT).sub_((out * dout).sum(dim=-1, keepdim=True))
 
 
-def _grouped(x: Tensor, tile: Tile) -> Tensor:
-    return x.float().transpose(1, 2).unflatten(1, (tile.key.shape[2], -1))
+def _grouped(x: Tensor, inputs: BlockInputs) -> Tensor:
+    return x.float().transpose(1, 2).unflatten(1, (inputs.key.shape[2], -1))
 
 
 def _ungrouped(x: Tensor) -> Tensor:
     return x.flatten(1, 2).transpose(1, 2)
 
 
-def _scores(tile: Tile) -> Tensor:
-    scale, softcap = tile.scoring
-    scores = (_grouped(tile.query, tile) @ _grouped(tile.key, tile).mT).mul_(scale)
+def _scores(inputs: BlockInputs) -> Tensor:
+    scale, softcap = inputs.scoring
+    scores = (_grouped(inputs.query, inputs) @ _grouped(inputs.key, inputs).mT).mul_(scale)
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
 
-def _masked(tile: Tile, scores: Tensor) -> Tensor:
-    if (mask := tile.additive_mask()) is not None:
+def _masked(inputs: BlockInputs, scores: Tensor) -> Tensor:
+    if (mask := inputs.additive_mask()) is not None:
         scores = (scores.flatten(1, 2) + mask).view(scores.shape)
-    return scores.masked_fill(tile.hidden_pairs(), -torch.inf) if tile.block.is_causal else scores
+    return scores.masked_fill(inputs.hidden_pairs(), -torch.inf) if inputs.block.is_causal else scores
 
 
 KERNEL = ChunkedKernel()

@@ -20,7 +20,7 @@ from cp_kernels.plan.schedule import Schedule
 HIDDEN_BELOW = -1e30
 
 
-class Call(NamedTuple):
+class KernelRequest(NamedTuple):
     """What a kernel may base a refusal on. All ranks share these facts, so they all refuse or none does."""
 
     device: torch.device
@@ -83,7 +83,7 @@ class Kernel(Protocol):
     @property
     def name(self) -> str: ...
 
-    def why_not(self, call: Call) -> str | None:
+    def why_not(self, request: KernelRequest) -> str | None:
         """The reason that this kernel cannot take the call, with the remedy; None if it can."""
 
     def start_forward(

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from cp_kernels.blocks import vendor
-from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.inputs import Tile, aligned_bias
+from cp_kernels.blocks.contract import KernelRequest, Merged
+from cp_kernels.blocks.inputs import BlockInputs, aligned_bias
 
 aten = torch.ops.aten
 
@@ -23,47 +23,53 @@ aten = torch.ops.aten
 class CudnnKernel(vendor.VendorKernel):
     name = "cudnn"
 
-    def why_not(self, call: Call) -> str | None:
-        if call.softcap:
+    def why_not(self, request: KernelRequest) -> str | None:
+        if request.softcap:
             return vendor.NO_SOFTCAP
-        return vendor.why_not_gpu(call, torch.float16, torch.bfloat16) or vendor.why_torch_declines(
+        return vendor.why_not_gpu(request, torch.float16, torch.bfloat16) or vendor.why_torch_declines(
             SDPBackend.CUDNN_ATTENTION,
             torch.backends.cuda.can_use_cudnn_attention,
-            call,
-            self.head_dims(call.head_dim, call.value_dim),
-            vendor.needs_bias(call),
+            request,
+            self.head_dims(request.head_dim, request.value_dim),
+            vendor.needs_bias(request),
         )
 
-    def run_forward(self, tile: Tile) -> tuple[Tensor, Tensor]:
-        mask = tile.additive_mask()
+    def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
+        mask = inputs.additive_mask()
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
-            *tile.heads_first(), _bias(tile, mask), True, 0.0, tile.block.is_causal, False, scale=tile.scoring.scale
+            *inputs.heads_first(),
+            _bias(inputs, mask),
+            True,
+            0.0,
+            inputs.block.is_causal,
+            False,
+            scale=inputs.scoring.scale,
         )
-        return out.transpose(1, 2), tile.mark_empty_rows(lse[..., 0], mask)
+        return out.transpose(1, 2), inputs.mark_empty_rows(lse[..., 0], mask)
 
-    def run_backward(self, tile: Tile, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:
+    def run_backward(self, inputs: BlockInputs, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:
         unused_seed = merged.lse.new_empty((), dtype=torch.int64)  # read only for dropout
         dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward.default(
             merged.dout.transpose(1, 2),
-            *tile.heads_first(),
+            *inputs.heads_first(),
             merged.out.transpose(1, 2),
             merged.lse[..., None],
             unused_seed,
             unused_seed,
-            _bias(tile, tile.additive_mask()),
+            _bias(inputs, inputs.additive_mask()),
             None,
             None,
-            tile.block.queries,
-            tile.block.keys,
+            inputs.block.queries,
+            inputs.block.keys,
             0.0,
-            tile.block.is_causal,
-            scale=tile.scoring.scale,
+            inputs.block.is_causal,
+            scale=inputs.scoring.scale,
         )
         return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
 
 
-def _bias(tile: Tile, mask: Tensor | None) -> Tensor | None:
-    return None if mask is None else aligned_bias(mask, tile.query.dtype)
+def _bias(inputs: BlockInputs, mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else aligned_bias(mask, inputs.query.dtype)
 
 
 KERNEL = CudnnKernel()

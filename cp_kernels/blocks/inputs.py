@@ -13,7 +13,7 @@ from cp_kernels.plan.pieces import aligned
 _BIAS_ALIGNMENT = 16  # elements; what torch's SDPA pads a mask's rows to before its GPU kernels see it
 
 
-class Tile(NamedTuple):
+class BlockInputs(NamedTuple):
     """The tensors hold the block's rows and no others, and the block counts from their first."""
 
     query: Tensor
@@ -25,10 +25,10 @@ class Tile(NamedTuple):
     scoring: Scoring
 
     @staticmethod
-    def of(query: Tensor, keys: Keys, block: Block, scoring: Scoring) -> "Tile":
+    def of(query: Tensor, keys: Keys, block: Block, scoring: Scoring) -> "BlockInputs":
         rows, columns = slice(block.q_start, block.q_stop), slice(block.k_start, block.k_stop)
         corner = block.k_start - block.q_start
-        return Tile(
+        return BlockInputs(
             rows_of(query, rows),
             rows_of(keys.key, columns),
             rows_of(keys.value, columns),
@@ -38,8 +38,8 @@ class Tile(NamedTuple):
             scoring,
         )
 
-    def part(self, block: Block) -> "Tile":
-        return Tile.of(self.query, Keys(self.key, self.value, self.mask, self.bias), block, self.scoring)
+    def part(self, block: Block) -> "BlockInputs":
+        return BlockInputs.of(self.query, Keys(self.key, self.value, self.mask, self.bias), block, self.scoring)
 
     def heads_first(self) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v as (batch, heads, tokens, dim) views, as aten takes them."""

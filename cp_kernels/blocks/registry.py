@@ -7,7 +7,7 @@ import torch
 
 from cp_kernels.blocks import chunked, cudnn
 from cp_kernels.blocks.aten import cpu_flash, efficient
-from cp_kernels.blocks.contract import Call, Kernel
+from cp_kernels.blocks.contract import Kernel, KernelRequest
 from cp_kernels.blocks.flash import kernel as flash
 from cp_kernels.blocks.triton import kernel as triton
 
@@ -27,10 +27,10 @@ class Choice(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def choose(name: str, call: Call) -> Choice:
+def choose(name: str, request: KernelRequest) -> Choice:
     passed_over: dict[str, str] = {}
-    for kernel in _fastest_first(call) if name == "auto" else FAMILIES[name]:
-        reason = kernel.why_not(call)
+    for kernel in _fastest_first(request) if name == "auto" else FAMILIES[name]:
+        reason = kernel.why_not(request)
         if reason is None:
             return Choice(kernel, passed_over)
         passed_over[kernel.name] = reason
@@ -47,13 +47,13 @@ def trains_in_fp32(name: str, on_cpu: bool) -> bool:
     return on_cpu and name in ("auto", "native")
 
 
-def _fastest_first(call: Call) -> tuple[Kernel, ...]:
-    if call.device.type != "cuda":
+def _fastest_first(request: KernelRequest) -> tuple[Kernel, ...]:
+    if request.device.type != "cuda":
         return FAMILIES["native"]  # Triton's interpreter is for testing
-    major, _ = torch.cuda.get_device_capability(call.device)
+    major, _ = torch.cuda.get_device_capability(request.device)
     vendors = (cudnn.KERNEL, *flash.KERNELS) if major >= 9 else (*flash.KERNELS, cudnn.KERNEL)
     # Vendors would need dense masks or many small launches. And on Hopper a key mask costs cuDNN 40% of its speed.
-    slow_key_mask = call.key_mask is not None and major == 9 and call.dtype != torch.float32
-    if call.window or call.documents or call.bias or slow_key_mask:
+    slow_key_mask = request.key_mask is not None and major == 9 and request.dtype != torch.float32
+    if request.window or request.documents or request.bias or slow_key_mask:
         return (triton.KERNEL, *vendors, efficient.KERNEL, chunked.KERNEL)
     return (*vendors, efficient.KERNEL, triton.KERNEL, chunked.KERNEL)

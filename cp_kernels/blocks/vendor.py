@@ -15,8 +15,8 @@ from torch.nn.functional import pad
 
 from cp_kernels.blocks import chunked
 from cp_kernels.blocks.blockwise import BlockwiseKernel
-from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.inputs import Tile
+from cp_kernels.blocks.contract import KernelRequest, Merged
+from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.pieces import ALIGNMENT, aligned
@@ -28,17 +28,17 @@ class VendorKernel(BlockwiseKernel):
     band_rows = 1024
 
     @abstractmethod
-    def run_forward(self, tile: Tile) -> tuple[Tensor, Tensor]: ...
+    def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
-    def run_backward(self, tile: Tile, merged: Merged) -> tuple[Tensor, Tensor, Tensor]: ...
+    def run_backward(self, inputs: BlockInputs, merged: Merged) -> tuple[Tensor, Tensor, Tensor]: ...
 
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         """The sizes to pad to. Zeros add nothing to a score, and give output columns that are cut off again."""
         return aligned(head_dim, 8), aligned(value_dim, 8)
 
     def is_too_thin(self, block: Block) -> bool:
-        """Such a tile goes to plain torch: cuDNN rejects one key, and flash reshapes for one query."""
+        """Such a block goes to plain torch: cuDNN rejects one key, and flash reshapes for one query."""
         return block.queries == 1 or block.keys == 1
 
     def takes_view(self, x: Tensor) -> bool:
@@ -47,33 +47,33 @@ class VendorKernel(BlockwiseKernel):
         on_boundaries = (x.data_ptr() | (batch | token | head) * x.element_size()) % ALIGNMENT == 0
         return element == 1 and on_boundaries and batch >= token >= head > 0
 
-    def forward(self, tile: Tile, ops: FusedOps) -> tuple[Tensor, Tensor]:
-        if self.is_too_thin(tile.block):
-            return chunked.KERNEL.forward(tile, ops)
-        out, lse = self.run_forward(self._prepared(tile, ops))
-        return _resized(out, tile.value.shape[3]), lse
+    def forward(self, inputs: BlockInputs, ops: FusedOps) -> tuple[Tensor, Tensor]:
+        if self.is_too_thin(inputs.block):
+            return chunked.KERNEL.forward(inputs, ops)
+        out, lse = self.run_forward(self._prepared(inputs, ops))
+        return _resized(out, inputs.value.shape[3]), lse
 
-    def backward(self, tile: Tile, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
-        if self.is_too_thin(tile.block) or tile.block.has_one_key_a_row:  # only plain torch cancels exactly there
-            return chunked.KERNEL.backward(tile, merged, ops)
-        prepared = self._prepared(tile, ops)
-        if prepared is tile:
-            return self.run_backward(tile, Merged(*ops.dense(*merged)))
+    def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
+        if self.is_too_thin(inputs.block) or inputs.block.has_one_key_a_row:  # only plain torch cancels exactly there
+            return chunked.KERNEL.backward(inputs, merged, ops)
+        prepared = self._prepared(inputs, ops)
+        if prepared is inputs:
+            return self.run_backward(inputs, Merged(*ops.dense(*merged)))
         out, dout = (_resized(x, prepared.value.shape[3]) for x in (merged.out, merged.dout))
         dq, dk, dv = self.run_backward(prepared, Merged(*ops.dense(out, dout, merged.lse)))
-        head_dim, value_dim = tile.query.shape[3], tile.value.shape[3]
+        head_dim, value_dim = inputs.query.shape[3], inputs.value.shape[3]
         return _resized(dq, head_dim), _resized(dk, head_dim), _resized(dv, value_dim)
 
-    def _prepared(self, tile: Tile, ops: FusedOps) -> Tile:
-        given = tile.query.shape[3], tile.value.shape[3]
+    def _prepared(self, inputs: BlockInputs, ops: FusedOps) -> BlockInputs:
+        given = inputs.query.shape[3], inputs.value.shape[3]
         head_dim, value_dim = self.head_dims(*given)
-        if given == (head_dim, value_dim) and all(map(self.takes_view, tile[:3])):
-            return tile
-        inputs = [_resized(tile.query, head_dim), _resized(tile.key, head_dim), _resized(tile.value, value_dim)]
-        unfit = [index for index, x in enumerate(inputs) if not self.takes_view(x)]
-        for index, x in zip(unfit, ops.dense(*(inputs[index] for index in unfit)), strict=True):
-            inputs[index] = x
-        return Tile(inputs[0], inputs[1], inputs[2], *tile[3:])
+        if given == (head_dim, value_dim) and all(map(self.takes_view, inputs[:3])):
+            return inputs
+        tensors = [_resized(inputs.query, head_dim), _resized(inputs.key, head_dim), _resized(inputs.value, value_dim)]
+        unfit = [index for index, x in enumerate(tensors) if not self.takes_view(x)]
+        for index, x in zip(unfit, ops.dense(*(tensors[index] for index in unfit)), strict=True):
+            tensors[index] = x
+        return BlockInputs(tensors[0], tensors[1], tensors[2], *inputs[3:])
 
 
 def _resized(x: Tensor, dim: int) -> Tensor:
@@ -82,36 +82,40 @@ def _resized(x: Tensor, dim: int) -> Tensor:
     return pad(x, (0, dim - x.shape[3])) if dim > x.shape[3] else x[..., :dim]
 
 
-def why_not_gpu(call: Call, *dtypes: torch.dtype) -> str | None:
-    if call.device.type != "cuda":
-        return f'it needs a CUDA device, and the tensors are on {call.device}; use block="native"'
-    if call.dtype not in dtypes:
-        return f'it does not take {call.dtype}; use bfloat16 or float16, or block="native"'
+def why_not_gpu(request: KernelRequest, *dtypes: torch.dtype) -> str | None:
+    if request.device.type != "cuda":
+        return f'it needs a CUDA device, and the tensors are on {request.device}; use block="native"'
+    if request.dtype not in dtypes:
+        return f'it does not take {request.dtype}; use bfloat16 or float16, or block="native"'
     return None
 
 
 def why_torch_declines(
-    backend: SDPBackend, can_use: Callable[[SDPAParams], bool], call: Call, head_dims: tuple[int, int], biased: bool
+    backend: SDPBackend,
+    can_use: Callable[[SDPAParams], bool],
+    request: KernelRequest,
+    head_dims: tuple[int, int],
+    biased: bool,
 ) -> str | None:
-    """Ask torch's own predicate about a small tile like the call's, whichever backends the user has switched off."""
+    """Ask torch's own predicate about a small block like the call's, whichever backends the user has switched off."""
     head_dim, value_dim = head_dims
 
     def sample(*shape: int) -> Tensor:
-        return torch.empty(shape, dtype=call.dtype, device=call.device)
+        return torch.empty(shape, dtype=request.dtype, device=request.device)
 
-    with torch.inference_mode(False), torch.enable_grad(), torch.cuda.device(call.device), sdpa_kernel(backend):
+    with torch.inference_mode(False), torch.enable_grad(), torch.cuda.device(request.device), sdpa_kernel(backend):
         query, key, value = (
-            sample(1, 128, 2, dim).transpose(1, 2).requires_grad_(call.training)
+            sample(1, 128, 2, dim).transpose(1, 2).requires_grad_(request.training)
             for dim in (head_dim, head_dim, value_dim)
         )
         if can_use(SDPAParams(query, key, value, sample(1, 2, 128, 128) if biased else None, 0.0, False, False)):
             return None
-    mode = " with deterministic algorithms on" if call.deterministic else ""
+    mode = " with deterministic algorithms on" if request.deterministic else ""
     return (
-        f"torch's {can_use.__name__} declines {call.dtype} heads of {head_dim} (values of {value_dim}) on "
-        f'{torch.cuda.get_device_name(call.device)}{mode}; use block="auto"'
+        f"torch's {can_use.__name__} declines {request.dtype} heads of {head_dim} (values of {value_dim}) on "
+        f'{torch.cuda.get_device_name(request.device)}{mode}; use block="auto"'
     )
 
 
-def needs_bias(call: Call) -> bool:
-    return call.key_mask is not None or call.bias or call.window
+def needs_bias(request: KernelRequest) -> bool:
+    return request.key_mask is not None or request.bias or request.window

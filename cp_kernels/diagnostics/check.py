@@ -12,7 +12,7 @@ from cp_kernels import ops
 from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.blocks import registry
-from cp_kernels.blocks.contract import Call
+from cp_kernels.blocks.contract import KernelRequest
 from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.parallel import ulysses as ulysses_module
 from cp_kernels.parallel.agreement import gather_reports
@@ -83,7 +83,7 @@ def _availability(kind: str, name: str, device: torch.device) -> tuple[str | Non
     if kind == "ops":
         reason = ops.why_not(name, device)
         return (name, {}) if reason is None else (None, {name: reason})
-    call = Call(device, _dtype(device), _HEAD_DIM, _HEAD_DIM, causal=True)
+    call = KernelRequest(device, _dtype(device), _HEAD_DIM, _HEAD_DIM, causal=True)
     missing: dict[str, str] = {}
     for kernel in registry.FAMILIES[name]:
         if (reason := kernel.why_not(call)) is None:

@@ -1,4 +1,4 @@
-"""Constant tables for kernels, uploaded once and without waiting for the device."""
+"""Constant tensors for kernels, uploaded once and without waiting for the device."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 _CAPTURED: list[Tensor] = []  # a CUDA graph reads these again at each replay, for as long as it lives
 
 
-class DeviceTable:
+class DeviceConstant:
     """A CPU tensor and its copies on GPUs. Keep it in a bounded cache, and ask `on` at each launch."""
 
     def __init__(self, host: Tensor) -> None:
@@ -14,7 +14,7 @@ class DeviceTable:
         self._copies: dict[tuple[int, int], Tensor] = {}
 
     def on(self, device: torch.device) -> Tensor:
-        """The table, for use on the device's current stream."""
+        """The tensor, for use on the device's current stream."""
         if device.type != "cuda":
             return self.host.to(device)
         if torch.cuda.is_current_stream_capturing():

@@ -1,7 +1,7 @@
-"""Pack, unpack and dense as tables of strided copies, which the Triton, CUDA and C++ kernels all run.
+"""Pack, unpack and dense as lists of strided copies, which the Triton, CUDA and C++ kernels all run.
 
-A job copies a 4-D array of units, the widest words (1 to 16 bytes) that its addresses and strides allow. Its row in
-the table is 18 int64s, as `CopyJob` in csrc/api.h has them:
+A job copies a 4-D array of units, the widest words (1 to 16 bytes) that its addresses and strides allow. Its row
+is 18 int64s, as `CopyJob` in csrc/api.h has them:
 
     first tile, width of a unit in bytes, number of units, the last three sizes,
     then for the source and for the target: which tensor, offset in bytes, four strides in units
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cp_kernels.ops.constants import DeviceTable
+from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.plan.pieces import ALIGNMENT, Packing
 
 TILE_UNITS = 512  # `kTileUnits` in csrc/api.h
@@ -23,8 +23,8 @@ _AXES = 4
 _MAX_UNITS = 2**31 - 1  # in a job, so that kernels can divide its indices in 32 bits
 
 
-class Layout(NamedTuple):
-    """All that a table depends on in a tensor."""
+class Geometry(NamedTuple):
+    """All that a job depends on in a tensor."""
 
     shape: Sequence[int]
     strides: Sequence[int]
@@ -32,8 +32,8 @@ class Layout(NamedTuple):
     misalignment: int
 
 
-class CopyTable(NamedTuple):
-    jobs: DeviceTable
+class CopyJobs(NamedTuple):
+    rows: DeviceConstant
     tiles: int
 
 
@@ -46,57 +46,57 @@ class _Side(NamedTuple):
 _Copy = tuple[Sequence[int], int, _Side, _Side]  # shape, element size, source, target
 
 
-def layouts_of(tensors: Sequence[Tensor]) -> tuple[tuple[Sequence[int], Sequence[int], int, int], ...]:
-    """The fields of each `Layout`, in plain tuples since every launch makes them."""
+def geometries_of(tensors: Sequence[Tensor]) -> tuple[tuple[Sequence[int], Sequence[int], int, int], ...]:
+    """The fields of each `Geometry`, in plain tuples since every launch makes them."""
     return tuple([(t.shape, t.stride(), t.element_size(), t.data_ptr() % ALIGNMENT) for t in tensors])
 
 
 @lru_cache(maxsize=512)
-def packing_table(packing: Packing, fields: tuple[Layout, ...], unpack: bool) -> CopyTable:
-    """The table for the tensors followed by the buffer. Kernels check no bounds, so this does."""
-    layouts = [Layout(*each) for each in fields]
-    buffer = layouts[-1]
+def packing_jobs(packing: Packing, fields: tuple[Geometry, ...], unpack: bool) -> CopyJobs:
+    """The jobs for the tensors followed by the buffer. Kernels check no bounds, so this does."""
+    geometries = [Geometry(*each) for each in fields]
+    buffer = geometries[-1]
     if len(buffer.shape) != 1 or buffer.element_size != 1 or (buffer.strides[0] != 1 and buffer.shape[0] > 1):
         raise ValueError(f"the buffer must be contiguous 1-D bytes, but got {buffer}")
     copies = []
     for piece in packing.pieces:
-        (batch, tokens, heads, dim), _, size, _ = layout = layouts[:-1][piece.tensor]
+        (batch, tokens, heads, dim), _, size, _ = geometry = geometries[:-1][piece.tensor]
         if not (
             0 <= piece.token_start <= piece.token_stop <= tokens and 0 <= piece.head_start <= piece.head_stop <= heads
         ):
-            raise ValueError(f"{piece} lies outside its tensor of shape {tuple(layout.shape)}")
+            raise ValueError(f"{piece} lies outside its tensor of shape {tuple(geometry.shape)}")
         shape = (batch, piece.token_stop - piece.token_start, piece.head_stop - piece.head_start, dim)
-        strides = _byte_strides(layout)
+        strides = _byte_strides(geometry)
         loose = _Side(piece.tensor, piece.token_start * strides[1] + piece.head_start * strides[2], strides)
-        packed = _Side(len(layouts) - 1, piece.offset, (piece.batch_stride, piece.token_stride, dim * size, size))
+        packed = _Side(len(geometries) - 1, piece.offset, (piece.batch_stride, piece.token_stride, dim * size, size))
         end = packed.offset + size + sum((n - 1) * stride for n, stride in zip(shape, packed.strides, strict=True))
         if all(shape) and (min(packed.offset, *packed.strides) < 0 or end > buffer.shape[0]):
             raise ValueError(f"{piece} lies outside the buffer of {buffer.shape[0]} bytes")
         copies.append((shape, size, packed, loose) if unpack else (shape, size, loose, packed))
-    return _table(copies, layouts)
+    return _jobs(copies, geometries)
 
 
 @lru_cache(maxsize=512)
-def pairs_table(fields: tuple[Layout, ...]) -> CopyTable:
-    """The table for some sources followed by their targets."""
-    layouts = [Layout(*each) for each in fields]
-    sides = [_Side(slot, 0, _byte_strides(layout)) for slot, layout in enumerate(layouts)]
-    pairs = len(layouts) // 2
-    copies = [(layouts[i].shape, layouts[i].element_size, sides[i], sides[pairs + i]) for i in range(pairs)]
-    return _table(copies, layouts)
+def pair_jobs(fields: tuple[Geometry, ...]) -> CopyJobs:
+    """The jobs for some sources followed by their targets."""
+    geometries = [Geometry(*each) for each in fields]
+    sides = [_Side(slot, 0, _byte_strides(geometry)) for slot, geometry in enumerate(geometries)]
+    pairs = len(geometries) // 2
+    copies = [(geometries[i].shape, geometries[i].element_size, sides[i], sides[pairs + i]) for i in range(pairs)]
+    return _jobs(copies, geometries)
 
 
-def _byte_strides(layout: Layout) -> list[int]:
-    return [stride * layout.element_size for stride in layout.strides]
+def _byte_strides(geometry: Geometry) -> list[int]:
+    return [stride * geometry.element_size for stride in geometry.strides]
 
 
-def _table(copies: Iterable[_Copy], layouts: Sequence[Layout]) -> CopyTable:
+def _jobs(copies: Iterable[_Copy], geometries: Sequence[Geometry]) -> CopyJobs:
     rows, tiles = [], 0
     for shape, size, source, target in copies:
         if not all(shape):
             continue
         *axes, (run, _, _) = _joined_axes(shape, size, source, target)
-        starts = [layouts[side.slot].misalignment + side.offset for side in (source, target)]
+        starts = [geometries[side.slot].misalignment + side.offset for side in (source, target)]
         width = math.gcd(ALIGNMENT, run, *starts, *(stride for axis in axes for stride in axis[1:]))
         if run > width:
             axes.append((run // width, width, width))
@@ -110,7 +110,7 @@ def _table(copies: Iterable[_Copy], layouts: Sequence[Layout]) -> CopyTable:
                 row += [side.slot, side.offset, *(stride // width for stride in side.strides)]
             rows.append(row)
             tiles += -(-math.prod(part) // TILE_UNITS)
-    return CopyTable(DeviceTable(torch.tensor(rows, dtype=torch.int64, device="cpu")), tiles)
+    return CopyJobs(DeviceConstant(torch.tensor(rows, dtype=torch.int64, device="cpu")), tiles)
 
 
 def _joined_axes(shape: Sequence[int], size: int, source: _Side, target: _Side) -> list[tuple[int, int, int]]:

@@ -1,4 +1,4 @@
-"""What the Triton, CUDA and C++ operations share: the checks that their kernels rely on, and the copy tables."""
+"""What the Triton, CUDA and C++ operations share: the checks that their kernels rely on, and the copy jobs."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops.contract import MAX_TENSORS, FusedOps
-from cp_kernels.ops.copy_jobs import CopyTable, layouts_of, packing_table, pairs_table
+from cp_kernels.ops.copy_jobs import CopyJobs, geometries_of, packing_jobs, pair_jobs
 from cp_kernels.plan.pieces import Packing
 
 SLOTS = 2 * MAX_TENSORS  # `kSlots` in csrc/api.h
@@ -37,22 +37,22 @@ class KernelOps(FusedOps):
 
     def pack(self, tensors: Sequence[Tensor], packing: Packing, buffer: Tensor) -> None:
         slots = (*tensors, buffer)
-        self._run(packing_table(packing, layouts_of(slots), False), slots)
+        self._run(packing_jobs(packing, geometries_of(slots), False), slots)
 
     def unpack(self, buffer: Tensor, packing: Packing, tensors: Sequence[Tensor]) -> None:
         slots = (*tensors, buffer)
-        self._run(packing_table(packing, layouts_of(slots), True), slots)
+        self._run(packing_jobs(packing, geometries_of(slots), True), slots)
 
     def copy(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         slots = (*sources, *targets)
-        self._run(pairs_table(layouts_of(slots)), slots)
+        self._run(pair_jobs(geometries_of(slots)), slots)
 
-    def _run(self, table: CopyTable, slots: Sequence[Tensor]) -> None:
+    def _run(self, jobs: CopyJobs, slots: Sequence[Tensor]) -> None:
         if len(slots) > SLOTS:
             raise ValueError(f"one launch takes at most {SLOTS} tensors, but got {len(slots)}")
-        if table.tiles:
+        if jobs.tiles:
             addresses = [tensor.data_ptr() for tensor in slots] + [0] * (SLOTS - len(slots))
-            self._launch_copy(table.jobs.on(self._common_device(slots)), addresses, table.tiles)
+            self._launch_copy(jobs.rows.on(self._common_device(slots)), addresses, jobs.tiles)
 
     def _common_device(self, tensors: Sequence[Tensor]) -> torch.device:
         device = tensors[0].device

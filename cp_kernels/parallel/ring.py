@@ -58,28 +58,28 @@ class Ring:
         compute: Callable[[int, Keys], Tensors | None],
         totals: Sequence[RowSum] = (),
     ) -> None:
-        """While a step computes, the next step's K/V arrive and, in backward, the last step's dK/dV go home."""
+        """While a step computes, the next step's K/V arrive and, in backward, the last step's dK/dV leave."""
         steps = schedule.steps
         own = [keys.key, keys.value] if keys.mask is None else [keys.key, keys.value, tokens_first(keys.mask)]
-        post = _Post(self.group, self.ops, own, totals)
+        exchange = RingExchange(self.group, self.ops, own, totals)
         gradients: Tensors = ()
         for index, step in enumerate(steps):
             following = steps[index + 1] if index + 1 < len(steps) else _IDLE
             preceding = steps[index - 1] if index and totals else _IDLE
-            post.advance(following, preceding, gradients)
+            exchange.advance(following, preceding, gradients)
             gradients = ()
             if step.blocks:
                 # No name here holds the step's K/V, so they are freed as soon as the kernel is done with them.
-                gradients = compute(index, _in_step_order(keys_from(post.take(step), keys.bias), step)) or ()
+                gradients = compute(index, _in_step_order(keys_from(exchange.take(step), keys.bias), step)) or ()
                 if not step.distance:
                     _add_rows(totals, step.rows, gradients)
-        post.wait()
+        exchange.wait()
 
 
 _IDLE = Step((), ())
 
 
-class _Post:
+class RingExchange:
     """A rank's messages: one batch for each step, and at most one batch in flight."""
 
     def __init__(self, group: Group | None, ops: FusedOps, own: Tensors, totals: Sequence[RowSum]) -> None:

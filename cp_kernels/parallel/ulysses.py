@@ -12,10 +12,10 @@ from torch import Tensor
 
 from cp_kernels.blocks.contract import Keys, Merged
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.records import Cargo, Records, Tokens, Unpack, received_bytes
+from cp_kernels.parallel.records import PackedField, Records, TokenCounts, Unpack, received_bytes
 from cp_kernels.parallel.ring import Ring, keys_from, sink_gradient, tokens_first
 from cp_kernels.parallel.transport import Group
-from cp_kernels.plan.heads import Deal, Heads, deal_heads, regular_parts, separate_copies
+from cp_kernels.plan.heads import HeadAssignment, Heads, assign_heads, regular_parts, separate_copies
 from cp_kernels.plan.runs import Run, count
 
 _MOST_GROUPS = 4
@@ -33,9 +33,9 @@ def saved_like(
 ) -> list[Tensor]:
     """Empty tensors like those that `forward` saves, given the group's numbers of queries and keys."""
     saved = []
-    for dealt in deal_heads(int(query.shape[2]), int(keys.key.shape[2]), grid.ulysses, groups):
-        size = received_bytes(_input_cargo(query, keys), dealt, grid.ulysses_rank, *gathered)
-        heads = count([dealt[grid.ulysses_rank].query])
+    for assigned in assign_heads(int(query.shape[2]), int(keys.key.shape[2]), grid.ulysses, groups):
+        size = received_bytes(_input_payload(query, keys), assigned, grid.ulysses_rank, *gathered)
+        heads = count([assigned[grid.ulysses_rank].query])
         saved += [
             query.new_empty(size, dtype=torch.uint8),
             *results_like(query, keys.value, gathered[0], heads, out_dtype),
@@ -56,8 +56,8 @@ def results_like(
 class Ulysses:
     ring: Ring
     group: Group
-    tokens: Tokens
-    deal: Deal
+    tokens: TokenCounts
+    assignment: HeadAssignment
     per_kv: int  # query heads for each K/V head
 
     def forward(
@@ -67,47 +67,52 @@ class Ulysses:
         batch, tokens, heads, _ = query.shape
         like_out = query[..., :1].expand(-1, -1, -1, keys.value.shape[3])
         lse = query.new_empty((batch, heads, tokens), dtype=torch.float32)
-        like = [Cargo(like_out), Cargo(tokens_first(lse))] if with_lse else [Cargo(like_out)]
-        saved, homeward = [], _Homeward(lambda: [query.new_empty(like_out.shape), tokens_first(lse)])
-        for dealt, (buffer, inputs) in zip(self.deal, self._arriving(_input_cargo(query, keys)), strict=True):
-            own = dealt[self.group.rank]
+        like = [PackedField(like_out), PackedField(tokens_first(lse))] if with_lse else [PackedField(like_out)]
+        saved, pending = [], PendingOutputs(lambda: [query.new_empty(like_out.shape), tokens_first(lse)])
+        for assigned, (buffer, inputs) in zip(
+            self.assignment, self._arriving(_input_payload(query, keys)), strict=True
+        ):
+            own = assigned[self.group.rank]
             own_sinks = None if sinks is None else sinks[slice(*own.query)]
             own_out, own_lse = self._attend(*_as_inputs(inputs, keys), own_sinks, own)
-            homeward.add(self._records(like, dealt).to_tokens([own_out.to(query.dtype), tokens_first(own_lse)]))
+            pending.add(self._records(like, assigned).to_tokens([own_out.to(query.dtype), tokens_first(own_lse)]))
             if training:
                 saved += [buffer, own_out, own_lse]
-        return homeward.finish()[0], lse if with_lse else lse.zero_(), saved
+        return pending.finish()[0], lse if with_lse else lse.zero_(), saved
 
     def backward(
         self, query: Tensor, keys: Keys, sinks: Tensor | None, dout: Tensor, saved: Sequence[Tensor]
     ) -> list[Tensor]:
         """dq, dk, dv and, with sinks, their gradient at this rank's heads. Of `query` and `keys` it reads no values."""
         batch, tokens, kv_heads, _ = keys.key.shape
-        separate, copies = separate_copies(self.deal)
+        separate, copies = separate_copies(self.assignment)
         all_copies = count(copy for copy, _ in copies)
         shares_kv = all_copies > kv_heads
         like_kv = (x[:, :, :1].expand(batch, tokens, all_copies, -1) for x in (keys.key, keys.value))
-        like = [Cargo(query), *(Cargo(x, per_key=True, kv_heads=True) for x in like_kv)]
-        homeward = _Homeward(lambda: [item.tensor.new_empty(item.tensor.shape) for item in like])
+        like = [PackedField(query), *(PackedField(x, per_key=True, kv_heads=True) for x in like_kv)]
+        pending = PendingOutputs(lambda: [item.tensor.new_empty(item.tensor.shape) for item in like])
         dsinks = [] if sinks is None else [sinks.new_zeros(sinks.shape)]
 
-        for index, (_, (own_dout,)) in enumerate(self._arriving([Cargo(dout)])):
-            dealt, own = self.deal[index], self.deal[index][self.group.rank]
+        for index, (_, (own_dout,)) in enumerate(self._arriving([PackedField(dout)])):
+            assigned, own = self.assignment[index], self.assignment[index][self.group.rank]
             buffer, out, lse = saved[index * _SAVED_PER_GROUP : (index + 1) * _SAVED_PER_GROUP]
-            inputs = _as_inputs(self._records(_input_cargo(query, keys), dealt).views(buffer), keys)
-            records, merged = self._records(like, separate[index] if shares_kv else dealt), Merged(out, own_dout, lse)
-            homeward.add(records.to_tokens(self._attend_backward(*inputs, merged, own)))
+            inputs = _as_inputs(self._records(_input_payload(query, keys), assigned).views(buffer), keys)
+            records, merged = (
+                self._records(like, separate[index] if shares_kv else assigned),
+                Merged(out, own_dout, lse),
+            )
+            pending.add(records.to_tokens(self._attend_backward(*inputs, merged, own)))
             if sinks is not None:
                 dsinks[0][slice(*own.query)] = sink_gradient(sinks[slice(*own.query)], merged)
-        dq, dk, dv = homeward.finish()
+        dq, dk, dv = pending.finish()
         return [dq, *(self._add_copies(x, copies, kv_heads) if shares_kv else x for x in (dk, dv)), *dsinks]
 
-    def _records(self, cargo: Sequence[Cargo], dealt: Sequence[Heads]) -> Records:
-        return Records(cargo, dealt, self.tokens, self.group, self.ring.ops)
+    def _records(self, payload: Sequence[PackedField], assigned: Sequence[Heads]) -> Records:
+        return Records(payload, assigned, self.tokens, self.group, self.ring.ops)
 
-    def _arriving(self, cargo: Sequence[Cargo]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    def _arriving(self, payload: Sequence[PackedField]) -> Iterator[tuple[Tensor, list[Tensor]]]:
         """Each group's buffer and its views. The next group leaves once this one is in, so they never compete."""
-        groups = [self._records(cargo, dealt) for dealt in self.deal]
+        groups = [self._records(payload, assigned) for assigned in self.assignment]
         upcoming = groups[0].to_heads()
         for index, records in enumerate(groups):
             buffer, transfers = upcoming
@@ -146,11 +151,11 @@ class Ulysses:
         return total.to(gradients.dtype)
 
 
-class _Homeward:
+class PendingOutputs:
     """The groups' results on their way out. Each is unpacked once the next is sent, so two at most hold buffers."""
 
     def __init__(self, make_targets: Callable[[], list[Tensor]]) -> None:
-        self.make_targets = make_targets  # called only when the first group has come home
+        self.make_targets = make_targets  # called only when the first group has arrived
         self.targets: list[Tensor] = []
         self.in_flight: Unpack | None = None
 
@@ -165,17 +170,17 @@ class _Homeward:
         return self.targets
 
 
-def _input_cargo(query: Tensor, keys: Keys) -> list[Cargo]:
-    cargo = [Cargo(query), *(Cargo(x, per_key=True, kv_heads=True) for x in (keys.key, keys.value))]
+def _input_payload(query: Tensor, keys: Keys) -> list[PackedField]:
+    payload = [PackedField(query), *(PackedField(x, per_key=True, kv_heads=True) for x in (keys.key, keys.value))]
     if keys.mask is not None:
-        cargo.append(Cargo(tokens_first(keys.mask), per_key=True))
+        payload.append(PackedField(tokens_first(keys.mask), per_key=True))
     if keys.bias is not None:
-        cargo.append(Cargo(keys.bias.transpose(1, 2)))
-    return cargo
+        payload.append(PackedField(keys.bias.transpose(1, 2)))
+    return payload
 
 
 def _as_inputs(views: list[Tensor], like: Keys) -> tuple[Tensor, Keys]:
-    """The reverse of `_input_cargo`."""
+    """The reverse of `_input_payload`."""
     if like.bias is None:
         return views[0], keys_from(views[1:], None)
     return views[0], keys_from(views[1:-1], views[-1].transpose(1, 2))

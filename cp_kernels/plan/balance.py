@@ -25,7 +25,7 @@ def balanced(length: int, ring: int, ulysses: int, mask: Mask) -> Layout:
     total = work.of(((0, length),))
     candidates = []
     for chunks in CHUNKS_PER_RANK:
-        layout = _deal([sum(column) for column in columns], chunks, work)
+        layout = _assign([sum(column) for column in columns], chunks, work)
         busiest = max(map(work.of, layout))
         candidates.append((busiest, chunks, layout))
         if busiest * ring <= _GOOD_ENOUGH * total:
@@ -36,7 +36,7 @@ def balanced(length: int, ring: int, ulysses: int, mask: Mask) -> Layout:
     )
 
 
-def _deal(sizes: list[int], chunks: int, work: CausalWork) -> Layout:
+def _assign(sizes: list[int], chunks: int, work: CausalWork) -> Layout:
     """The heaviest chunk goes to the idlest rank with room. With two chunks and a causal mask this is the zigzag."""
     if chunks == 1:
         return in_rank_order(sizes)

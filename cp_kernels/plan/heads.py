@@ -1,4 +1,4 @@
-"""Dealing heads to Ulysses ranks."""
+"""Assigning heads to Ulysses ranks."""
 
 from functools import lru_cache
 from itertools import pairwise
@@ -14,19 +14,19 @@ class Heads(NamedTuple):
     kv: Run
 
 
-Deal = tuple[tuple[Heads, ...], ...]  # for each group of a pipeline, each rank's heads, which may be none
+HeadAssignment = tuple[tuple[Heads, ...], ...]  # for each group of a pipeline, each rank's heads, which may be none
 
 
 @lru_cache(maxsize=64)
-def deal_heads(heads: int, kv_heads: int, ranks: int, groups: int) -> Deal:
-    """Query heads are dealt evenly. Groups end where K/V heads do, so that a K/V head goes to a rank only once."""
+def assign_heads(heads: int, kv_heads: int, ranks: int, groups: int) -> HeadAssignment:
+    """Query heads are assigned evenly. Groups end where K/V heads do, so that a K/V head goes to a rank only once."""
     per_kv = heads // kv_heads
-    dealt = []
+    assigned = []
     for start, stop in consecutive(shares(heads, ranks)):
         first = start // per_kv
         used = -(-stop // per_kv) - first if start < stop else 0
-        dealt.append([_users((start, stop), kv, per_kv) for kv in consecutive(shares(used, groups), first)])
-    return tuple(group for group in zip(*dealt, strict=True) if any(start < stop for (start, stop), _ in group))
+        assigned.append([_users((start, stop), kv, per_kv) for kv in consecutive(shares(used, groups), first)])
+    return tuple(group for group in zip(*assigned, strict=True) if any(start < stop for (start, stop), _ in group))
 
 
 def regular_parts(heads: Heads, per_kv: int) -> list[Heads]:
@@ -41,12 +41,12 @@ def regular_parts(heads: Heads, per_kv: int) -> list[Heads]:
     return [Heads((q0 - q_start, q1 - q_start), (k0 - kv_start, k1 - kv_start)) for (q0, q1), (k0, k1) in parts]
 
 
-def separate_copies(dealt: Deal) -> tuple[Deal, list[tuple[Run, Run]]]:
-    """The same deal, as if no K/V head were shared between ranks; and each (copy, original) of K/V heads."""
-    originals = [heads.kv for group in dealt for heads in group]
+def separate_copies(assigned: HeadAssignment) -> tuple[HeadAssignment, list[tuple[Run, Run]]]:
+    """The same assignment, as if no K/V head were shared between ranks; and each (copy, original) of K/V heads."""
+    originals = [heads.kv for group in assigned for heads in group]
     copies = consecutive(stop - start for start, stop in originals)
     fresh = iter(copies)
-    separate = tuple(tuple(Heads(heads.query, next(fresh)) for heads in group) for group in dealt)
+    separate = tuple(tuple(Heads(heads.query, next(fresh)) for heads in group) for group in assigned)
     return separate, list(zip(copies, originals, strict=True))
 
 

@@ -39,7 +39,7 @@ def plan_ring(queries: Layout, keys: Layout, mask: Mask, rank: int) -> RingPlan:
     forward = Schedule(count(queries[rank]), (local, *remote))
     backward = forward
     if remote:
-        # Half of the local work hides the first K/V on its way here, and half hides the last dK/dV on its way home.
+        # Half of the local work hides the first K/V, and half the last dK/dV.
         middle = _halfway_key(local)
         backward = replace(
             forward, steps=(_some_keys(local, 0, middle), *remote, _some_keys(local, middle, local.keys))

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from cp_kernels.blocks import registry
-from cp_kernels.blocks.contract import Call, Kernel, Keys, Merged, Scoring
+from cp_kernels.blocks.contract import Kernel, KernelRequest, Keys, Merged, Scoring
 from cp_kernels.blocks.inputs import hide_lowest
 from cp_kernels.ops import FusedOps, select_ops
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.records import Tokens
+from cp_kernels.parallel.records import TokenCounts
 from cp_kernels.parallel.ring import Ring, sink_gradient
 from cp_kernels.parallel.transport import Group
 from cp_kernels.parallel.ulysses import Ulysses, results_like, saved_like
-from cp_kernels.plan.heads import deal_heads
+from cp_kernels.plan.heads import assign_heads
 from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.plan.ring import RingPlan, plan_ring
 from cp_kernels.plan.runs import Layout, count, ring_layout
@@ -59,7 +59,7 @@ class Arguments(NamedTuple):
 def choose_kernels(args: Arguments) -> tuple[Kernel, FusedOps]:
     """Raises if a kernel that was asked for by name cannot take the call."""
     query, mask = args.query, args.key_mask
-    call = Call(
+    call = KernelRequest(
         query.device,
         query.dtype,
         query.shape[3],
@@ -98,8 +98,8 @@ def prepare(args: Arguments) -> Runner:
     ring = Ring(plan, group, kernel, scoring, ops, _out_dtype(args))
     if not args.ulysses_group:
         return ring
-    deal = deal_heads(heads, kv_heads, len(tokens.queries), args.head_groups)
-    return Ulysses(ring, Group(args.ulysses_group, device), tokens, deal, heads // kv_heads)
+    assignment = assign_heads(heads, kv_heads, len(tokens.queries), args.head_groups)
+    return Ulysses(ring, Group(args.ulysses_group, device), tokens, assignment, heads // kv_heads)
 
 
 def forward(runner: Runner, args: Arguments) -> Results:
@@ -136,13 +136,13 @@ def empty_results(args: Arguments) -> Results:
 @lru_cache(maxsize=64)
 def _plan(
     queries: bytes | int, keys: bytes | int, left: int, right: int, documents: tuple[int, ...] | None, *place: int
-) -> tuple[RingPlan, Tokens]:
+) -> tuple[RingPlan, TokenCounts]:
     """Tables come as bytes, which hash faster than layouts. One device may give a number of tokens instead."""
     grid = Grid(*place)  # type: ignore[arg-type]
     held = [_layout(table, grid.world) for table in (queries, keys)]
     mask = layouts.mask_of(left, right, documents, sum(map(count, held[0])))
     query_layout, key_layout = (ring_layout(layout, grid.ulysses) for layout in held)
-    tokens = Tokens(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in held))
+    tokens = TokenCounts(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in held))
     return plan_ring(query_layout, key_layout, mask, grid.ring_rank), tokens
 
 

@@ -1,6 +1,6 @@
 """Layouts and document boundaries as CPU int64 tensors, the form in which they reach an op.
 
-The compiler treats a tensor's values as data, so a new length does not recompile. A table's rows are
+The compiler treats a tensor's values as data, so a new length does not recompile. The rows of an encoded layout are
 (rank, start, stop); a rank holds its rows in their order, and empty ones mean nothing.
 """
 
@@ -17,29 +17,29 @@ from cp_kernels.plan.runs import Layout, Run, coalesce, shares
 from cp_kernels.runtime.library import define_op
 
 
-def table_of(layout: Layout, rows: int = 0) -> Tensor:
-    """The layout's table, with at least `rows` rows."""
+def encode(layout: Layout, rows: int = 0) -> Tensor:
+    """The layout as a tensor, with at least `rows` rows."""
     runs = [(rank, start, stop) for rank, held in enumerate(layout) for start, stop in held]
     return _tensor(np.array(runs + [(0, 0, 0)] * (rows - len(runs)), dtype=np.int64).reshape(-1, 3))
 
 
-def _tensor(table: np.ndarray) -> Tensor:
+def _tensor(encoded: np.ndarray) -> Tensor:
     with torch.inference_mode(False):  # a sharding made for validation may be used for training later
-        return torch.from_numpy(table)
+        return torch.from_numpy(encoded)
 
 
-def layout_of(table: Tensor, world: int) -> Layout:
-    return decode(as_bytes(table), world)
+def layout_of(encoded: Tensor, world: int) -> Layout:
+    return decode(as_bytes(encoded), world)
 
 
-def as_bytes(table: Tensor) -> bytes:
-    return table.numpy().tobytes()
+def as_bytes(encoded: Tensor) -> bytes:
+    return encoded.numpy().tobytes()
 
 
 @lru_cache(maxsize=64)
-def decode(table: bytes, world: int) -> Layout:
+def decode(encoded: bytes, world: int) -> Layout:
     held: list[list[Run]] = [[] for _ in range(world)]
-    for rank, start, stop in np.frombuffer(table, dtype=np.int64).reshape(-1, 3).tolist():
+    for rank, start, stop in np.frombuffer(encoded, dtype=np.int64).reshape(-1, 3).tolist():
         held[rank].append((start, stop))
     return tuple(coalesce(runs) for runs in held)
 
@@ -57,22 +57,22 @@ def mask_of(left: int, right: int, boundaries: tuple[int, ...] | None, length: i
 
 
 def _contiguous(length: int, world: int) -> Tensor:
-    return table_of(balance.in_rank_order(shares(length, world)), rows=world)
+    return encode(balance.in_rank_order(shares(length, world)), rows=world)
 
 
 def _balanced(length: int, ring: int, ulysses: int, left: int, documents: Tensor | None) -> Tensor:
     boundaries = None if documents is None else tuple(documents.tolist())
     layout = balance.balanced(length, ring, ulysses, mask_of(left, 0, boundaries, length))
-    return table_of(layout, _most_balanced_runs(ring, ulysses))
+    return encode(layout, _most_balanced_runs(ring, ulysses))
 
 
 def _most_balanced_runs(ring: int, ulysses: int) -> int:
-    """The compiler needs the table's shape before it is made."""
+    """The compiler needs the tensor's shape before it is made."""
     return ring * (balance.CHUNKS_PER_RANK[-1] + ulysses)
 
 
-def _concatenated(tables: list[Tensor], offsets: list[int]) -> Tensor:
-    moved = [table.numpy() + np.array([0, offset, offset]) for table, offset in zip(tables, offsets, strict=True)]
+def _concatenated(parts: list[Tensor], offsets: list[int]) -> Tensor:
+    moved = [encoded.numpy() + np.array([0, offset, offset]) for encoded, offset in zip(parts, offsets, strict=True)]
     return _tensor(np.concatenate(moved))
 
 
@@ -80,16 +80,16 @@ def _fake(rows: int) -> Tensor:
     return torch.empty(rows, 3, dtype=torch.int64, device="cpu")
 
 
-contiguous_table = define_op(
-    "contiguous_table(SymInt length, int world) -> Tensor", _contiguous, lambda length, world: _fake(world)
+contiguous_layout = define_op(
+    "contiguous_layout(SymInt length, int world) -> Tensor", _contiguous, lambda length, world: _fake(world)
 )
-balanced_table = define_op(
-    "balanced_table(SymInt length, int ring, int ulysses, SymInt left, Tensor? documents) -> Tensor",
+balanced_layout = define_op(
+    "balanced_layout(SymInt length, int ring, int ulysses, SymInt left, Tensor? documents) -> Tensor",
     _balanced,
     lambda length, ring, ulysses, left, documents: _fake(_most_balanced_runs(ring, ulysses)),
 )
-concatenated_table = define_op(
-    "concatenated_table(Tensor[] tables, SymInt[] offsets) -> Tensor",
+concatenated_layout = define_op(
+    "concatenated_layout(Tensor[] parts, SymInt[] offsets) -> Tensor",
     _concatenated,
-    lambda tables, offsets: _fake(sum(table.shape[0] for table in tables)),
+    lambda parts, offsets: _fake(sum(encoded.shape[0] for encoded in parts)),
 )

@@ -68,19 +68,19 @@ def _resized(x: Tensor, dim: int, size: int, *_: Any) -> Tensor:
 
 
 def _define(name: str, move: Callable[[Tensor, int, int, Layout, Grid], Tensor], communicates: bool = False) -> Any:
-    def run(x: Tensor, dim: int, size: int, table: Tensor, *fields: Any) -> Tensor:
+    def run(x: Tensor, dim: int, size: int, encoded: Tensor, *fields: Any) -> Tensor:
         grid = grid_from(*fields)
-        return move(x, dim, size, layout_of(table, grid.world), grid)
+        return move(x, dim, size, layout_of(encoded, grid.world), grid)
 
-    schema = f"{name}(Tensor x, int dim, SymInt size, Tensor table, {GRID_SCHEMA}) -> Tensor"
+    schema = f"{name}(Tensor x, int dim, SymInt size, Tensor encoded, {GRID_SCHEMA}) -> Tensor"
     return define_op(schema, run, _resized, communicates=communicates)
 
 
 def _define_adjoint(op: Any, adjoint: Any) -> None:
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, dim, _, table, *ctx.grid = inputs
+        x, dim, _, encoded, *ctx.grid = inputs
         ctx.dim, ctx.size = dim, x.shape[dim]
-        ctx.save_for_backward(table)
+        ctx.save_for_backward(encoded)
 
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_tangent("the upstream gradient", gradient)

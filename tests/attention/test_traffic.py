@@ -9,9 +9,9 @@ import cp_kernels
 from cp_kernels import Sharding
 from cp_kernels.parallel import ulysses
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.records import Cargo, Records, Tokens
+from cp_kernels.parallel.records import PackedField, Records, TokenCounts
 from cp_kernels.parallel.transport import Group
-from cp_kernels.plan.heads import deal_heads
+from cp_kernels.plan.heads import assign_heads
 from tests import cases
 from tests.cases import Case, check_case
 from tests.nccl_rules import Batch, Collective, recording, replay
@@ -92,8 +92,8 @@ def check_exchanged_tensor():
     grid = Grid.of(make_mesh(ulysses=2))
     whole = torch.arange(2 * 7 * 3 * 2.0).view(2, 7, 3, 2)
     group, ops = Group(grid.ulysses_group, whole.device), cp_kernels.ops.select_ops("auto", whole.device)
-    cargo = [Cargo(whole.tensor_split(2, dim=1)[grid.rank])]
-    records = Records(cargo, deal_heads(3, 3, 2, 1)[0], Tokens((4, 3), (4, 3)), group, ops)
+    payload = [PackedField(whole.tensor_split(2, dim=1)[grid.rank])]
+    records = Records(payload, assign_heads(3, 3, 2, 1)[0], TokenCounts((4, 3), (4, 3)), group, ops)
     buffer, (transfer,) = records.to_heads()
     transfer.wait()
     assert torch.equal(records.views(buffer)[0], whole.tensor_split(2, dim=2)[grid.rank])

@@ -7,9 +7,9 @@ import torch
 
 from cp_kernels.blocks import chunked, cudnn, registry, vendor
 from cp_kernels.blocks.aten import cpu_flash, efficient
-from cp_kernels.blocks.contract import Call, Keys, Merged, Scoring
+from cp_kernels.blocks.contract import KernelRequest, Keys, Merged, Scoring
 from cp_kernels.blocks.flash import kernel as flash
-from cp_kernels.blocks.inputs import Tile
+from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.ops import select_ops
 from cp_kernels.ops.contract import FusedOps
 from cp_kernels.plan.block import tight
@@ -101,17 +101,19 @@ def test_aten_accepts_the_calls_on_meta_tensors(kernel, masked, keys, lower, upp
 
     query, key, value, ops = empty(2, 40, 4, 60), empty(2, keys, 2, 60), empty(2, keys, 2, 36), select_ops("torch", CPU)
     mask = empty(2, 1, keys, dtype=torch.bool) if masked else None
-    tile = Tile.of(query, Keys(key, value, mask), tight(0, 40, 0, keys, lower, upper), Scoring(0.1))
-    out, lse = kernel.forward(tile, ops)
+    inputs = BlockInputs.of(query, Keys(key, value, mask), tight(0, 40, 0, keys, lower, upper), Scoring(0.1))
+    out, lse = kernel.forward(inputs, ops)
     assert (out.shape, lse.shape, lse.dtype) == ((2, 40, 4, 36), (2, 4, 40), torch.float32)
-    gradients = kernel.backward(tile, Merged(out, out, lse), ops)
+    gradients = kernel.backward(inputs, Merged(out, out, lse), ops)
     assert [x.shape for x in gradients] == [query.shape, key.shape, value.shape]
 
 
 def test_a_padding_mask_stays_one_row():
     x = torch.empty(2, 512, 4, 8)
-    tile = Tile.of(x, Keys(x, x, torch.ones(2, 1, 512, dtype=torch.bool)), tight(0, 512, 0, 512, -999, 0), Scoring(1.0))
-    assert tile.additive_mask().shape == (2, 1, 1, 512)
+    inputs = BlockInputs.of(
+        x, Keys(x, x, torch.ones(2, 1, 512, dtype=torch.bool)), tight(0, 512, 0, 512, -999, 0), Scoring(1.0)
+    )
+    assert inputs.additive_mask().shape == (2, 1, 1, 512)
 
 
 def test_a_kernel_asked_for_by_name_is_never_swapped():
@@ -142,7 +144,7 @@ def test_auto_says_what_it_took_and_why(caplog):
     ],
 )
 def test_auto_on_a_gpu(major, facts, expected):
-    call = Call(
+    call = KernelRequest(
         **{"device": torch.device("cuda", 0), "dtype": torch.bfloat16, "head_dim": 64, "value_dim": 64, **facts}
     )
     with (

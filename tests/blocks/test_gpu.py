@@ -6,7 +6,7 @@ import torch
 import cp_kernels
 from cp_kernels import Sharding
 from cp_kernels.blocks import registry
-from cp_kernels.blocks.contract import Call
+from cp_kernels.blocks.contract import KernelRequest
 from cp_kernels.blocks.flash import libraries
 from tests import cases
 from tests.blocks import suite
@@ -18,12 +18,12 @@ pytestmark = pytest.mark.gpu
 
 def check_all(ring, ulysses, some_cases):
     mesh, failures = make_mesh(ring, ulysses), []
-    call = Call(torch.device("cuda", 0), torch.bfloat16, 64, 64)
+    call = KernelRequest(torch.device("cuda", 0), torch.bfloat16, 64, 64)
     has_package = any(library.why_not(call, 64) is None for library in libraries.BEST_FIRST[:-1])
     for case in some_cases:
         case = case.but(device="cuda")
         has_softcap = case.block != "cudnn" and (case.block != "flash" or has_package)
-        too_wide = Call(call.device, case.dtype, case.head_dim, case.value_dim or case.head_dim)
+        too_wide = KernelRequest(call.device, case.dtype, case.head_dim, case.value_dim or case.head_dim)
         if case.block == "cudnn" and case.head_dim > 128 and registry.FAMILIES["cudnn"][0].why_not(too_wide):
             continue  # it depends on the GPU and on cuDNN's release
         try:

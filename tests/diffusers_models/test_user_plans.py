@@ -1,4 +1,4 @@
-"""Plans and processors that the table does not describe: exact, or refused on every rank."""
+"""Plans and processors that `models.py` does not describe: exact, or refused on every rank."""
 
 import pytest
 import torch

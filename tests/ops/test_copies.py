@@ -122,8 +122,8 @@ def test_a_piece_too_large_for_32_bit_indices_is_split(kernel_ops, device, monke
     values = [random_values((2, 7, 3, 5), torch.float16, device)]
     packing = gathers(values, (0, 7))
     check_round_trip(kernel_ops, values, packing, ["reversed"])
-    layouts = copy_jobs.layouts_of([*values, torch.empty(packing.size, dtype=torch.uint8)])
-    assert copy_jobs.packing_table(packing, layouts, False).jobs.host[:, 2].max() <= 50
+    geometries = copy_jobs.geometries_of([*values, torch.empty(packing.size, dtype=torch.uint8)])
+    assert copy_jobs.packing_jobs(packing, geometries, False).rows.host[:, 2].max() <= 50
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from cp_kernels.parallel.ring import Ring
 from cp_kernels.parallel.transport import Transfer
 from cp_kernels.plan import balance, cost
 from cp_kernels.plan.cut import cut
-from cp_kernels.plan.heads import deal_heads, regular_parts
+from cp_kernels.plan.heads import assign_heads, regular_parts
 from cp_kernels.plan.mask import UNBOUNDED, Mask
 from cp_kernels.plan.ring import plan_ring
 from cp_kernels.plan.runs import coalesce, count, ring_layout, select, shares
@@ -124,7 +124,7 @@ def test_no_mask_takes_one_launch_whatever_the_order():
 @given(
     st.integers(0, 300).flatmap(boundaries), st.integers(1, 6), st.integers(1, 3), st.sampled_from([UNBOUNDED, 0, 30])
 )
-def test_balanced_deals_every_position_once_in_even_shares(documents, ring, ulysses, left):
+def test_balanced_assigns_every_position_once_in_even_shares(documents, ring, ulysses, left):
     length = documents[-1]
     layout = balance.balanced(length, ring, ulysses, Mask(left, 0, documents))
     assert sorted(position for runs in layout for position in positions(runs)) == list(range(length))
@@ -164,9 +164,9 @@ def test_packed_work_is_even(seed):
 
 @seeded
 @given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 9), st.integers(1, 4))
-def test_heads_are_dealt_once_with_the_kv_heads_that_they_use(kv_heads, per_kv, ranks, groups):
+def test_heads_are_assigned_once_with_the_kv_heads_that_they_use(kv_heads, per_kv, ranks, groups):
     pairs, sent = [], Counter()
-    for group in deal_heads(kv_heads * per_kv, kv_heads, ranks, groups):
+    for group in assign_heads(kv_heads * per_kv, kv_heads, ranks, groups):
         for rank, own in enumerate(group):
             sent.update((rank, head) for head in range(*own.kv))
             for part in regular_parts(own, per_kv):

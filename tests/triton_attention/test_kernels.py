@@ -11,7 +11,7 @@ import torch
 
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
 from cp_kernels.blocks.triton import passes
-from cp_kernels.blocks.triton.configs import Config, Tiling
+from cp_kernels.blocks.triton.configs import Config, LaunchConfig
 from cp_kernels.blocks.triton.kernel import KERNEL
 from cp_kernels.ops import select_ops
 from tests.cases import restride
@@ -29,7 +29,9 @@ RING = schedule_of(
     (75, [band(128, 140, 9, 20), band(140, 200, 1, 13)]),
 )
 SMALL = schedule_of(70, (70, documents(0, 9, 70)), (21, [band(30, 70, 0, 21)]))
-DESCRIPTORS = Config(Tiling(64, 32, 4, 2, True), Tiling(128, 32, 4, 2, True), Tiling(64, 32, 4, 2, True))
+DESCRIPTORS = Config(
+    LaunchConfig(64, 32, 4, 2, True), LaunchConfig(128, 32, 4, 2, True), LaunchConfig(64, 32, 4, 2, True)
+)
 # On a GPU the table decides, and older ones have no descriptors.
 either_load = pytest.mark.parametrize(
     "config",
@@ -162,7 +164,7 @@ def test_a_schedule_without_blocks(queries, sinks):
 def test_tables_are_built_once_and_die_with_their_schedule():
     problem = Problem.random(schedule_of(5, (5, documents(0, 5))), FP16)
     problem.solve()
-    with mock.patch.object(passes, "DeviceTable", side_effect=AssertionError("built again")):
+    with mock.patch.object(passes, "DeviceConstant", side_effect=AssertionError("built again")):
         problem.solve()
     tables = [weakref.ref(table.records) for table in passes._TABLES[problem.schedule].values()]
     del problem

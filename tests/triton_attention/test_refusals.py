@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from cp_kernels.blocks.contract import Call
+from cp_kernels.blocks.contract import KernelRequest
 from cp_kernels.blocks.triton.kernel import KERNEL
 from tests.triton_attention.problems import DEVICE
 
@@ -20,12 +20,15 @@ from tests.triton_attention.problems import DEVICE
     ],
 )
 def test_what_it_cannot_take(dtype, dims, reason):
-    assert reason in KERNEL.why_not(Call(torch.device(DEVICE), dtype, *dims))
+    assert reason in KERNEL.why_not(KernelRequest(torch.device(DEVICE), dtype, *dims))
 
 
 def test_it_takes_everything_else_at_once():
     everything = {"window": True, "documents": True, "key_mask": "bool", "bias": True, "softcap": True}
-    assert KERNEL.why_not(Call(torch.device(DEVICE), torch.bfloat16, 256, 3, deterministic=True, **everything)) is None
+    assert (
+        KERNEL.why_not(KernelRequest(torch.device(DEVICE), torch.bfloat16, 256, 3, deterministic=True, **everything))
+        is None
+    )
 
 
 def test_an_old_gpu_is_refused():
@@ -34,7 +37,7 @@ def test_an_old_gpu_is_refused():
         mock.patch("torch.cuda.get_device_capability", return_value=(7, 5)),
         mock.patch("torch.version.hip", None),
     ):
-        assert "compute capability 8.0" in KERNEL.why_not(Call(torch.device("cuda", 0), torch.float16, 64, 64))
+        assert "compute capability 8.0" in KERNEL.why_not(KernelRequest(torch.device("cuda", 0), torch.float16, 64, 64))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +49,7 @@ def test_an_interpreter_that_cannot_loop_is_refused(triton, numpy, refused):
         mock.patch("triton.__version__", triton),
         mock.patch("numpy.__version__", numpy),
     ):
-        reason = KERNEL.why_not(Call(torch.device("cpu"), torch.float16, 64, 64))
+        reason = KERNEL.why_not(KernelRequest(torch.device("cpu"), torch.float16, 64, 64))
     assert "numpy<2.4" in reason if refused else reason is None
 
 

@@ -7,8 +7,8 @@ wide as keys; an empty dimension kills the process; and a last stride other than
 import torch
 from torch import Tensor
 
-from cp_kernels.blocks.contract import Call, Merged
-from cp_kernels.blocks.inputs import Tile
+from cp_kernels.blocks.contract import KernelRequest, Merged
+from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.blocks.vendor import NO_SOFTCAP, VendorKernel
 from cp_kernels.plan.block import Block
 
@@ -22,10 +22,10 @@ class CpuFlashKernel(VendorKernel):
     def is_too_thin(self, block: Block) -> bool:
         return False
 
-    def why_not(self, call: Call) -> str | None:
-        if call.device.type != "cpu":
+    def why_not(self, request: KernelRequest) -> str | None:
+        if request.device.type != "cpu":
             return "it runs on the CPU only"
-        return NO_SOFTCAP if call.softcap else None
+        return NO_SOFTCAP if request.softcap else None
 
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         widest = max(head_dim, value_dim)
@@ -36,25 +36,25 @@ class CpuFlashKernel(VendorKernel):
         (batch, token, head, element), dim = x.stride(), x.shape[3]
         return element == 1 and batch >= dim and token >= dim and head >= dim
 
-    def run_forward(self, tile: Tile) -> tuple[Tensor, Tensor]:
-        mask, dtype = tile.additive_mask(), tile.query.dtype
-        if tile.key.dtype != dtype:
-            tile = tile._replace(key=tile.key.to(dtype), value=tile.value.to(dtype))
+    def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
+        mask, dtype = inputs.additive_mask(), inputs.query.dtype
+        if inputs.key.dtype != dtype:
+            inputs = inputs._replace(key=inputs.key.to(dtype), value=inputs.value.to(dtype))
         out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-            *tile.heads_first(), 0.0, tile.block.is_causal, attn_mask=mask, scale=tile.scoring.scale
+            *inputs.heads_first(), 0.0, inputs.block.is_causal, attn_mask=mask, scale=inputs.scoring.scale
         )
-        return out.transpose(1, 2), tile.mark_empty_rows(lse, mask)
+        return out.transpose(1, 2), inputs.mark_empty_rows(lse, mask)
 
-    def run_backward(self, tile: Tile, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:
+    def run_backward(self, inputs: BlockInputs, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:
         # In 16 bits the backward adds up in 16 bits, and is several times slower without hardware for them.
-        tensors = (merged.dout, tile.query, tile.key, tile.value, merged.out)
+        tensors = (merged.dout, inputs.query, inputs.key, inputs.value, merged.out)
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
             *[(x if x.dtype == torch.float32 else x.float()).transpose(1, 2) for x in tensors],
             merged.lse,
             0.0,
-            tile.block.is_causal,
-            attn_mask=tile.additive_mask(),
-            scale=tile.scoring.scale,
+            inputs.block.is_causal,
+            attn_mask=inputs.additive_mask(),
+            scale=inputs.scoring.scale,
         )
         return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
 

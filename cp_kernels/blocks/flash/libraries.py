@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from cp_kernels.blocks import vendor
-from cp_kernels.blocks.contract import Call
+from cp_kernels.blocks.contract import KernelRequest
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -49,7 +49,7 @@ class Library(ABC):
     name: str
 
     @abstractmethod
-    def why_not(self, call: Call, head_dim: int) -> str | None:
+    def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
         """`head_dim` is the padded size of q, k and v."""
 
     @abstractmethod
@@ -62,11 +62,13 @@ class Library(ABC):
 class TorchFlash(Library):
     name = "torch"
 
-    def why_not(self, call: Call, head_dim: int) -> str | None:
-        if call.softcap:
+    def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
+        if request.softcap:
             return vendor.NO_SOFTCAP
         can_use = torch.backends.cuda.can_use_flash_attention
-        return vendor.why_torch_declines(SDPBackend.FLASH_ATTENTION, can_use, call, (head_dim, head_dim), biased=False)
+        return vendor.why_torch_declines(
+            SDPBackend.FLASH_ATTENTION, can_use, request, (head_dim, head_dim), biased=False
+        )
 
     def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._flash_attention_forward.default(
@@ -110,14 +112,14 @@ class Package(Library):
     def module(self) -> ModuleType:
         return import_module(self.module_name)
 
-    def why_not(self, call: Call, head_dim: int) -> str | None:
+    def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
         try:
             function = getattr(self.module, self.landmark[0])
         except Exception as error:  # a build for another torch fails in many ways
             return f"importing {self.module_name} failed ({error}); install it, or use torch's own flash kernel"
         if self.landmark[1] not in _parameters(function):
             return f"this release's {self.landmark[0]} has no {self.landmark[1]}; upgrade it"
-        if (major := torch.cuda.get_device_capability(call.device)[0]) not in self.architectures:
+        if (major := torch.cuda.get_device_capability(request.device)[0]) not in self.architectures:
             return f"it does not train on compute capability {major}.x"
         if head_dim > self.largest_head:
             return f'it takes heads of at most {self.largest_head}, not {head_dim}; use block="auto"'

@@ -9,7 +9,7 @@ MAX_TILE = 256  # rows or columns
 MAX_HEAD_SIZE = 256
 
 
-class Tiling(NamedTuple):
+class LaunchConfig(NamedTuple):
     rows: int  # owned by one program: queries, or keys for dK and dV
     columns: int  # streamed past them at a time
     warps: int
@@ -19,17 +19,19 @@ class Tiling(NamedTuple):
 
 
 class Config(NamedTuple):
-    forward: Tiling
-    query_gradient: Tiling
-    key_gradients: Tiling
+    forward: LaunchConfig
+    query_gradient: LaunchConfig
+    key_gradients: LaunchConfig
 
 
-def _tma(rows: int, columns: int, warps: int, stages: int, registers: int | None = None) -> Tiling:
-    return Tiling(rows, columns, warps, stages, True, registers)
+def _tma(rows: int, columns: int, warps: int, stages: int, registers: int | None = None) -> LaunchConfig:
+    return LaunchConfig(rows, columns, warps, stages, True, registers)
 
 
-def _pointers(rows: int, columns: int, warps: int, stages: int) -> Tiling:
-    return Tiling(rows, columns, warps, stages, False, 255)  # left to choose, ptxas may spill to fit more programs
+def _pointers(rows: int, columns: int, warps: int, stages: int) -> LaunchConfig:
+    return LaunchConfig(
+        rows, columns, warps, stages, False, 255
+    )  # left to choose, ptxas may spill to fit more programs
 
 
 # By (architecture or any, kind of call, largest head size). A call takes the first row that serves it.
@@ -41,18 +43,18 @@ CONFIGS: dict[tuple[str | None, str, int], Config] = {
     ("sm_90", "half", 128): Config(_tma(128, 128, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 4, 2)),
     ("sm_90", "half", 256): Config(_tma(128, 64, 8, 2), _tma(128, 32, 8, 3), _tma(64, 64, 8, 2)),
     ("sm_90", "bias", 128): Config(_tma(64, 64, 4, 2), _tma(64, 64, 4, 2), _tma(64, 32, 4, 3)),
-    ("sm_90", "fp32", 128): Config(*[Tiling(64, 32, 8, 2)] * 3),
+    ("sm_90", "fp32", 128): Config(*[LaunchConfig(64, 32, 8, 2)] * 3),
     # Only compiled: chosen to fit shared memory and, up to a head size of 128, not to spill.
     ("sm_100", "half", 64): Config(_tma(128, 128, 8, 2), _tma(128, 64, 4, 3), _tma(128, 64, 4, 3)),
     ("sm_100", "half", 128): Config(_tma(128, 64, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 8, 3)),
     ("sm_80", "half", 64): Config(_pointers(128, 64, 4, 3), _pointers(128, 32, 8, 3), _pointers(64, 32, 4, 3)),
     ("sm_80", "half", 128): Config(_pointers(128, 64, 8, 3), _pointers(64, 32, 4, 2), _pointers(64, 64, 8, 2)),
     ("sm_86", "half", 64): Config(_pointers(128, 64, 4, 3), _pointers(128, 32, 8, 3), _pointers(64, 32, 4, 2)),
-    ("sm_86", "half", 128): Config(_pointers(128, 64, 8, 2), _pointers(64, 32, 4, 2), Tiling(64, 64, 8, 2)),
+    ("sm_86", "half", 128): Config(_pointers(128, 64, 8, 2), _pointers(64, 32, 4, 2), LaunchConfig(64, 64, 8, 2)),
     ("gfx942", "half", 64): Config(_pointers(128, 64, 4, 2), _pointers(128, 32, 4, 1), _pointers(128, 32, 4, 1)),
     ("gfx942", "half", 128): Config(_pointers(128, 64, 4, 2), _pointers(128, 32, 4, 1), _pointers(128, 32, 4, 1)),
     ("gfx942", "bias", 128): Config(*[_pointers(64, 32, 4, 2)] * 3),
-    (None, "bias", 128): Config(_pointers(64, 32, 4, 2), Tiling(64, 32, 4, 2), _pointers(64, 32, 8, 2)),
+    (None, "bias", 128): Config(_pointers(64, 32, 4, 2), LaunchConfig(64, 32, 4, 2), _pointers(64, 32, 8, 2)),
     (None, "bias", 256): Config(_pointers(64, 32, 4, 2), _pointers(32, 16, 4, 2), _pointers(32, 32, 8, 2)),
     (None, "fp32", 256): Config(_pointers(32, 16, 4, 2), _pointers(16, 16, 4, 2), _pointers(16, 16, 4, 2)),
 }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels import ops as fused_ops
-from cp_kernels.blocks.contract import BackwardPass, Call, ForwardPass, Merged, Scoring
+from cp_kernels.blocks.contract import BackwardPass, ForwardPass, KernelRequest, Merged, Scoring
 from cp_kernels.blocks.triton.configs import MAX_HEAD_SIZE
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.schedule import Schedule
@@ -15,17 +15,17 @@ from cp_kernels.plan.schedule import Schedule
 class TritonKernel:
     name = "triton"
 
-    def why_not(self, call: Call) -> str | None:
-        if call.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            return f'it takes fp16, bf16 and fp32, not {call.dtype}; cast the inputs, or use block="native"'
-        if (size := max(call.head_dim, call.value_dim)) > MAX_HEAD_SIZE:
+    def why_not(self, request: KernelRequest) -> str | None:
+        if request.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            return f'it takes fp16, bf16 and fp32, not {request.dtype}; cast the inputs, or use block="native"'
+        if (size := max(request.head_dim, request.value_dim)) > MAX_HEAD_SIZE:
             return f'it takes head sizes up to {MAX_HEAD_SIZE}, not {size}; use block="native"'
-        if reason := fused_ops.why_not("triton", call.device):  # whether Triton runs there at all
+        if reason := fused_ops.why_not("triton", request.device):  # whether Triton runs there at all
             return reason
-        if call.device.type == "cpu" and _release("triton") < (3, 7) and _release("numpy") >= (2, 4):
+        if request.device.type == "cpu" and _release("triton") < (3, 7) and _release("numpy") >= (2, 4):
             return "its loops fail in the interpreter before Triton 3.7; upgrade Triton, or install numpy<2.4"
-        on_nvidia = call.device.type == "cuda" and torch.version.hip is None
-        if on_nvidia and torch.cuda.get_device_capability(call.device) < (8, 0):
+        on_nvidia = request.device.type == "cuda" and torch.version.hip is None
+        if on_nvidia and torch.cuda.get_device_capability(request.device) < (8, 0):
             return 'it needs compute capability 8.0 or later; use block="native"'
         return None
 

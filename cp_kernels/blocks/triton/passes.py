@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
 from cp_kernels.blocks.triton import operands
-from cp_kernels.blocks.triton.configs import INTERPRETER, Config, Tiling, choose_config
+from cp_kernels.blocks.triton.configs import INTERPRETER, Config, LaunchConfig, choose_config
 from cp_kernels.ops import FusedOps
-from cp_kernels.ops.constants import DeviceTable
+from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.plan.pieces import ALIGNMENT
 from cp_kernels.plan.schedule import Schedule
 from cp_kernels.plan.tiles import Tiles, key_tiles, query_tiles
@@ -28,7 +28,7 @@ L2_BUDGET = 24 << 20  # bytes of streamed tensors in use at a time: half of an H
 
 class Table(NamedTuple):
     tiles: Tiles
-    records: DeviceTable
+    records: DeviceConstant
 
 
 class StepInputs(NamedTuple):
@@ -78,15 +78,15 @@ class _Pass:
     def _readable(self, tensor: Tensor) -> Tensor:
         return operands.readable(tensor, self.vector, self.ops)
 
-    def _table(self, cut: Callable[[Schedule, int], Tiles], tiling: Tiling) -> Table:
+    def _table(self, cut: Callable[[Schedule, int], Tiles], tiling: LaunchConfig) -> Table:
         tables, name = _TABLES.setdefault(self.schedule, {}), (cut, tiling.rows)
         if name not in tables:
             tiles = cut(self.schedule, tiling.rows)
-            tables[name] = Table(tiles, DeviceTable(torch.frombuffer(tiles.records, dtype=torch.int32)))
+            tables[name] = Table(tiles, DeviceConstant(torch.frombuffer(tiles.records, dtype=torch.int32)))
         return tables[name]
 
     def _launch(
-        self, kernel: Any, tiling: Tiling, table: Table, step: StepInputs, *own: object, by_key: bool = False
+        self, kernel: Any, tiling: LaunchConfig, table: Table, step: StepInputs, *own: object, by_key: bool = False
     ) -> None:
         """`own` are the kernel's own arguments. Its programs own queries and stream keys, or `by_key` the reverse."""
         query, vector, descriptors, (scale, softcap) = self.query, self.vector, tiling.descriptors, self.scoring
@@ -172,7 +172,7 @@ class TritonBackward(_Pass):
         self.query_gradient(step, step.config.query_gradient)
         return self.key_gradients(step, step.config.key_gradients)
 
-    def query_gradient(self, step: StepInputs, tiling: Tiling) -> None:
+    def query_gradient(self, step: StepInputs, tiling: LaunchConfig) -> None:
         table = self._table(query_tiles, tiling)
         if table.tiles.carries and self.accumulator is self.statistics:
             self.accumulator = _accumulator_for(self.dquery)
@@ -180,7 +180,7 @@ class TritonBackward(_Pass):
         own = *dout, self.statistics, self.statistics.shape[1], self.out, self.lse, self.accumulator, self.dquery
         self._launch(attention_query_gradient, tiling, table, step, *own)
 
-    def key_gradients(self, step: StepInputs, tiling: Tiling) -> tuple[Tensor, Tensor]:
+    def key_gradients(self, step: StepInputs, tiling: LaunchConfig) -> tuple[Tensor, Tensor]:
         dkey, dvalue = step.key.new_empty(step.key.shape), step.value.new_empty(step.value.shape)
         dout = operands.rows(self.dout, tiling.columns, self.vector, tiling.descriptors)
         statistics = operands.lines(self.statistics, tiling.columns, tiling.descriptors)

@@ -10,7 +10,7 @@ from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.diffusers import masks, survey
 from cp_kernels.integrations.diffusers.call import Context
 from cp_kernels.integrations.diffusers.models import Route
-from cp_kernels.integrations.diffusers.tokens import Tokens
+from cp_kernels.integrations.diffusers.tokens import LocalTokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,8 +18,8 @@ class Site:
     """An attention module's place in a parallel model. Its processor passes it on as the parallel configuration."""
 
     context: Context
-    route: Route | None  # what the table says; None for whole keys
-    surveyed_as: str | None = None  # the module's name, if the table cannot be relied on
+    route: Route | None  # what `models.py` says; None for whole keys
+    surveyed_as: str | None = None  # the module's name, if `models.py` cannot be relied on
 
 
 def cp_triton_attention(
@@ -59,7 +59,7 @@ def cp_triton_attention(
     return attention(query, key, value, **options)
 
 
-def _tokens_at(site: Site, query: Tensor, key: Tensor) -> tuple[Tokens | None, Tokens | None]:
+def _tokens_at(site: Site, query: Tensor, key: Tensor) -> tuple[LocalTokens | None, LocalTokens | None]:
     context, route = site.context, site.route
     call = context.sharded_call()
     if call is not None and site.surveyed_as is not None:
@@ -74,8 +74,8 @@ def _across_ranks(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    queries: Tokens | None,
-    keys: Tokens,
+    queries: LocalTokens | None,
+    keys: LocalTokens,
     options: dict[str, Any],
 ) -> Any:
     if mask is not None:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from cp_kernels.integrations.diffusers.plan import Plan
-from cp_kernels.integrations.diffusers.tokens import Tokens
+from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.integrations.state import Parallelism
 
 
 @dataclass
-class Call:
+class ModelCall:
     """Every field is the same on all ranks, so it can decide whether they communicate."""
 
     sharded: bool
@@ -29,7 +29,7 @@ class Call:
     def measure(self, name: str, x: Tensor, dim: int) -> None:
         self.rulers[name] = torch.empty(x.shape[dim], 0, device=x.device)
 
-    def copy(self) -> "Call":
+    def copy(self) -> "ModelCall":
         return replace(self, rulers=dict(self.rulers), visits=dict(self.visits))
 
 
@@ -39,11 +39,11 @@ class Context:
 
     parallelism: Parallelism
     plan: Plan
-    call: Call | None = None
+    call: ModelCall | None = None
     findings: dict[Any, Any] = field(default_factory=dict)  # the survey's
     removed: bool = False
 
-    def sharded_call(self) -> Call | None:
+    def sharded_call(self) -> ModelCall | None:
         """The call in progress, or None if each rank runs the whole sequence."""
         if self.call is None and self.parallelism.active:
             raise RuntimeError(
@@ -52,8 +52,8 @@ class Context:
             )
         return self.call if self.call is not None and self.call.sharded else None
 
-    def tokens(self, call: Call, sequences: tuple[str, ...]) -> Tokens:
-        return Tokens(tuple([call.rulers[name].shape[0] for name in sequences]), self.parallelism.grid)
+    def tokens(self, call: ModelCall, sequences: tuple[str, ...]) -> LocalTokens:
+        return LocalTokens(tuple([call.rulers[name].shape[0] for name in sequences]), self.parallelism.grid)
 
 
 @dataclass(eq=False)
@@ -73,7 +73,7 @@ class Checkpoint:
 class _Replay:
     """A module that always runs in the state of the call that checkpointed it."""
 
-    def __init__(self, module: nn.Module, context: Context, call: Call, start: Call) -> None:
+    def __init__(self, module: nn.Module, context: Context, call: ModelCall, start: ModelCall) -> None:
         self._replayed = module, context, call, start
 
     def __getattr__(self, name: str) -> Any:  # a user's checkpoint function may look at the module

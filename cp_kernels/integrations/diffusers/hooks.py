@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from cp_kernels.integrations.diffusers.backend import Site
-from cp_kernels.integrations.diffusers.call import Call, Checkpoint, Context
+from cp_kernels.integrations.diffusers.call import Checkpoint, Context, ModelCall
 from cp_kernels.integrations.diffusers.live import ModelRef
 from cp_kernels.integrations.diffusers.plan import Plan, argument_names, find, is_known_processor
 from cp_kernels.integrations.diffusers.plan_hooks import Arguments, Attend, Gather, Split
@@ -109,7 +109,7 @@ class Hooks:
         self.refresh()
         context, parallelism = self._context, self._context.parallelism
         if not parallelism.active or parallelism.grid.world == 1:
-            context.call = Call(sharded=False)
+            context.call = ModelCall(sharded=False)
             return args, kwargs
         inputs = dict(zip(self._names[: len(args)], args[: len(self._names)], strict=True)) | kwargs
         if self._is_first_call():
@@ -124,7 +124,9 @@ class Hooks:
                 )
         self._refuse_caches()
         warn_if_averaged(model, parallelism)
-        context.call = Call(sharded=True, shapes=tuple([x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor)]))
+        context.call = ModelCall(
+            sharded=True, shapes=tuple([x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor)])
+        )
         if torch.is_grad_enabled():
             args, kwargs = tree_map_only(Tensor, lambda x: model_input(x, parallelism), (args, kwargs))
         return self._root_split.inputs(model, args, kwargs)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cp_kernels.integrations.diffusers.tokens import Tokens
+from cp_kernels.integrations.diffusers.tokens import LocalTokens
 
 
 def whole_mask(mask: Tensor, query: Tensor, key: Tensor) -> dict[str, Tensor]:
@@ -13,7 +13,7 @@ def whole_mask(mask: Tensor, query: Tensor, key: Tensor) -> dict[str, Tensor]:
     return _bias(mask.expand(-1, -1, -1, key.shape[1]), query)
 
 
-def sharded_mask(mask: Tensor, query: Tensor, queries: Tokens | None, keys: Tokens) -> dict[str, Tensor]:
+def sharded_mask(mask: Tensor, query: Tensor, queries: LocalTokens | None, keys: LocalTokens) -> dict[str, Tensor]:
     """A mask's rows and its columns may each be this rank's, or the whole sequence's."""
     local, whole = keys.rows(keys.grid.rank), sum(keys.lengths)
     mask = _four_dims(mask, query, local, whole)
@@ -40,7 +40,7 @@ def sharded_mask(mask: Tensor, query: Tensor, queries: Tokens | None, keys: Toke
     return _bias(queries.drop_stand_ins(mask.expand(-1, -1, query.shape[1], -1), 2), query)
 
 
-def require_order(tokens: Tokens, what: str) -> None:
+def require_order(tokens: LocalTokens, what: str) -> None:
     if not tokens.ordered:
         raise ValueError(
             f"{what} needs the order in which the model joins its sequences, and this cp_plan does not give it. "

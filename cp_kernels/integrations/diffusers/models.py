@@ -1,7 +1,7 @@
 """What each model's `_cp_plan` leaves unsaid or gets wrong.
 
 A split sequence is named after the argument that holds it, or "module[index]" after a module's output. Where there is
-a choice, the table names one that is split outside the blocks, since a compiled checkpoint may change no state.
+a choice, an entry names one that is split outside the blocks, since a compiled checkpoint may change no state.
 """
 
 from dataclasses import dataclass, field

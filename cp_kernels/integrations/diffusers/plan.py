@@ -14,8 +14,8 @@ from cp_kernels.integrations.diffusers.models import MODELS, Model
 class Plan:
     splits: dict[str, dict[Any, Any]]  # module pattern -> argument name or output index -> ContextParallelInput(s)
     gathers: dict[str, Any]  # module pattern -> ContextParallelOutput(s)
-    known: Model  # the table's entry, or an empty one
-    trusted: bool  # the plan and the forward are the ones that the table describes
+    known: Model  # its entry in `models.py`, or an empty one
+    trusted: bool  # the plan and the forward are the ones that `models.py` describes
 
 
 def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> Plan:

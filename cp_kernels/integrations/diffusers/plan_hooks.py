@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cp_kernels.integrations.diffusers import survey, tokens
 from cp_kernels.integrations.diffusers.backend import Site
-from cp_kernels.integrations.diffusers.call import Call, Context
+from cp_kernels.integrations.diffusers.call import Context, ModelCall
 from cp_kernels.integrations.diffusers.plan import each
 from cp_kernels.integrations.state import BACKEND
 
@@ -48,7 +48,7 @@ class Split:
                 outputs[index] = self._split(call, f"{self.pattern}[{index}]", outputs[index], how)
         return outputs[0] if isinstance(output, Tensor) else tuple(outputs)
 
-    def _split(self, call: Call, name: str, value: Any, how: Any) -> Any:
+    def _split(self, call: ModelCall, name: str, value: Any, how: Any) -> Any:
         if value is None:
             return None
         if isinstance(value, (list, tuple)):
@@ -81,7 +81,7 @@ class Gather:
         outputs = [x if how is None else self._gather(call, x, how.gather_dim) for x, how in zip(outputs, hows)]  # noqa: B905
         return outputs[0] if isinstance(output, Tensor) else tuple(outputs)
 
-    def _gather(self, call: Call, x: Tensor, dim: int) -> Tensor:
+    def _gather(self, call: ModelCall, x: Tensor, dim: int) -> Tensor:
         if self.surveyed_as is None:
             held = self.context.tokens(call, (self.context.plan.known.output,))
         else:

@@ -1,4 +1,4 @@
-"""Mending and undoing diffusers' own context parallelism."""
+"""Fixing and undoing diffusers' own context parallelism."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

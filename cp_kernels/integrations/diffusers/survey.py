@@ -1,4 +1,4 @@
-"""Asking the ranks what a tensor holds, where the table cannot say: under a user's plan or attention processor.
+"""Asking the ranks what a tensor holds, where `models.py` cannot say: under a user's plan or attention processor.
 
 A finding is kept under facts that all ranks share, so all of them ask again, or none does.
 """
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cp_kernels.integrations.diffusers.call import Call, Context
+from cp_kernels.integrations.diffusers.call import Context, ModelCall
 from cp_kernels.integrations.diffusers.models import Route
-from cp_kernels.integrations.diffusers.tokens import Tokens
+from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.parallel import transport
 
 _MOST_FINDINGS = 16384
@@ -23,11 +23,11 @@ _SAME = 0.02  # whole tensors differ between the ranks by rounding, and shards b
 
 @torch.compiler.disable
 def attention_tokens(
-    context: Context, call: Call, place: str, query: Tensor, key: Tensor, expected: Route
-) -> tuple[Tokens | None, Tokens | None]:
+    context: Context, call: ModelCall, place: str, query: Tensor, key: Tensor, expected: Route
+) -> tuple[LocalTokens | None, LocalTokens | None]:
     """What the queries and the keys are made of. None means whole."""
 
-    def ask() -> tuple[Tokens | None, Tokens | None]:
+    def ask() -> tuple[LocalTokens | None, LocalTokens | None]:
         query_rows, key_rows = _rows_by_rank(context, query, 1), _rows_by_rank(context, key, 1)
         queries = _explain(context, call, place, query_rows, expected.queries, _MOST_JOINED)
         keys = _explain(context, call, place, key_rows, expected.keys, _MOST_JOINED)
@@ -49,8 +49,8 @@ def attention_tokens(
 
 
 @torch.compiler.disable
-def gathered_tokens(context: Context, call: Call, place: str, x: Tensor, dim: int) -> Tokens:
-    def ask() -> Tokens:
+def gathered_tokens(context: Context, call: ModelCall, place: str, x: Tensor, dim: int) -> LocalTokens:
+    def ask() -> LocalTokens:
         rows = _rows_by_rank(context, x, dim)
         tokens = _explain(context, call, place, rows, (context.plan.known.output,), most_joined=1)
         if tokens is None:
@@ -61,7 +61,9 @@ def gathered_tokens(context: Context, call: Call, place: str, x: Tensor, dim: in
 
 
 @torch.compiler.disable
-def missed_other_ranks(context: Context, call: Call, place: str, sources: dict[str, Tensor], is_split: bool) -> bool:
+def missed_other_ranks(
+    context: Context, call: ModelCall, place: str, sources: dict[str, Tensor], is_split: bool
+) -> bool:
     """Whether an attention module made its keys from shards, yet has never handed them to the backend."""
     if place in call.visits or _key(call, place, 0) in context.findings:  # a cache may skip later calls
         return False
@@ -77,7 +79,7 @@ def missed_other_ranks(context: Context, call: Call, place: str, sources: dict[s
     )
 
 
-def _remembered(context: Context, call: Call, place: str, ask: Callable[[], Any]) -> Any:
+def _remembered(context: Context, call: ModelCall, place: str, ask: Callable[[], Any]) -> Any:
     visit = call.visits.get(place, 0)
     call.visits[place] = visit + 1
     key = _key(call, place, visit)
@@ -88,13 +90,13 @@ def _remembered(context: Context, call: Call, place: str, ask: Callable[[], Any]
     return context.findings[key]
 
 
-def _key(call: Call, place: str, visit: int) -> tuple[Any, ...]:
+def _key(call: ModelCall, place: str, visit: int) -> tuple[Any, ...]:
     return place, visit, call.shapes, tuple(call.lengths.items())
 
 
 def _explain(
-    context: Context, call: Call, place: str, rows: list[int], expected: tuple[str, ...], most_joined: int
-) -> Tokens | None:
+    context: Context, call: ModelCall, place: str, rows: list[int], expected: tuple[str, ...], most_joined: int
+) -> LocalTokens | None:
     """The split sequences whose shares add up to `rows` on every rank."""
 
     def fits(names: tuple[str, ...]) -> bool:
@@ -114,7 +116,7 @@ def _explain(
             f"{place} may hold a sequence with fewer tokens than the {grid.world} ranks ({call.lengths}), "
             "and this cp_plan does not say where. Pad that sequence, or use fewer ranks"
         )
-    return Tokens(found[0], grid, ordered)
+    return LocalTokens(found[0], grid, ordered)
 
 
 def _rows_by_rank(context: Context, x: Tensor, dim: int) -> list[int]:
@@ -131,7 +133,7 @@ def _same_on_all_ranks(context: Context, x: Tensor) -> list[bool]:
     return ((by_rank - by_rank[0]).norm(dim=2) <= _SAME * by_rank[0].norm(dim=1)).all(0).tolist()
 
 
-def _unexplained(call: Call, what: str, rows: list[int]) -> ValueError:
+def _unexplained(call: ModelCall, what: str, rows: list[int]) -> ValueError:
     return ValueError(
         f"{what} have {rows} tokens on the ranks, which are not shares of what the cp_plan split ({call.lengths}). "
         "Split every sequence that joins them, and gather only a split one"

@@ -25,7 +25,7 @@ def split(x: Tensor, dim: int, grid: Grid) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class LocalTokens:
     """Stand-ins are dropped before attention and before a gather, so they reach no result and no gradient."""
 
     lengths: tuple[int, ...]  # of the whole sequences

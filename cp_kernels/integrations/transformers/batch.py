@@ -11,7 +11,7 @@ from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.gradients import model_input
 from cp_kernels.integrations.inputs import require_same_inputs
 from cp_kernels.integrations.state import Parallelism
-from cp_kernels.integrations.transformers.interface import Mask
+from cp_kernels.integrations.transformers.interface import LayerMask
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.runtime.library import GRID_SCHEMA, define_op, grid_fields, grid_from
 
@@ -81,7 +81,7 @@ def shard_inputs(
             inputs[name] = batch.split(inputs[name])
     inputs["position_ids"] = batch.split(positions + zero)  # so that compiled code checks before it attends
     local = batch.sharding.local_length
-    inputs["attention_mask"] = Mask(
+    inputs["attention_mask"] = LayerMask(
         (1 if flattened else rows, 1, local, local),
         key_mask=None if padding is None else batch.split(padding.to(tokens.device, torch.bool)),
         cu_seqlens=documents,

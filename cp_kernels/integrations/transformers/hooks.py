@@ -19,7 +19,7 @@ from cp_kernels.integrations.parallelize import unsharded
 from cp_kernels.integrations.state import BACKEND, Parallelism, attach, parallelism_of
 from cp_kernels.integrations.transformers import support
 from cp_kernels.integrations.transformers.batch import Batch, shard_inputs
-from cp_kernels.integrations.transformers.loss import Call, causal_lm_loss
+from cp_kernels.integrations.transformers.loss import LossRequest, causal_lm_loss
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -57,7 +57,7 @@ class _Hooks:
         self.parallelism = parallelism
         self.model_names, self.decoder_names = model_names, decoder_names
         # Set only while the decoder runs. No layer reads it, since a layer may be recomputed later.
-        self.call: Call | None = None
+        self.call: LossRequest | None = None
         self.outermost = False
 
     def enter_model(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
@@ -67,7 +67,7 @@ class _Hooks:
         labels, kept = inputs.get("labels"), inputs.get("logits_to_keep", 0)
         every_logit = not isinstance(kept, Tensor) and kept == 0
         local_head = labels is not None and every_logit and getattr(model, "_loss_function", None) is causal_lm_loss
-        call = Call(labels, local_head, _wants_tuple(model, inputs))
+        call = LossRequest(labels, local_head, _wants_tuple(model, inputs))
         return (), {**inputs, "return_dict": True, "cp_call": call}
 
     def enter_decoder(
@@ -81,7 +81,7 @@ class _Hooks:
         self.outermost = call is None
         if call is None:
             support.check_direct_call(decoder, self.parallelism)
-            call = Call(None, local_head=False, as_tuple=_wants_tuple(decoder, inputs))
+            call = LossRequest(None, local_head=False, as_tuple=_wants_tuple(decoder, inputs))
         support.check_call(decoder, inputs)
         warn_if_averaged(decoder, self.parallelism)
         call.batch, inputs = shard_inputs(inputs, call.labels, self.parallelism, decoder.config)
@@ -125,7 +125,7 @@ class _Hooks:
         fields = {name: value for name, value in output.items() if not (name == "logits" and call.local_head)}
         return self._finish(type(output), fields, call)
 
-    def _finish(self, output_type: Any, fields: dict[str, Any], call: Call) -> Any:
+    def _finish(self, output_type: Any, fields: dict[str, Any], call: LossRequest) -> Any:
         output = output_type(**tree_map_only(Tensor, lambda x: model_output(x, self.parallelism), fields))
         return output.to_tuple() if call.as_tuple else output
 

@@ -14,7 +14,7 @@ _UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask
 
 
 @dataclass(frozen=True, eq=False)
-class Mask:
+class LayerMask:
     """Who sees whom, in place of a (queries x keys) tensor.
 
     Every layer hands its mask to its attention, so this is also how the sharding gets there. As an argument of the
@@ -33,8 +33,8 @@ class Mask:
     ndim = 4  # so transformers takes it for a prepared mask, and hands it to `build_mask` as it is
 
 
-def build_mask(**request: Any) -> Mask | Tensor:
-    """A `Mask` for causal, windowed and full attention, and the tensor that SDPA would get for anything else."""
+def build_mask(**request: Any) -> LayerMask | Tensor:
+    """A `LayerMask` for causal, windowed and full attention, and the tensor that SDPA would get for anything else."""
     given, config, size = request.get("attention_mask"), request.get("config"), request.get("local_size")
     # transformers allows SDPA to skip a mask only when nothing has been laid over the plain pattern.
     causal = request.get("allow_is_causal_skip", True)
@@ -42,7 +42,7 @@ def build_mask(**request: Any) -> Mask | Tensor:
     plain = (causal or request.get("allow_is_bidirectional_skip", False)) and not chunked
     window = None if size is None else (size - 1, 0) if causal else (size, size)
 
-    if isinstance(given, Mask):
+    if isinstance(given, LayerMask):
         if given.causal is not None:  # generate() builds some masks ahead of the forward
             return given
         if not (plain and causal):
@@ -55,7 +55,7 @@ def build_mask(**request: Any) -> Mask | Tensor:
     length, offsets = request["q_length"], (request.get("q_offset", 0), request.get("kv_offset", 0))
     aligned = length == request["kv_length"] and all(not isinstance(at, Tensor) and at == 0 for at in offsets)
     if plain and aligned and (given is None or given.shape[1:] == (length,)):
-        return Mask((request["batch_size"], 1, length, length), given, causal, window)
+        return LayerMask((request["batch_size"], 1, length, length), given, causal, window)
 
     from transformers.masking_utils import sdpa_mask
 
@@ -67,7 +67,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Mask | Tensor | None,
+    attention_mask: LayerMask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -89,7 +89,7 @@ def attend(
             )
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     options: dict[str, Any]
-    if isinstance(attention_mask, Mask):
+    if isinstance(attention_mask, LayerMask):
         options = _options(attention_mask, module)
     elif attention_mask is not None:
         options = _dense_options(attention_mask[..., : key.shape[1]], query)
@@ -99,7 +99,7 @@ def attend(
     return attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, **options), None
 
 
-def _options(mask: Mask, module: nn.Module) -> dict[str, Any]:
+def _options(mask: LayerMask, module: nn.Module) -> dict[str, Any]:
     if mask.causal is None:
         raise NotImplementedError(
             f"{type(module).__name__} got a mask that did not go through transformers' mask interface, so its "

@@ -10,7 +10,7 @@ from cp_kernels.integrations.transformers.batch import Batch
 from cp_kernels.runtime.adjoints import sum_ranks
 
 
-class Call:
+class LossRequest:
     """One forward's notes. It is the model's keyword `cp_call`, which the model hands to its decoder and its loss.
 
     Not a dataclass, since FSDP copies those.
@@ -32,7 +32,7 @@ def causal_lm_loss(
     num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = -100,
     shift_labels: Tensor | None = None,
-    cp_call: Call | None = None,
+    cp_call: LossRequest | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """transformers' loss, for whole logits and for this rank's alike."""
