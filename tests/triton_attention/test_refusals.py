@@ -56,10 +56,10 @@ def test_an_interpreter_that_cannot_loop_is_refused(triton, numpy, refused):
 def test_triton_is_imported_when_asked_and_refuses_a_cpu_without_the_interpreter():
     script = """
 import sys, torch
-from cp_kernels.blocks.contract import Call
+from cp_kernels.blocks.contract import KernelRequest
 from cp_kernels.blocks.triton.kernel import KERNEL
 assert "triton" not in sys.modules
-print(KERNEL.why_not(Call(torch.device("cpu"), torch.float32, 64, 64)))
+print(KERNEL.why_not(KernelRequest(torch.device("cpu"), torch.float32, 64, 64)))
 """
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     assert "TRITON_INTERPRET=1" in subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
