@@ -3,66 +3,71 @@
 import triton.language as tl
 
 from cp_kernels.triton_kernels.attention import memory
-from cp_kernels.triton_kernels.attention.scores import LOG2E, add, dot, score, shift_for, weigh
-from cp_kernels.triton_kernels.attention.table import hide, read_span, read_tile
+from cp_kernels.triton_kernels.attention.scores import LOG2E, add_term, compute_scores, dot, exp_scores, softmax_shift
+from cp_kernels.triton_kernels.attention.table import apply_mask, read_span, read_tile
 
 
-@memory.kernel
+@memory.jit_for_all_lengths
 def attention_forward(
     query: tl.tensor, query_strides: tl.tuple, key: tl.tensor, key_strides: tl.tuple,
-    value: tl.tensor, value_strides: tl.tuple, mask: tl.tensor, mask_pitch: tl.tensor,
-    bias: tl.tensor, bias_layout: tl.tuple,
-    table: tl.tensor, table_start: tl.int32, tiles: tl.int32, section: tl.int32,
-    heads: tl.int32, group: tl.int32, query_count: tl.int32, scale: tl.tensor, softcap: tl.tensor,
-    sinks: tl.tensor, accumulator: tl.tensor, denominators: tl.tensor, out: tl.tensor, lse: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, VECTOR: tl.constexpr,
-    FUSED: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
+    value: tl.tensor, value_strides: tl.tuple,
+    key_mask: tl.tensor, key_mask_stride: tl.tensor, bias: tl.tensor, bias_layout: tl.tuple,
+    table: tl.tensor, first_tile: tl.int32, num_tiles: tl.int32, section_heads: tl.int32,
+    heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32, scale: tl.tensor, softcap: tl.tensor,
+    sinks: tl.tensor, out_accum: tl.tensor, row_sums: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Between steps a row's state is its `accumulator`, its denominator, and in `lse` its largest logit.
+    """Between steps, a row's `acc` is kept in `out_accum`, its `row_sum` in `row_sums` and its `row_max` in `lse`.
 
-    Folding the last two into one lse would shrink later weights by the number of keys seen, into fp16's subnormals.
+    Combining the last two into one lse would shrink later weights by the number of keys seen, into fp16's subnormals.
     """
-    batch, head, row, resumes, continues, span_start, span_stop = read_tile(table, table_start, tiles, heads, section)
-    place, lane = (batch, head, row, heads, query_count), batch * heads + head
-    queries = row + tl.arange(0, ROWS)
-    slots, real = lane.to(tl.int64) * query_count + queries, queries < query_count
+    batch, head, start_m, load_state, store_state, span_start, span_stop = read_tile(
+        table, first_tile, num_tiles, heads, section_heads
+    )
+    coords, batch_head = (batch, head, start_m, heads, seqlen_q), batch * heads + head
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    offs_lse, in_bounds = batch_head.to(tl.int64) * seqlen_q + offs_m, offs_m < seqlen_q
 
-    q = memory.load_rows(query, query_strides, batch, head, row, query_count, ROWS, DIM, VECTOR)
-    total = tl.full((ROWS, memory.padded(VALUE_DIM)), 0, tl.float32)
-    largest = tl.full((ROWS,), -float("inf"), tl.float32)
-    denominator = tl.full((ROWS,), 1, tl.float32)  # a sink's weight; without one, the first decay makes it 0
+    q = memory.load_rows(query, query_strides, batch, head, start_m, seqlen_q, BLOCK_M, DIM, VECTOR)
+    acc = tl.full((BLOCK_M, memory.padded(VALUE_DIM)), 0, tl.float32)
+    row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+    row_sum = tl.full((BLOCK_M,), 1, tl.float32)  # a sink's weight; without one, the first `row_scale` makes it 0
     if sinks is not None:
-        largest = tl.maximum(largest, tl.load(sinks + head))
-    if resumes:
-        total = memory.load_dense(accumulator, place, ROWS, VALUE_DIM)
-        largest, denominator = tl.load(lse + slots, real, 0.0), tl.load(denominators + slots, real, 1.0)
+        row_max = tl.maximum(row_max, tl.load(sinks + head))
+    if load_state:
+        acc = memory.load_dense(out_accum, coords, BLOCK_M, VALUE_DIM)
+        row_max, row_sum = tl.load(lse + offs_lse, in_bounds, 0.0), tl.load(row_sums + offs_lse, in_bounds, 1.0)
         tl.debug_barrier()  # several warps may read a row's state, and one of them overwrites it below
 
-    kv_head = head // group
+    kv_head = head // group_size
     for span in range(span_start, span_stop):
-        start, stop, visible = read_span(table, span, queries, mask is not None or bias is not None)
-        for column in range(start, stop, COLUMNS):
-            k = memory.load_rows(key, key_strides, batch, kv_head, column, stop, COLUMNS, DIM, VECTOR)
-            scores = score(dot(q, k.T), scale, softcap, FUSED)[0]
-            if mask is not None:
-                scores = add(scores, memory.load_line(mask, mask_pitch, lane, column, COLUMNS)[None, :])
+        start, stop, visible = read_span(table, span, offs_m, key_mask is not None or bias is not None)
+        for start_n in range(start, stop, BLOCK_N):
+            k = memory.load_rows(key, key_strides, batch, kv_head, start_n, stop, BLOCK_N, DIM, VECTOR)
+            scores = compute_scores(dot(q, k.T), scale, softcap, FUSE_SCALE)[0]
+            if key_mask is not None:
+                mask_term = memory.load_slice(key_mask, key_mask_stride, batch_head, start_n, BLOCK_N)
+                scores = add_term(scores, mask_term[None, :])
             if bias is not None:
-                scores += memory.load_bias(bias, bias_layout, batch, head, row, column, ROWS, COLUMNS, HIDDEN_BELOW)
-            scores = hide(scores, column, visible)
+                scores += memory.load_bias(
+                    bias, bias_layout, batch, head, start_m, start_n, BLOCK_M, BLOCK_N, HIDDEN_BELOW
+                )
+            scores = apply_mask(scores, start_n, visible)
 
-            previous = largest
-            largest = tl.maximum(largest, tl.max(scores, 1) * (scale if FUSED else 1.0))
-            weights = weigh(scores, shift_for(largest, FUSED)[:, None], scale, FUSED)
-            decay = tl.exp2((previous - shift_for(largest, False)) * LOG2E)
-            denominator = denominator * decay + tl.sum(weights, 1)
-            v = memory.load_rows(value, value_strides, batch, kv_head, column, stop, COLUMNS, VALUE_DIM, VECTOR)
-            total = dot(weights, v, total * decay[:, None])
+            row_max_prev = row_max
+            row_max = tl.maximum(row_max, tl.max(scores, 1) * (scale if FUSE_SCALE else 1.0))
+            p = exp_scores(scores, softmax_shift(row_max, FUSE_SCALE)[:, None], scale, FUSE_SCALE)
+            row_scale = tl.exp2((row_max_prev - softmax_shift(row_max, False)) * LOG2E)
+            row_sum = row_sum * row_scale + tl.sum(p, 1)
+            v = memory.load_rows(value, value_strides, batch, kv_head, start_n, stop, BLOCK_N, VALUE_DIM, VECTOR)
+            acc = dot(p, v, acc * row_scale[:, None])
 
-    if continues:
-        memory.store_dense(accumulator, place, total, VALUE_DIM)
-        tl.store(denominators + slots, denominator, real)
+    if store_state:
+        memory.store_dense(out_accum, coords, acc, VALUE_DIM)
+        tl.store(row_sums + offs_lse, row_sum, in_bounds)
     else:
-        denominator = tl.where(denominator == 0, 1.0, denominator)
-        memory.store_dense(out, place, total * (1 / denominator)[:, None], VALUE_DIM)
-        largest += tl.log(denominator)
-    tl.store(lse + slots, largest, real)
+        row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+        memory.store_dense(out, coords, acc * (1 / row_sum)[:, None], VALUE_DIM)
+        row_max += tl.log(row_sum)  # now the lse
+    tl.store(lse + offs_lse, row_max, in_bounds)

@@ -3,53 +3,58 @@
 import triton.language as tl
 
 from cp_kernels.triton_kernels.attention import memory
-from cp_kernels.triton_kernels.attention.scores import add, dot, score, weigh
-from cp_kernels.triton_kernels.attention.table import hide, read_span, read_tile
+from cp_kernels.triton_kernels.attention.scores import add_term, compute_scores, dot, exp_scores
+from cp_kernels.triton_kernels.attention.table import apply_mask, read_span, read_tile
 
 
-@memory.kernel
+@memory.jit_for_all_lengths
 def attention_key_gradients(
     query: tl.tensor, query_strides: tl.tuple, key: tl.tensor, key_strides: tl.tuple,
-    value: tl.tensor, value_strides: tl.tuple, mask: tl.tensor, mask_pitch: tl.tensor,
-    bias: tl.tensor, bias_layout: tl.tuple,
-    table: tl.tensor, table_start: tl.int32, tiles: tl.int32, section: tl.int32,
-    heads: tl.int32, group: tl.int32, query_count: tl.int32, scale: tl.tensor, softcap: tl.tensor,
-    dout: tl.tensor, dout_strides: tl.tuple, statistics: tl.tensor, pitch: tl.tensor,
-    kv_heads: tl.int32, key_count: tl.int32, dkey: tl.tensor, dvalue: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, VECTOR: tl.constexpr,
-    FUSED: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
+    value: tl.tensor, value_strides: tl.tuple,
+    key_mask: tl.tensor, key_mask_stride: tl.tensor, bias: tl.tensor, bias_layout: tl.tuple,
+    table: tl.tensor, first_tile: tl.int32, num_tiles: tl.int32, section_heads: tl.int32,
+    heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32, scale: tl.tensor, softcap: tl.tensor,
+    dout: tl.tensor, dout_strides: tl.tuple, stats: tl.tensor, stats_stride: tl.tensor,
+    kv_heads: tl.int32, seqlen_k: tl.int32, dkey: tl.tensor, dvalue: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scores are (keys, queries) here, so that no tile in registers has to be transposed."""
-    batch, kv_head, row, _, _, span_start, span_stop = read_tile(table, table_start, tiles, kv_heads, section)
-    k = memory.load_rows(key, key_strides, batch, kv_head, row, key_count, ROWS, DIM, VECTOR)
-    v = memory.load_rows(value, value_strides, batch, kv_head, row, key_count, ROWS, VALUE_DIM, VECTOR)
-    dk = tl.full((ROWS, memory.padded(DIM)), 0, tl.float32)
-    dv = tl.full((ROWS, memory.padded(VALUE_DIM)), 0, tl.float32)
+    """`scores`, `p`, `dp` and `ds` are (BLOCK_N, BLOCK_M) here, so that none has to be transposed in registers."""
+    batch, kv_head, start_n, _, _, span_start, span_stop = read_tile(
+        table, first_tile, num_tiles, kv_heads, section_heads
+    )
+    k = memory.load_rows(key, key_strides, batch, kv_head, start_n, seqlen_k, BLOCK_N, DIM, VECTOR)
+    v = memory.load_rows(value, value_strides, batch, kv_head, start_n, seqlen_k, BLOCK_N, VALUE_DIM, VECTOR)
+    dk = tl.full((BLOCK_N, memory.padded(DIM)), 0, tl.float32)
+    dv = tl.full((BLOCK_N, memory.padded(VALUE_DIM)), 0, tl.float32)
 
-    for turn in range(span_start * group, span_stop * group):  # over spans and heads: a loop for each would spill
-        start, stop, visible = read_span(table, turn // group, row + tl.arange(0, ROWS), True)
-        head = kv_head * group + turn % group
-        lane = batch * heads + head
-        if mask is not None:
-            mask_term = memory.load_line(mask, mask_pitch, lane, row, ROWS)[:, None]
-        for column in range(start, stop, COLUMNS):
-            q = memory.load_rows(query, query_strides, batch, head, column, stop, COLUMNS, DIM, VECTOR)
-            do = memory.load_rows(dout, dout_strides, batch, head, column, stop, COLUMNS, VALUE_DIM, VECTOR)
-            scores, slope = score(dot(k, q.T), scale, softcap, FUSED)
-            if mask is not None:
-                scores = add(scores, mask_term)
+    for span_head in range(span_start * group_size, span_stop * group_size):  # two nested loops would spill
+        start, stop, visible = read_span(table, span_head // group_size, start_n + tl.arange(0, BLOCK_N), True)
+        head = kv_head * group_size + span_head % group_size
+        batch_head = batch * heads + head
+        if key_mask is not None:
+            mask_term = memory.load_slice(key_mask, key_mask_stride, batch_head, start_n, BLOCK_N)[:, None]
+        for start_m in range(start, stop, BLOCK_M):
+            q = memory.load_rows(query, query_strides, batch, head, start_m, stop, BLOCK_M, DIM, VECTOR)
+            do = memory.load_rows(dout, dout_strides, batch, head, start_m, stop, BLOCK_M, VALUE_DIM, VECTOR)
+            scores, dtanh = compute_scores(dot(k, q.T), scale, softcap, FUSE_SCALE)
+            if key_mask is not None:
+                scores = add_term(scores, mask_term)
             if bias is not None:
-                scores += memory.load_bias(bias, bias_layout, batch, head, column, row, COLUMNS, ROWS, HIDDEN_BELOW).T
-            scores = hide(scores, column, visible)
-            dweights = dot(v, do.T)
-            # Each statistic fills many registers, so it is read only where it is used.
-            shift = memory.load_line(statistics, pitch, 2 * lane, column, COLUMNS)
-            weights = weigh(scores, shift[None, :], scale, FUSED)
-            delta = memory.load_line(statistics, pitch, 2 * lane + 1, column, COLUMNS)
-            dscores = weights * slope * (dweights - delta[None, :])
-            dv = dot(weights, do, dv)
-            dk = dot(dscores, q, dk)
+                scores += memory.load_bias(
+                    bias, bias_layout, batch, head, start_m, start_n, BLOCK_M, BLOCK_N, HIDDEN_BELOW
+                ).T
+            scores = apply_mask(scores, start_m, visible)
 
-    place = (batch, kv_head, row, kv_heads, key_count)
-    memory.store_dense(dkey, place, dk * scale, DIM)
-    memory.store_dense(dvalue, place, dv, VALUE_DIM)
+            dp = dot(v, do.T)
+            # `shift` and `delta` each fill many registers, so they are loaded only where they are used.
+            shift = memory.load_slice(stats, stats_stride, 2 * batch_head, start_m, BLOCK_M)
+            p = exp_scores(scores, shift[None, :], scale, FUSE_SCALE)
+            delta = memory.load_slice(stats, stats_stride, 2 * batch_head + 1, start_m, BLOCK_M)
+            ds = p * dtanh * (dp - delta[None, :])
+            dv = dot(p, do, dv)
+            dk = dot(ds, q, dk)
+
+    coords = (batch, kv_head, start_n, kv_heads, seqlen_k)
+    memory.store_dense(dkey, coords, dk * scale, DIM)
+    memory.store_dense(dvalue, coords, dv, VALUE_DIM)

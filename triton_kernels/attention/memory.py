@@ -1,4 +1,4 @@
-"""Moving tiles to and from memory. Offsets are 64-bit up to a tile's corner."""
+"""The kernels' loads and stores. The offset of an access's first element is 64-bit; those within it are 32-bit."""
 
 from collections.abc import Callable
 
@@ -8,10 +8,10 @@ import triton.language as tl
 from cp_kernels.triton_kernels.opaque import reveal
 from cp_kernels.triton_kernels.runtime import rounded
 
-GRAIN = tl.constexpr(8)  # tiles of a line or a bias start at a multiple of this, which puts them on 16 bytes
+ALIGN = tl.constexpr(8)  # `load_slice` and `load_bias` start at a multiple of this many elements, and so of 16 bytes
 
 
-def kernel(function: Callable[..., None]) -> triton.JITFunction:
+def jit_for_all_lengths(function: Callable[..., None]) -> triton.JITFunction:
     """`triton.jit` that compiles once for all lengths, whatever the values of the integers and the address of lse."""
     integers = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
     return triton.jit(function, do_not_specialize=integers, do_not_specialize_on_alignment=["sinks", "lse"])
@@ -25,72 +25,77 @@ def padded(dim: int) -> int:
 @triton.jit
 def load_rows(
     source: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, start: tl.tensor, stop: tl.tensor,
-    ROWS: tl.constexpr, DIM: tl.constexpr, VECTOR: tl.constexpr,
+    BLOCK: tl.constexpr, DIM: tl.constexpr, VECTOR: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`source[batch, start : start + ROWS, head]`, padded with zeros. Rows from `stop` on may or may not be zeros.
+    """`source[batch, start : start + BLOCK, head]`, padded with zeros. Rows from `stop` on may or may not be zeros.
 
     `source` is a (batch, heads, tokens, dim) descriptor, or a pointer. Then its opaque (batch, token, head) strides
     count vectors of VECTOR elements, which tells the compiler their alignment and nothing else about them.
     """
     if isinstance(source, tl.tensor_descriptor):
-        tile = source.load([batch, head, start, 0]).reshape(ROWS, padded(DIM))
+        values = source.load([batch, head, start, 0]).reshape(BLOCK, padded(DIM))
     else:
         batch_stride, token_stride, head_stride = reveal(strides)
-        corner = batch * batch_stride + start * token_stride + head * head_stride
-        offsets, inside = _tile(token_stride.to(tl.int32) * VECTOR, stop - start, ROWS, DIM)
-        tile = tl.load(source + corner * VECTOR + offsets, inside, 0.0)
-    return tile
+        base = batch * batch_stride + start * token_stride + head * head_stride
+        offsets, in_bounds = _row_offsets(token_stride.to(tl.int32) * VECTOR, stop - start, BLOCK, DIM)
+        values = tl.load(source + base * VECTOR + offsets, in_bounds, 0.0)
+    return values
 
 
 @triton.jit
-def load_line(lines: tl.tensor, pitch: tl.tensor, line: tl.tensor, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """`lines[line, start : start + SIZE]`, by descriptor or pointer. Lines are padded, so that it needs no mask."""
-    if isinstance(lines, tl.tensor_descriptor):
-        values = lines.load([line, start]).reshape(SIZE)
+def load_slice(
+    matrix: tl.tensor, stride: tl.tensor, row: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """`matrix[row, start : start + BLOCK]`, by descriptor or pointer. Rows are padded, so it needs no bounds check."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        values = matrix.load([row, start]).reshape(BLOCK)
     else:
-        values = tl.load(lines + line.to(tl.int64) * pitch + start + tl.arange(0, SIZE))
+        values = tl.load(matrix + row.to(tl.int64) * stride + start + tl.arange(0, BLOCK))
     return values
 
 
 @triton.jit
 def load_bias(
-    bias: tl.tensor, layout: tl.tuple, batch: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
+    bias: tl.tensor, layout: tl.tuple, batch: tl.tensor, head: tl.tensor, start_m: tl.tensor, start_n: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The fp32 tile at (query, key). The opaque layout is three strides and the keys, in grains, then the queries."""
-    batch_stride, head_stride, query_stride, grains, query_count = reveal(layout)
-    queries, keys = query + tl.arange(0, QUERIES)[:, None], key + tl.arange(0, KEYS)[None, :]
-    rows = bias + (batch * batch_stride + head * head_stride + queries * query_stride) * GRAIN
-    inside = (queries < query_count.to(tl.int32)) & (keys < grains.to(tl.int32) * GRAIN)
-    tile = tl.load(rows + keys, inside, 0.0).to(tl.float32)
-    return tl.where(tile <= HIDDEN_BELOW, -float("inf"), tile)
+    """`bias[batch, head, start_m : start_m + BLOCK_M, start_n : start_n + BLOCK_N]` in fp32.
+
+    The opaque layout is three strides and the length of a row, all in units of ALIGN, then the number of queries.
+    """
+    batch_stride, head_stride, query_stride, row_length, seqlen_q = reveal(layout)
+    offs_m, offs_n = start_m + tl.arange(0, BLOCK_M)[:, None], start_n + tl.arange(0, BLOCK_N)[None, :]
+    rows = bias + (batch * batch_stride + head * head_stride + offs_m * query_stride) * ALIGN
+    in_bounds = (offs_m < seqlen_q.to(tl.int32)) & (offs_n < row_length.to(tl.int32) * ALIGN)
+    values = tl.load(rows + offs_n, in_bounds, 0.0).to(tl.float32)
+    return tl.where(values <= HIDDEN_BELOW, -float("inf"), values)
 
 
 @triton.jit
-def load_dense(source: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    """The tile of a contiguous (batch, tokens, heads, dim) tensor at `place`: (batch, head, row, heads, tokens)."""
-    pointers, inside = _dense_tile(source, place, ROWS, DIM)
-    return tl.load(pointers, inside, 0.0)
+def load_dense(source: tl.tensor, coords: tl.tuple, BLOCK: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    """A tile of a contiguous (batch, tokens, heads, dim) tensor. `coords` is (batch, head, start, heads, tokens)."""
+    pointers, in_bounds = _dense_pointers(source, coords, BLOCK, DIM)
+    return tl.load(pointers, in_bounds, 0.0)
 
 
 @triton.jit
-def store_dense(target: tl.tensor, place: tl.tuple, tile: tl.tensor, DIM: tl.constexpr) -> None:
-    pointers, inside = _dense_tile(target, place, tile.shape[0], DIM)
-    tl.store(pointers, rounded(tile, target.dtype.element_ty), inside)
+def store_dense(target: tl.tensor, coords: tl.tuple, values: tl.tensor, DIM: tl.constexpr) -> None:
+    pointers, in_bounds = _dense_pointers(target, coords, values.shape[0], DIM)
+    tl.store(pointers, rounded(values, target.dtype.element_ty), in_bounds)
 
 
 @triton.jit
-def _dense_tile(tensor: tl.tensor, place: tl.tuple, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
-    batch, head, start, heads, tokens = place
-    corner = ((batch.to(tl.int64) * tokens + start) * heads + head) * DIM
-    offsets, inside = _tile(heads * DIM, tokens - start, ROWS, DIM)
-    return tensor + corner + offsets, inside
+def _dense_pointers(tensor: tl.tensor, coords: tl.tuple, BLOCK: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+    batch, head, start, heads, tokens = coords
+    base = ((batch.to(tl.int64) * tokens + start) * heads + head) * DIM
+    offsets, in_bounds = _row_offsets(heads * DIM, tokens - start, BLOCK, DIM)
+    return tensor + base + offsets, in_bounds
 
 
 @triton.jit
-def _tile(stride: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
-    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, padded(DIM))[None, :]
-    inside = rows < count
+def _row_offsets(stride: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+    rows, dims = tl.arange(0, BLOCK)[:, None], tl.arange(0, padded(DIM))[None, :]
+    in_bounds = rows < count
     if padded(DIM) != DIM:
-        inside = inside & (dims < DIM)
-    return rows * stride + dims, inside
+        in_bounds = in_bounds & (dims < DIM)
+    return rows * stride + dims, in_bounds

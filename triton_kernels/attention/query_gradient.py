@@ -1,57 +1,66 @@
-"""One ring step's dQ. It recomputes the weights that `key_gradients` needs too, which is the price of no atomics."""
+"""One ring step's dQ. Both this kernel and `key_gradients` recompute `p`, so that neither needs atomics."""
 
 import triton.language as tl
 
 from cp_kernels.triton_kernels.attention import memory
-from cp_kernels.triton_kernels.attention.scores import add, dot, score, shift_for, weigh
-from cp_kernels.triton_kernels.attention.table import hide, read_span, read_tile
+from cp_kernels.triton_kernels.attention.scores import add_term, compute_scores, dot, exp_scores, softmax_shift
+from cp_kernels.triton_kernels.attention.table import apply_mask, read_span, read_tile
 
 
-@memory.kernel
+@memory.jit_for_all_lengths
 def attention_query_gradient(
     query: tl.tensor, query_strides: tl.tuple, key: tl.tensor, key_strides: tl.tuple,
-    value: tl.tensor, value_strides: tl.tuple, mask: tl.tensor, mask_pitch: tl.tensor,
-    bias: tl.tensor, bias_layout: tl.tuple,
-    table: tl.tensor, table_start: tl.int32, tiles: tl.int32, section: tl.int32,
-    heads: tl.int32, group: tl.int32, query_count: tl.int32, scale: tl.tensor, softcap: tl.tensor,
-    dout: tl.tensor, dout_strides: tl.tuple, statistics: tl.tensor, pitch: tl.tensor,
-    out: tl.tensor, lse: tl.tensor, accumulator: tl.tensor, dquery: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, VECTOR: tl.constexpr,
-    FUSED: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
+    value: tl.tensor, value_strides: tl.tuple,
+    key_mask: tl.tensor, key_mask_stride: tl.tensor, bias: tl.tensor, bias_layout: tl.tuple,
+    table: tl.tensor, first_tile: tl.int32, num_tiles: tl.int32, section_heads: tl.int32,
+    heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32, scale: tl.tensor, softcap: tl.tensor,
+    dout: tl.tensor, dout_strides: tl.tuple, stats: tl.tensor, stats_stride: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, dquery_accum: tl.tensor, dquery: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For `key_gradients`, which runs next, it also writes two lines of `statistics` a head: shift and out . dout."""
-    batch, head, row, resumes, continues, span_start, span_stop = read_tile(table, table_start, tiles, heads, section)
-    place, lane = (batch, head, row, heads, query_count), batch * heads + head
-    queries = row + tl.arange(0, ROWS)
-    real = queries < query_count
+    """For `key_gradients`, which runs next, it also writes two rows of `stats` for each head: `shift` and `delta`."""
+    batch, head, start_m, load_state, store_state, span_start, span_stop = read_tile(
+        table, first_tile, num_tiles, heads, section_heads
+    )
+    coords, batch_head = (batch, head, start_m, heads, seqlen_q), batch * heads + head
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    in_bounds = offs_m < seqlen_q
 
-    q = memory.load_rows(query, query_strides, batch, head, row, query_count, ROWS, DIM, VECTOR)
-    do = memory.load_rows(dout, dout_strides, batch, head, row, query_count, ROWS, VALUE_DIM, VECTOR)
-    shift = shift_for(tl.load(lse + lane.to(tl.int64) * query_count + queries, real, 0.0), FUSED)
-    delta = tl.sum(memory.load_dense(out, place, ROWS, VALUE_DIM).to(tl.float32) * do.to(tl.float32), 1)
-    statistics += 2 * lane.to(tl.int64) * pitch
-    tl.store(statistics + queries, shift, real)
-    tl.store(statistics + pitch + queries, delta, real)
-    total = tl.full((ROWS, memory.padded(DIM)), 0, tl.float32)
-    if resumes:
-        total = memory.load_dense(accumulator, place, ROWS, DIM)
+    q = memory.load_rows(query, query_strides, batch, head, start_m, seqlen_q, BLOCK_M, DIM, VECTOR)
+    do = memory.load_rows(dout, dout_strides, batch, head, start_m, seqlen_q, BLOCK_M, VALUE_DIM, VECTOR)
+    shift = softmax_shift(tl.load(lse + batch_head.to(tl.int64) * seqlen_q + offs_m, in_bounds, 0.0), FUSE_SCALE)
+    delta = tl.sum(memory.load_dense(out, coords, BLOCK_M, VALUE_DIM).to(tl.float32) * do.to(tl.float32), 1)
+    stats += 2 * batch_head.to(tl.int64) * stats_stride
+    tl.store(stats + offs_m, shift, in_bounds)
+    tl.store(stats + stats_stride + offs_m, delta, in_bounds)
+    dq = tl.full((BLOCK_M, memory.padded(DIM)), 0, tl.float32)
+    if load_state:
+        dq = memory.load_dense(dquery_accum, coords, BLOCK_M, DIM)
         tl.debug_barrier()  # several warps may read a row's state, and one of them overwrites it below
 
-    kv_head = head // group
+    kv_head = head // group_size
     for span in range(span_start, span_stop):
-        start, stop, visible = read_span(table, span, queries, mask is not None or bias is not None)
-        for column in range(start, stop, COLUMNS):
-            k = memory.load_rows(key, key_strides, batch, kv_head, column, stop, COLUMNS, DIM, VECTOR)
-            v = memory.load_rows(value, value_strides, batch, kv_head, column, stop, COLUMNS, VALUE_DIM, VECTOR)
-            scores, slope = score(dot(q, k.T), scale, softcap, FUSED)
-            if mask is not None:
-                scores = add(scores, memory.load_line(mask, mask_pitch, lane, column, COLUMNS)[None, :])
+        start, stop, visible = read_span(table, span, offs_m, key_mask is not None or bias is not None)
+        for start_n in range(start, stop, BLOCK_N):
+            k = memory.load_rows(key, key_strides, batch, kv_head, start_n, stop, BLOCK_N, DIM, VECTOR)
+            v = memory.load_rows(value, value_strides, batch, kv_head, start_n, stop, BLOCK_N, VALUE_DIM, VECTOR)
+            scores, dtanh = compute_scores(dot(q, k.T), scale, softcap, FUSE_SCALE)
+            if key_mask is not None:
+                mask_term = memory.load_slice(key_mask, key_mask_stride, batch_head, start_n, BLOCK_N)
+                scores = add_term(scores, mask_term[None, :])
             if bias is not None:
-                scores += memory.load_bias(bias, bias_layout, batch, head, row, column, ROWS, COLUMNS, HIDDEN_BELOW)
-            weights = weigh(hide(scores, column, visible), shift[:, None], scale, FUSED)
-            total = dot(weights * slope * (dot(do, v.T) - delta[:, None]), k, total)
+                scores += memory.load_bias(
+                    bias, bias_layout, batch, head, start_m, start_n, BLOCK_M, BLOCK_N, HIDDEN_BELOW
+                )
+            scores = apply_mask(scores, start_n, visible)
 
-    if continues:
-        memory.store_dense(accumulator, place, total, DIM)
+            p = exp_scores(scores, shift[:, None], scale, FUSE_SCALE)
+            dp = dot(do, v.T)
+            ds = p * dtanh * (dp - delta[:, None])
+            dq = dot(ds, k, dq)
+
+    if store_state:
+        memory.store_dense(dquery_accum, coords, dq, DIM)
     else:
-        memory.store_dense(dquery, place, total * scale, DIM)
+        memory.store_dense(dquery, coords, dq * scale, DIM)

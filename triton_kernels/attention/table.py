@@ -1,55 +1,60 @@
-"""Reading a program's work from the records that `cp_kernels.plan.tiles` lays out."""
+"""Reading a program's work from the table that `cp_kernels.plan.tiles` lays out.
+
+As there, rows are queries and columns are keys, or the reverse for dK and dV.
+"""
 
 import triton
 import triton.language as tl
 
-from cp_kernels.triton_kernels.attention.memory import GRAIN
+from cp_kernels.triton_kernels.attention.memory import ALIGN
 
 
 @triton.jit
-def read_tile(table: tl.tensor, start: tl.tensor, tiles: tl.tensor, heads: tl.tensor, section: tl.tensor) -> tl.tuple:
+def read_tile(
+    table: tl.tensor, first_tile: tl.tensor, num_tiles: tl.tensor, heads: tl.tensor, section_heads: tl.tensor
+) -> tl.tuple:
     """This program's batch entry and head, then the fields of its tile.
 
-    Programs take the tiles in the table's order, for `section` heads at a time: as many as the L2 cache can serve.
+    Programs take the tiles in the table's order, for one section of heads at a time: as many as fit the L2 cache.
     """
-    lanes = tl.num_programs(0) // tiles  # batch * heads
-    first = tl.program_id(0) // (tiles * section) * section
-    width = tl.minimum(section, lanes - first)
-    place = tl.program_id(0) - first * tiles
-    lane = first + place % width
-    row, resumes, continues, span_start, span_stop, _ = _read(table, start + place // width)
-    return lane // heads, lane % heads, tl.multiple_of(row, 16), resumes != 0, continues != 0, span_start, span_stop
+    batch_heads = tl.num_programs(0) // num_tiles
+    section_start = tl.program_id(0) // (num_tiles * section_heads) * section_heads
+    section_size = tl.minimum(section_heads, batch_heads - section_start)
+    index = tl.program_id(0) - section_start * num_tiles  # within the section
+    batch_head = section_start + index % section_size
+    row, load_state, store_state, span_start, span_stop, _ = _read_record(table, first_tile + index // section_size)
+    batch, head = batch_head // heads, batch_head % heads
+    return batch, head, tl.multiple_of(row, 16), load_state != 0, store_state != 0, span_start, span_stop
 
 
 @triton.jit
-def read_span(table: tl.tensor, span: tl.tensor, rows: tl.tensor, ALIGNED: tl.constexpr) -> tl.tuple:
-    """The range of the span's columns, and for `hide`, which of them each of `rows` sees."""
-    start, stop, clear_start, clear_stop, band_start, band_stop = _read(table, span)
-    if ALIGNED:
-        start = start // GRAIN * GRAIN
+def read_span(table: tl.tensor, span: tl.tensor, rows: tl.tensor, ALIGN_START: tl.constexpr) -> tl.tuple:
+    """The range of the span's columns, and for `apply_mask`, which of them each of `rows` sees."""
+    start, stop, unmasked_start, unmasked_stop, band_start, band_stop = _read_record(table, span)
+    if ALIGN_START:
+        start = start // ALIGN * ALIGN
     low, high = rows * 0, rows * 0
     for band in range(band_start, band_stop):
-        top, bottom, left, right, lower, upper = _read(table, band)
-        inside = (rows >= top) & (rows < bottom)
-        low = tl.where(inside, tl.maximum(left, rows + lower), low)
-        high = tl.where(inside, tl.minimum(right, rows + upper + 1), high)
-    return start, stop, (clear_start, clear_stop, low, high)
+        top, bottom, left, right, lower, upper = _read_record(table, band)
+        in_band = (rows >= top) & (rows < bottom)
+        low = tl.where(in_band, tl.maximum(left, rows + lower), low)
+        high = tl.where(in_band, tl.minimum(right, rows + upper + 1), high)
+    return start, stop, (unmasked_start, unmasked_stop, low, high)
 
 
 @triton.jit
-def hide(scores: tl.tensor, column: tl.tensor, visible: tl.tuple) -> tl.tensor:
-    """The scores of the columns from `column` on, with -inf outside the bands. Only a tile on an edge pays for it."""
-    clear_start, clear_stop, low, high = visible
-    if (column < clear_start) | (column + scores.shape[1] > clear_stop):
+def apply_mask(scores: tl.tensor, column: tl.tensor, visible: tl.tuple) -> tl.tensor:
+    """The scores of the columns from `column` on, with -inf outside the bands. Skipped where every row sees them."""
+    unmasked_start, unmasked_stop, low, high = visible
+    if (column < unmasked_start) | (column + scores.shape[1] > unmasked_stop):
         offsets = (column - low)[:, None] + tl.arange(0, scores.shape[1])[None, :]
-        seen = (
-            offsets.to(tl.uint32) < (high - low).to(tl.uint32)[:, None]
-        )  # unsigned, so one comparison tests both ends
-        scores = tl.where(seen, scores, -float("inf"))
+        # Unsigned, so that one comparison tests both ends.
+        in_band = offsets.to(tl.uint32) < (high - low).to(tl.uint32)[:, None]
+        scores = tl.where(in_band, scores, -float("inf"))
     return scores
 
 
 @triton.jit
-def _read(table: tl.tensor, index: tl.tensor) -> tl.tuple:
-    at = table + index * 6
-    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
+def _read_record(table: tl.tensor, index: tl.tensor) -> tl.tuple:
+    ptr = table + index * 6
+    return tl.load(ptr), tl.load(ptr + 1), tl.load(ptr + 2), tl.load(ptr + 3), tl.load(ptr + 4), tl.load(ptr + 5)

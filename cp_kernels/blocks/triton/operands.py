@@ -16,7 +16,7 @@ from cp_kernels.plan.pieces import ALIGNMENT
 from cp_kernels.triton_kernels.attention import memory
 from cp_kernels.triton_kernels.opaque import opaque
 
-GRAIN = memory.GRAIN.value
+ALIGN = memory.ALIGN.value
 MAX_TOKEN_STRIDE = 2**31 // MAX_TILE  # elements; offsets inside a tile then fit 32 bits
 
 Operand = tuple[object, object]
@@ -70,13 +70,13 @@ def bias_tiles(bias: Tensor) -> Operand:
     """A bias for `load_bias`, in rows of whole grains."""
     queries, keys = bias.shape[2:]
     bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride()[:3])]  # so that a copy expands nothing
-    aligned = bias.stride(3) == 1 and not (bias.data_ptr() % ALIGNMENT or math.gcd(keys, *_strides(bias)) % GRAIN)
-    grains = -(-keys // GRAIN)
+    aligned = bias.stride(3) == 1 and not (bias.data_ptr() % ALIGNMENT or math.gcd(keys, *_strides(bias)) % ALIGN)
+    grains = -(-keys // ALIGN)
     if not aligned or bias.itemsize not in (2, 4):
         dtype = bias.dtype if bias.itemsize == 2 else torch.float32
-        source, bias = bias, bias.new_empty(*bias.shape[:3], grains * GRAIN, dtype=dtype)
+        source, bias = bias, bias.new_empty(*bias.shape[:3], grains * ALIGN, dtype=dtype)
         bias[..., :keys] = source
-    return bias, opaque((*(stride // GRAIN for stride in _strides(bias)), grains, queries))
+    return bias, opaque((*(stride // ALIGN for stride in _strides(bias)), grains, queries))
 
 
 def _strides(bias: Tensor) -> list[int]:

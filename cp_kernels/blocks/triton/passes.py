@@ -111,7 +111,7 @@ class _Pass:
                 table.records.on(query.device), start, tiles, min(section, lanes),
                 heads, group, queries, float(scale), None if softcap is None else float(softcap),
                 *own,
-                tiling.rows, tiling.columns, self.dim, self.value_dim, vector, step.fused, HIDDEN_BELOW,
+                query_tile, key_tile, self.dim, self.value_dim, vector, step.fused, HIDDEN_BELOW,
                 **options,
             )  # fmt: skip
 
