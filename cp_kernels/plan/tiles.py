@@ -1,15 +1,15 @@
 """A schedule's blocks cut into tiles: the table from which one launch computes a whole step.
 
-Each program owns a tile of consecutive *rows* and streams *columns* past it. Rows are queries and columns are keys,
+Each program owns a tile of consecutive *rows* and loops over *columns*. Rows are queries and columns are keys,
 or the reverse for dK and dV. Tiles lie on a fixed grid, so whatever the blocks share, no two programs write one row.
 The table grows with the tiles and the blocks, not with the pairs. Its records are six int32s each:
 
-    tile: first row, whether an earlier step left its state, whether a later one takes it up, its spans' range, unused
+    tile: first row, whether to load an earlier step's state, whether to store it for a later one, its spans' range, 0
     span: its columns' range, the range of the columns that every row sees, its bands' range
     band: its rows' range, its columns' range, lower, upper (a `Block`, clipped to the tile)
 
 A span's bands share no row, and together leave no gap in its columns. So a tile of many short documents has one span,
-which is streamed once.
+whose columns are loaded once.
 """
 
 from array import array
@@ -24,18 +24,20 @@ from cp_kernels.plan.schedule import Schedule
 Record = tuple[int, int, int, int, int, int]
 
 
-class Launch(NamedTuple):
-    start: int  # the index of its first tile's record
-    tiles: int
+class TileRange(NamedTuple):
+    """The tiles of one launch."""
+
+    first_tile: int  # the index of its record; the others follow
+    num_tiles: int
 
 
-class Tiles(NamedTuple):
+class TileTable(NamedTuple):
     records: "array[int]"
-    launches: dict[int, Launch]  # by the index of the step; none for a step without blocks
-    carries: bool  # whether any tile's state outlives a step
+    launches: dict[int, TileRange]  # by the index of the step; none for a step without blocks
+    stores_state: bool  # whether any tile is in more than one step
 
 
-def query_tiles(schedule: Schedule, size: int) -> Tiles:
+def query_tiles(schedule: Schedule, size: int) -> TileTable:
     """The query tiles that each step touches. The last step also gets those that none touches, to write them."""
     steps = {index: _clip(step.blocks, size) for index, step in enumerate(schedule.steps) if step.blocks}
     last = {row: index for index, tiles in steps.items() for row in tiles}
@@ -47,10 +49,10 @@ def query_tiles(schedule: Schedule, size: int) -> Tiles:
         if index == max(steps):
             tiles.update((row, []) for row in range(0, schedule.queries, size) if row not in last)
         launches[index] = _append_launch(records, tiles, states, size, schedule.queries)
-    return Tiles(_flat(records), launches, first != last)
+    return TileTable(_flat(records), launches, first != last)
 
 
-def key_tiles(schedule: Schedule, size: int) -> Tiles:
+def key_tiles(schedule: Schedule, size: int) -> TileTable:
     """All of each step's key tiles, seen or not, since each gets a gradient."""
     records: list[Record] = []
     launches = {}
@@ -60,7 +62,7 @@ def key_tiles(schedule: Schedule, size: int) -> Tiles:
             tiles: dict[int, list[Record]] = {row: [] for row in range(0, keys, size)}
             tiles |= _clip(map(_transposed, step.blocks), size)
             launches[index] = _append_launch(records, tiles, {}, size, keys)
-    return Tiles(_flat(records), launches, False)
+    return TileTable(_flat(records), launches, False)
 
 
 def _flat(records: list[Record]) -> "array[int]":
@@ -89,22 +91,22 @@ def _clip(blocks: Iterable[Record], size: int) -> dict[int, list[Record]]:
 
 def _append_launch(
     records: list[Record], tiles: dict[int, list[Record]], states: dict[int, tuple[bool, bool]], size: int, rows: int
-) -> Launch:
+) -> TileRange:
     order = []
     for row, bands in tiles.items():
-        spans, weight = [], 0
+        spans, columns = [], 0
         for start, stop, members in _spans(bands):
-            clear = _seen_by_all(members[0], row, min(row + size, rows))
-            spans.append((start, stop, *clear, len(records), len(records) + len(members)))
+            unmasked = _unmasked_columns(members[0], row, min(row + size, rows))
+            spans.append((start, stop, *unmasked, len(records), len(records) + len(members)))
             records += members
-            weight += stop - start
-        # Heaviest first, so that light tiles fill the launch's tail. But only by powers of two: neighbours read the
+            columns += stop - start
+        # Most columns first, so that short tiles fill the launch's tail. But only by powers of two: neighbours read the
         # same columns, and must run together to find them in the L2 cache.
         tile = row, *states.get(row, (False, False)), len(records), len(records) + len(spans), 0
-        order.append((-weight.bit_length(), tile))
+        order.append((-columns.bit_length(), tile))
         records += spans
     records += [tile for _, tile in sorted(order)]
-    return Launch(len(records) - len(order), len(order))
+    return TileRange(len(records) - len(order), len(order))
 
 
 def _spans(bands: list[Record]) -> list[tuple[int, int, list[Record]]]:
@@ -121,7 +123,7 @@ def _spans(bands: list[Record]) -> list[tuple[int, int, list[Record]]]:
     return spans
 
 
-def _seen_by_all(band: Record, row_start: int, row_stop: int) -> tuple[int, int]:
+def _unmasked_columns(band: Record, row_start: int, row_stop: int) -> tuple[int, int]:
     """The band's columns that need no mask in a tile of these rows. There are none if stop <= start."""
     top, bottom, start, stop, lower, upper = band
     if (top, bottom) != (row_start, row_stop):

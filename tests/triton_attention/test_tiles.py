@@ -25,10 +25,10 @@ def schedules(draw):
     return schedule_of(queries, *steps)
 
 
-def read(tiles, index):
-    """A launch's tiles as (row, resumes, continues, spans), with spans as (start, stop, clear range, bands)."""
-    records = torch.frombuffer(tiles.records, dtype=torch.int32).view(-1, 6).tolist()
-    start, count = tiles.launches[index]
+def read(table, index):
+    """A launch's tiles as (row, load_state, store_state, spans), each span as (start, stop, unmasked range, bands)."""
+    records = torch.frombuffer(table.records, dtype=torch.int32).view(-1, 6).tolist()
+    start, count = table.launches[index]
     return [
         (*tile[:3], [(*span[:2], span[2:4], records[span[4] : span[5]]) for span in records[tile[3] : tile[4]]])
         for tile in records[start : start + count]
@@ -40,16 +40,16 @@ def check_launch(launch, expected, size):
     rows, columns = torch.arange(expected.shape[0])[:, None], torch.arange(expected.shape[1])
     assert len({row for row, *_ in launch}) == len(launch), "two programs own a tile"
     for row, _, _, spans in launch:
-        for start, stop, clear, bands in spans:
+        for start, stop, unmasked, bands in spans:
             seen = torch.zeros_like(expected)
             for top, bottom, left, right, lower, upper in bands:
                 assert row <= top < bottom <= row + size and not seen[top:bottom].any()
                 inside = (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
                 seen |= inside & (columns - rows >= lower) & (columns - rows <= upper)
-            assert seen.any(0).nonzero()[:, 0].tolist() == list(range(start, stop)), "a hidden column is streamed"
+            assert seen.any(0).nonzero()[:, 0].tolist() == list(range(start, stop)), "a hidden column is loaded"
             by_all = seen[row : row + size].all(0).nonzero()[:, 0].tolist()
-            assert set(range(*clear)) <= set(by_all), "an edge goes unmasked"
-            assert len(bands) > 1 or list(range(*clear)) == by_all, "a clear column is masked"
+            assert set(range(*unmasked)) <= set(by_all), "an edge goes unmasked"
+            assert len(bands) > 1 or list(range(*unmasked)) == by_all, "a column that every row sees is masked"
             counted += seen
     assert torch.equal(counted, expected.int())
 
@@ -65,22 +65,22 @@ def test_tables_cover_each_pair_once(schedule, size):
         check_launch(read(by_query, index), visible(schedule.queries, step), size)
         check_launch(read(by_key, index), visible(schedule.queries, step).T, size)
         assert sorted(row for row, *_ in read(by_key, index)) == list(range(0, step.keys, size))
-        for row, resumes, continues, _ in read(by_query, index):
-            visits.setdefault(row, []).append((resumes, continues))
+        for row, load_state, store_state, _ in read(by_query, index):
+            visits.setdefault(row, []).append((load_state, store_state))
     assert sorted(visits) == (list(range(0, schedule.queries, size)) if steps else [])
     for states in visits.values():
         assert states == [(visit > 0, visit < len(states) - 1) for visit in range(len(states))]
-    assert by_query.carries == any(len(states) > 1 for states in visits.values())
+    assert by_query.stores_state == any(len(states) > 1 for states in visits.values())
 
 
 def test_short_documents_share_one_span():
     schedule = schedule_of(16384, (16384, documents(*range(0, 16385, 4))))
-    for cut in (query_tiles, key_tiles):
-        spans = [(row, [span[:2] for span in spans]) for row, _, _, spans in read(cut(schedule, 128), 0)]
+    for build_table in (query_tiles, key_tiles):
+        spans = [(row, [span[:2] for span in spans]) for row, _, _, spans in read(build_table(schedule, 128), 0)]
         assert spans == [(row, [(row, row + 128)]) for row in range(0, 16384, 128)]
 
 
-def test_heavy_tiles_come_first_and_neighbours_stay_together():
+def test_long_tiles_come_first_and_neighbours_stay_together():
     launch = read(query_tiles(schedule_of(56, (56, documents(0, 28, 56))), 4), 0)
     assert [row // 4 for row, *_ in launch] == [3, 4, 5, 6, 10, 11, 12, 13, 1, 2, 8, 9, 0, 7]
 

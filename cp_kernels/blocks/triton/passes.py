@@ -17,7 +17,7 @@ from cp_kernels.ops import FusedOps
 from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.plan.pieces import ALIGNMENT
 from cp_kernels.plan.schedule import Schedule
-from cp_kernels.plan.tiles import Tiles, key_tiles, query_tiles
+from cp_kernels.plan.tiles import TileTable, key_tiles, query_tiles
 from cp_kernels.triton_kernels.attention.forward import attention_forward
 from cp_kernels.triton_kernels.attention.key_gradients import attention_key_gradients
 from cp_kernels.triton_kernels.attention.query_gradient import attention_query_gradient
@@ -26,8 +26,8 @@ from cp_kernels.triton_kernels.runtime import INTERPRETED, launching_on
 L2_BUDGET = 24 << 20  # bytes of streamed tensors in use at a time: half of an H100's cache
 
 
-class Table(NamedTuple):
-    tiles: Tiles
+class DeviceTileTable(NamedTuple):
+    host: TileTable
     records: DeviceConstant
 
 
@@ -41,7 +41,7 @@ class StepInputs(NamedTuple):
     config: Config
 
 
-_TABLES: WeakKeyDictionary[Schedule, dict[object, Table]] = WeakKeyDictionary()
+_TABLES: WeakKeyDictionary[Schedule, dict[object, DeviceTileTable]] = WeakKeyDictionary()
 
 
 class _Pass:
@@ -78,15 +78,21 @@ class _Pass:
     def _readable(self, tensor: Tensor) -> Tensor:
         return operands.readable(tensor, self.vector, self.ops)
 
-    def _table(self, cut: Callable[[Schedule, int], Tiles], tiling: LaunchConfig) -> Table:
+    def _table(self, cut: Callable[[Schedule, int], TileTable], tiling: LaunchConfig) -> DeviceTileTable:
         tables, name = _TABLES.setdefault(self.schedule, {}), (cut, tiling.rows)
         if name not in tables:
             tiles = cut(self.schedule, tiling.rows)
-            tables[name] = Table(tiles, DeviceConstant(torch.frombuffer(tiles.records, dtype=torch.int32)))
+            tables[name] = DeviceTileTable(tiles, DeviceConstant(torch.frombuffer(tiles.records, dtype=torch.int32)))
         return tables[name]
 
     def _launch(
-        self, kernel: Any, tiling: LaunchConfig, table: Table, step: StepInputs, *own: object, by_key: bool = False
+        self,
+        kernel: Any,
+        tiling: LaunchConfig,
+        table: DeviceTileTable,
+        step: StepInputs,
+        *own: object,
+        by_key: bool = False,
     ) -> None:
         """`own` are the kernel's own arguments. Its programs own queries and stream keys, or `by_key` the reverse."""
         query, vector, descriptors, (scale, softcap) = self.query, self.vector, tiling.descriptors, self.scoring
@@ -98,7 +104,7 @@ class _Pass:
         else:
             query_tile, key_tile, lanes = tiling.rows, tiling.columns, batches * heads
             section = max(1, L2_BUDGET // (token_bytes * keys)) * group
-        start, tiles = table.tiles.launches[step.index_of_step]
+        start, tiles = table.host.launches[step.index_of_step]
         options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
         if tiling.registers:
             options["maxnreg"] = tiling.registers
@@ -137,7 +143,7 @@ class TritonForward(_Pass):
     def step(self, index: int, keys: Keys) -> None:
         step = self.prepare(index, keys)
         table = self._table(query_tiles, step.config.forward)
-        if table.tiles.carries and self.accumulator is self.lse:
+        if table.host.stores_state and self.accumulator is self.lse:
             self.accumulator, self.denominators = _accumulator_for(self.out), self.lse.new_empty(self.lse.shape)
         state = self.sinks, self.accumulator, self.denominators, self.out, self.lse
         self._launch(attention_forward, step.config.forward, table, step, *state)
@@ -174,7 +180,7 @@ class TritonBackward(_Pass):
 
     def query_gradient(self, step: StepInputs, tiling: LaunchConfig) -> None:
         table = self._table(query_tiles, tiling)
-        if table.tiles.carries and self.accumulator is self.statistics:
+        if table.host.stores_state and self.accumulator is self.statistics:
             self.accumulator = _accumulator_for(self.dquery)
         dout = operands.rows(self.dout, tiling.rows, self.vector, tiling.descriptors)
         own = *dout, self.statistics, self.statistics.shape[1], self.out, self.lse, self.accumulator, self.dquery
