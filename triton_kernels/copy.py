@@ -1,4 +1,4 @@
-"""A table of strided copies in one launch: pack, unpack and dense. `cp_kernels.ops.copy_jobs` describes the table.
+"""Many strided copies in one launch: pack, unpack and dense. `cp_kernels.ops.copy_jobs` describes the jobs.
 
 Nothing about the tensors is known at compile time, so one compiled kernel serves all dtypes, shapes and meshes.
 """
@@ -15,43 +15,43 @@ from cp_kernels.triton_kernels.runtime import launching_on
 WARPS = 4
 
 
-def launch_copy(table: Tensor, addresses: Sequence[int], tiles: int, tile_units: int) -> None:
-    jobs, fields = table.shape
-    with launching_on(table.device):
-        copy_kernel[(tiles,)](table, jobs, opaque(addresses), fields, tile_units, num_warps=WARPS)
+def launch_copy(jobs: Tensor, addresses: Sequence[int], tiles: int, tile_units: int) -> None:
+    job_count, fields = jobs.shape
+    with launching_on(jobs.device):
+        copy_kernel[(tiles,)](jobs, job_count, opaque(addresses), FIELDS=fields, BLOCK=tile_units, num_warps=WARPS)
 
 
-@triton.jit(do_not_specialize=["jobs"])
+@triton.jit(do_not_specialize=["job_count"])
 def copy_kernel(
-    table: tl.tensor, jobs: tl.tensor, addresses: tl.tuple, FIELDS: tl.constexpr, TILE: tl.constexpr
+    jobs_ptr: tl.tensor, job_count: tl.tensor, addresses: tl.tuple, FIELDS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     tile = tl.program_id(0)
-    low, high = jobs * 0, jobs
+    low, high = job_count * 0, job_count
     while high - low > 1:  # find the last job that starts at or before this tile
         middle = (low + high) // 2
-        started = tl.load(table + middle * FIELDS) <= tile
+        started = tl.load(jobs_ptr + middle * FIELDS) <= tile
         low, high = tl.where(started, middle, low), tl.where(started, high, middle)
-    job, addresses = table + low * FIELDS, reveal(addresses)
+    job, addresses = jobs_ptr + low * FIELDS, reveal(addresses)
 
     width = tl.load(job + 1)
     if width == 16:
-        _copy_tile(job, addresses, tl.int64, 2, TILE)
+        _copy_tile(job, addresses, WORD=tl.int64, WORDS=2, BLOCK=BLOCK)
     elif width == 8:
-        _copy_tile(job, addresses, tl.int64, 1, TILE)
+        _copy_tile(job, addresses, WORD=tl.int64, WORDS=1, BLOCK=BLOCK)
     elif width == 4:
-        _copy_tile(job, addresses, tl.int32, 1, TILE)
+        _copy_tile(job, addresses, WORD=tl.int32, WORDS=1, BLOCK=BLOCK)
     elif width == 2:
-        _copy_tile(job, addresses, tl.int16, 1, TILE)
+        _copy_tile(job, addresses, WORD=tl.int16, WORDS=1, BLOCK=BLOCK)
     else:
-        _copy_tile(job, addresses, tl.int8, 1, TILE)
+        _copy_tile(job, addresses, WORD=tl.int8, WORDS=1, BLOCK=BLOCK)
 
 
 @triton.jit
 def _copy_tile(
-    job: tl.tensor, addresses: tl.tuple, WORD: tl.constexpr, WORDS: tl.constexpr, TILE: tl.constexpr
+    job: tl.tensor, addresses: tl.tuple, WORD: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Copy this program's units, each of `WORDS` words."""
-    unit = ((tl.program_id(0) - tl.load(job).to(tl.int32)) * TILE + tl.arange(0, TILE)).to(tl.uint32)
+    unit = ((tl.program_id(0) - tl.load(job).to(tl.int32)) * BLOCK + tl.arange(0, BLOCK)).to(tl.uint32)
     mask = (unit < tl.load(job + 2).to(tl.uint32))[:, None]
     size_1 = tl.load(job + 3).to(tl.uint32)
     size_2 = tl.load(job + 4).to(tl.uint32)

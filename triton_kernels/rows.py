@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from cp_kernels.triton_kernels.opaque import opaque, reveal
-from cp_kernels.triton_kernels.runtime import INTERPRETED, launching_on
+from cp_kernels.triton_kernels.runtime import INTERPRETED
 
 TILE = 16384 if INTERPRETED.value else 2048  # elements for each program; the interpreter's time goes by programs
 WARPS = 4
@@ -18,31 +18,43 @@ MAX_ROWS = 2**31  # rows are divided in 32 bits, which is several times faster; 
 VECTOR = tl.constexpr(8)  # elements in 16 bytes of the narrowest dtype
 
 
-def launch_over_rows(kernel: Any, *tensors: Tensor) -> None:
-    """Run `kernel(*tensors, *their strides, sizes, ...)`. The first three are 4-D, and any others lack `dim`."""
-    grid, arguments = _geometry(tensors[0].shape, *[tensor.stride() for tensor in tensors])
-    if grid[0]:
-        with launching_on(tensors[0].device):
-            kernel[grid](*tensors, *arguments, num_warps=WARPS)
+class RowTiling(NamedTuple):
+    grid: tuple[int, int]
+    sizes: tuple[int, ...]  # opaque (rows, tokens, heads)
+    block_m: int
+    block_d: int
+    vectors: bool  # whether all rows are dense and start at a multiple of VECTOR
+
+
+def row_tiling(tensors: Sequence[Tensor]) -> RowTiling:
+    return _row_tiling(tensors[0].shape, tuple([tensor.stride() for tensor in tensors]))
+
+
+def strides_of(tensor: Tensor) -> tuple[int, ...]:
+    """The strides, as `row_offsets` and `tile_offsets` take them."""
+    return _opaque_strides(tensor.stride())
+
+
+_opaque_strides = lru_cache(maxsize=1024)(opaque)
 
 
 @lru_cache(maxsize=1024)
-def _geometry(shape: Sequence[int], *strides: Sequence[int]) -> tuple[tuple[int, int], tuple[object, ...]]:
+def _row_tiling(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> RowTiling:
     batch, tokens, heads, dim = shape
     rows = batch * tokens * heads
     if rows > MAX_ROWS:
         raise ValueError(f'batch x tokens x heads is {rows}, but Triton takes at most {MAX_ROWS}; use ops="cuda"')
-    vectors = all(each[3] == 1 and math.gcd(dim, *each[:3]) % VECTOR.value == 0 for each in strides[:3])
-    width = min(triton.next_power_of_2(max(dim, 1)), TILE)
-    height = TILE // max(width, 16)  # few rows for each thread, since their offsets take registers
-    grid = (triton.cdiv(rows, height), triton.cdiv(max(dim, 1), width))  # a row of no elements still has an lse
-    return grid, (*map(opaque, strides), opaque((rows, tokens, heads)), dim, height, width, vectors)
+    vectors = all(each[3] == 1 and math.gcd(dim, *each[:3]) % VECTOR.value == 0 for each in strides)
+    block_d = min(triton.next_power_of_2(max(dim, 1)), TILE)
+    block_m = TILE // max(block_d, 16)  # few rows for each thread, since their offsets take registers
+    grid = (triton.cdiv(rows, block_m), triton.cdiv(max(dim, 1), block_d))  # a row of no elements still has an lse
+    return RowTiling(grid, opaque((rows, tokens, heads)), block_m, block_d, vectors)
 
 
 @triton.jit
-def tile_rows(sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
+def tile_rows(sizes: tl.tuple, BLOCK_M: tl.constexpr) -> tl.tuple:
     """The (batch, token, head) of this program's rows, and which of them exist."""
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.uint32)
+    row = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.uint32)
     rows, tokens, heads = [size.to(tl.uint32) for size in reveal(sizes)]
     token = row // heads
     batch = token // tokens
@@ -50,10 +62,10 @@ def tile_rows(sizes: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def tile_columns(exists: tl.tensor, DIM: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def tile_columns(exists: tl.tensor, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
     """This program's columns, and the mask of its tile."""
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    return columns, exists[:, None] & (columns < DIM)[None, :]
+    columns = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
+    return columns, exists[:, None] & (columns < HEAD_DIM)[None, :]
 
 
 @triton.jit

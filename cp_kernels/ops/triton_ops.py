@@ -9,10 +9,9 @@ from torch import Tensor
 from cp_kernels.ops.contract import Unavailable
 from cp_kernels.ops.copy_jobs import TILE_UNITS
 from cp_kernels.ops.kernel_ops import KernelOps
-from cp_kernels.triton_kernels.accumulate import accumulate_kernel
+from cp_kernels.triton_kernels.accumulate import launch_accumulate
 from cp_kernels.triton_kernels.copy import launch_copy
-from cp_kernels.triton_kernels.merge import merge_kernel
-from cp_kernels.triton_kernels.rows import launch_over_rows
+from cp_kernels.triton_kernels.merge import launch_merge
 from cp_kernels.triton_kernels.runtime import INTERPRETED
 
 
@@ -20,10 +19,10 @@ class TritonOps(KernelOps):
     name = "triton"
 
     def _launch_merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor], device: torch.device) -> None:
-        launch_over_rows(merge_kernel, *outs, *lses)
+        launch_merge(*outs, *lses)
 
     def _launch_accumulate(self, tensors: Sequence[Tensor], device: torch.device) -> None:
-        launch_over_rows(accumulate_kernel, *tensors)
+        launch_accumulate(*tensors)
 
     def _launch_copy(self, jobs: Tensor, addresses: Sequence[int], tiles: int) -> None:
         launch_copy(jobs, addresses, tiles, TILE_UNITS)

@@ -1,4 +1,4 @@
-// The indexing of a table of strided copies, which does pack, unpack and dense.
+// The indexing of the copy jobs, which do pack, unpack and dense.
 #pragma once
 
 #include "common/elements.h"

@@ -16,7 +16,7 @@ def ops(request):
 
 
 class Workload:
-    """One launch of each kernel, with a packing whose table has not been uploaded yet."""
+    """One launch of each kernel, with a packing whose copy jobs have not been uploaded yet."""
 
     def __init__(self, device="cuda"):
         self.block, self.lse = torch.randn(2, 40, 3, 64, device=device), torch.zeros(2, 40, 3, device=device)
@@ -52,7 +52,7 @@ def test_kernels_run_on_the_current_stream_and_never_wait_for_it(ops):
     work.check()
 
 
-def test_a_table_that_one_stream_is_still_uploading_is_not_used_by_another(ops):
+def test_copy_jobs_that_one_stream_is_still_uploading_are_not_used_by_another(ops):
     Workload().run(ops)
     slow, fast = Workload(), Workload()
     fast.packing = slow.packing
