@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.backend import Site
 from cp_kernels.integrations.diffusers.call import Checkpoint, Context, ModelCall
 from cp_kernels.integrations.diffusers.live import ModelRef
@@ -18,7 +19,6 @@ from cp_kernels.integrations.gradients import model_input, model_output, warn_if
 from cp_kernels.integrations.inputs import require_same_inputs
 from cp_kernels.integrations.state import Parallelism
 
-_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # diffusers', and checkpoint_wrapper's
 _CACHES_THAT_READ_A_SHARD = ("diffusers.hooks.first_block_cache", "diffusers.hooks.sea_cache")
 _SAME_INPUTS = "All ranks must pass the same whole inputs: seed the generator alike on each of them"
 
@@ -50,7 +50,7 @@ class Hooks:
             handle.remove()
         self._context.removed = True
         for module in self._model().modules():
-            for name in _CHECKPOINT_FUNCTIONS:
+            for name in compat.CHECKPOINT_FUNCTIONS:
                 if isinstance(function := module.__dict__.get(name), Checkpoint):
                     setattr(module, name, function.function)
 
@@ -60,7 +60,7 @@ class Hooks:
         model = self._model()
         modules = list(model.modules())
         for module in modules:
-            for name in _CHECKPOINT_FUNCTIONS:
+            for name in compat.CHECKPOINT_FUNCTIONS:
                 function = module.__dict__.get(name)
                 if function is not None and not isinstance(function, Checkpoint):
                     setattr(module, name, Checkpoint(self._context, function))
@@ -150,8 +150,7 @@ class Hooks:
     @torch.compiler.assume_constant_result
     def _refuse_caches(self) -> None:
         for module in (self._model(), *self._placed_on):
-            registry = module.__dict__.get("_diffusers_hook")
-            for hook in registry.hooks.values() if registry else ():
+            for hook in compat.hooks_on(module).values():
                 if type(hook).__module__ in _CACHES_THAT_READ_A_SHARD:
                     raise ValueError(
                         f"{type(hook).__name__} would decide from each rank's shard whether to skip blocks, and ranks "

@@ -7,7 +7,9 @@ a choice, an entry names one that is split outside the blocks, since a compiled 
 from dataclasses import dataclass, field
 from typing import Any
 
-from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
+from cp_kernels.integrations.diffusers import compat
+
+ContextParallelInput, ContextParallelOutput = compat.plan_entry_types()
 
 
 @dataclass(frozen=True)

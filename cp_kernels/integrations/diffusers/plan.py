@@ -4,10 +4,12 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 from torch import nn
 
+from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.models import MODELS, Model
+
+ContextParallelInput, ContextParallelOutput = compat.plan_entry_types()
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Plan:
 
 def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> Plan:
     if cp_plan is None:
-        cp_plan = getattr(model, "_cp_plan", None)
+        cp_plan = compat.declared_plan(model)
     if not cp_plan:
         raise ValueError(
             f"{type(model).__name__} has no `_cp_plan`: pass cp_plan= to enable_parallelism, or set model._cp_plan"
@@ -29,7 +31,7 @@ def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> Plan:
     gathers = {pattern: entry for pattern, entry in cp_plan.items() if not isinstance(entry, dict)}
     stock: Any = next((c for c in type(model).__mro__ if c.__name__ in MODELS and _is_diffusers(c)), None)
     known = MODELS[stock.__name__] if stock else Model((), {}, "")
-    is_stock_plan = stock is not None and cp_plan == stock._cp_plan
+    is_stock_plan = stock is not None and cp_plan == compat.declared_plan(stock)
     if is_stock_plan:
         taken = argument_names(model)
         for pattern, corrections in known.splits.items():
@@ -44,7 +46,7 @@ def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> Plan:
 
 def find(module: nn.Module, pattern: str) -> list[nn.Module]:
     """The modules at a dotted path, in which "*" stands for every child."""
-    module = _unwrapped(module)
+    module = compat.unwrapped(module)
     if not pattern:
         return [module]
     name, _, rest = pattern.partition(".")
@@ -74,12 +76,6 @@ def is_known_processor(processor: object, plan: Plan) -> bool:
 
 def _is_diffusers(kind: type) -> bool:
     return kind.__module__.startswith("diffusers.")
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """Inside the wrappers of torch.compile and of torch's activation checkpointing, which take any arguments."""
-    inner = module._modules.get("_orig_mod") or module._modules.get("_checkpoint_wrapped_module")
-    return module if inner is None else _unwrapped(inner)
 
 
 def _check(plan: Plan, model: nn.Module) -> None:

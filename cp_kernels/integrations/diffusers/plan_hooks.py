@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from diffusers.models.attention_dispatch import AttentionBackendName
 from torch import Tensor, nn
 
-from cp_kernels.integrations.diffusers import survey, tokens
+from cp_kernels.integrations.diffusers import compat, survey, tokens
 from cp_kernels.integrations.diffusers.backend import Site
 from cp_kernels.integrations.diffusers.call import Context, ModelCall
 from cp_kernels.integrations.diffusers.plan import each
@@ -14,7 +13,7 @@ from cp_kernels.integrations.state import BACKEND
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_BACKEND = AttentionBackendName(BACKEND)
+_BACKEND = compat.backend_named(BACKEND)
 
 
 @dataclass(eq=False)
@@ -95,12 +94,8 @@ class Attend:
     names: tuple[str, ...]
 
     def bind(self, module: Any, args: tuple[Any, ...] = ()) -> None:
-        """A processor may serve several sites in turn. Otherwise nothing is written, as a compiled checkpoint needs."""
-        processor = module.processor
-        if getattr(processor, "_parallel_config", None) is not self.site:
-            processor._parallel_config = self.site
-        if getattr(processor, "_attention_backend", None) is not _BACKEND:
-            processor._attention_backend = _BACKEND
+        """A processor may serve several sites in turn."""
+        compat.bind_processor(module.processor, _BACKEND, self.site)
 
     def check(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         """Refuse a processor that attended within its shard."""

@@ -4,13 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from cp_kernels.integrations.torch_api import compat
 from cp_kernels.integrations.torch_api.sdpa import sharded_sdpa
 from cp_kernels.parallel.mesh import Grid
-
-_SDPA = torch._C._nn.scaled_dot_product_attention
 
 # The compiler shows a mode only the functions in this cached list. Made inside a scope, it would lack SDPA.
 torch.overrides.get_overridable_functions()
@@ -34,15 +32,14 @@ class Scope(TorchFunctionMode):
         return sharded_sdpa(self.grid, self.balancer, *args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self.attend if func is _SDPA else func)(*args, **(kwargs or {}))
+        return (self.attend if func is compat.SDPA else func)(*args, **(kwargs or {}))
 
     def open(self) -> None:
-        self.replaced = functional.scaled_dot_product_attention
-        functional.scaled_dot_product_attention = self.attend
+        self.replaced = compat.replace_sdpa(self.attend)
         open_scopes.append(self)
         self.__enter__()
 
     def close(self) -> None:
         self.__exit__(None, None, None)
         open_scopes.pop()
-        functional.scaled_dot_product_attention = self.replaced
+        compat.replace_sdpa(self.replaced)

@@ -9,9 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
+from cp_kernels.integrations.torch_api.compat import HEAD_TAIL
 from cp_kernels.parallel.mesh import Grid
-
-HEAD_TAIL = "_HeadTailLoadBalancer"
 
 
 def sharded_sdpa(

@@ -6,7 +6,6 @@ The exception is the language-modelling loss: there the head runs on this rank's
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from cp_kernels.integrations.gradients import model_output, warn_if_averaged
 from cp_kernels.integrations.parallelize import unsharded
 from cp_kernels.integrations.state import BACKEND, Parallelism, attach, parallelism_of
-from cp_kernels.integrations.transformers import support
+from cp_kernels.integrations.transformers import compat, support
 from cp_kernels.integrations.transformers.batch import Batch, shard_inputs
 from cp_kernels.integrations.transformers.loss import LossRequest, causal_lm_loss
 
@@ -45,7 +44,7 @@ def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
         model.register_forward_pre_hook(hooks.enter_model, with_kwargs=True)
         model.register_forward_hook(hooks.leave_model, with_kwargs=True)
     if isinstance(model, GenerationMixin):
-        model.generate = partial(_generate, model, model.generate)
+        compat.wrap_generate(model, _generate)
         if model.loss_function is ForCausalLMLoss:
             model.loss_function = causal_lm_loss
 
@@ -66,7 +65,7 @@ class _Hooks:
         inputs = _by_name(self.model_names, args, kwargs)
         labels, kept = inputs.get("labels"), inputs.get("logits_to_keep", 0)
         every_logit = not isinstance(kept, Tensor) and kept == 0
-        local_head = labels is not None and every_logit and getattr(model, "_loss_function", None) is causal_lm_loss
+        local_head = labels is not None and every_logit and compat.assigned_loss_function(model) is causal_lm_loss
         call = LossRequest(labels, local_head, _wants_tuple(model, inputs))
         return (), {**inputs, "return_dict": True, "cp_call": call}
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from cp_kernels.integrations.state import BACKEND, Parallelism, parallelism_of
+from cp_kernels.integrations.transformers import compat
 from cp_kernels.integrations.transformers.batch import PER_TOKEN
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -46,9 +47,9 @@ def check_model(model: PreTrainedModel) -> None:
 
 def check_call(decoder: PreTrainedModel, inputs: dict[str, Any]) -> None:
     config = decoder.config
-    if config._attn_implementation != BACKEND:
+    if (implementation := compat.attention_implementation(config)) != BACKEND:
         raise ValueError(
-            f"the attention implementation was changed to {config._attn_implementation!r} after parallelize; set it "
+            f"the attention implementation was changed to {implementation!r} after parallelize; set it "
             f'back to "{BACKEND}", or call the model inside cp_kernels.unsharded(model)'
         )
     if (inputs.get("input_ids") is None) == (inputs.get("inputs_embeds") is None):
@@ -86,6 +87,7 @@ def _why_not(model: PreTrainedModel) -> str | None:
             return f"{name} counts positions in its own way, and would count only this rank's tokens"
     if any(getattr(rotary, "rope_type", "default") != "default" for rotary in rotary_embeddings(model, in_layers=True)):
         return "its layers scale their own rotary embeddings, and would see only this rank's positions"
-    if not model._can_set_attn_implementation() or not any(hasattr(module, "is_causal") for module in model.modules()):
+    has_attention = any(hasattr(module, "is_causal") for module in model.modules())
+    if not compat.uses_attention_interface(model) or not has_attention:
         return "it does not attend through transformers' AttentionInterface"
     return None

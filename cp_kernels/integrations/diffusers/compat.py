@@ -1,0 +1,223 @@
+"""Everything that relies on diffusers' private API. Read in diffusers 0.38 and 0.43.
+
+diffusers is imported inside the functions, since some of them run while it is only partly imported.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+CONSTANTS_MODULE = "diffusers.utils.constants"
+DISPATCH_MODULE = "diffusers.models.attention_dispatch"
+MODELS_MODULE = "diffusers.models.modeling_utils"
+CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # diffusers', and checkpoint_wrapper's
+
+_stock_methods: dict[str, Callable[..., None]] = {}  # those of `ModelMixin` that are wrapped
+
+# Backends
+
+
+def hide_default_backend(name: str) -> None:
+    """diffusers looks its default up while it is imported, before a backend can be added."""
+    constants: Any = sys.modules[CONSTANTS_MODULE]
+    if name == constants.DIFFUSERS_ATTN_BACKEND:
+        constants.DIFFUSERS_ATTN_BACKEND = "native"
+
+
+def add_backend(name: str, function: Callable[..., Any]) -> None:
+    """The names are a closed enum, so the member goes straight into its tables."""
+    names = sys.modules[DISPATCH_MODULE].AttentionBackendName
+    member = str.__new__(names, name)
+    member._name_, member._value_ = name.upper(), name
+    type.__setattr__(names, member._name_, member)
+    names._member_map_[member._name_] = names._value2member_map_[name] = member
+    names._member_names_.append(member._name_)
+    _registry().register(member, supports_context_parallel=True)(function)
+
+
+def backend_named(name: str) -> Any:
+    from diffusers.models.attention_dispatch import AttentionBackendName
+
+    return AttentionBackendName(name)
+
+
+def default_backend() -> str:
+    return _registry()._active_backend
+
+
+def set_default_backend(name: str) -> None:
+    _registry().set_active_backend(backend_named(name))
+
+
+def _registry() -> Any:
+    from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+
+    return _AttentionBackendRegistry
+
+
+# Patches
+
+
+def wrap_model_method(name: str, wrapper: Callable[..., None]) -> None:
+    """From now on `model.name(...)` calls `wrapper(diffusers' method, model, ...)`, for every model."""
+    from diffusers.models.modeling_utils import ModelMixin
+
+    method = _stock_methods[name] = getattr(ModelMixin, name)
+
+    @functools.wraps(method)
+    def patched(self: Any, *args: Any, **kwargs: Any) -> None:
+        wrapper(method, self, *args, **kwargs)
+
+    setattr(ModelMixin, name, patched)
+
+
+def after_checkpointing_changes(callback: Callable[[nn.Module], None]) -> None:
+    def set_checkpointing(method: Callable[..., None], model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        method(model, *args, **kwargs)
+        callback(model)
+
+    wrap_model_method("_set_gradient_checkpointing", set_checkpointing)
+
+
+def after_default_backend_changes(callback: Callable[[], None]) -> None:
+    set_default = _registry().set_active_backend
+
+    def set_active_backend(backend: str) -> None:
+        set_default(backend)
+        callback()
+
+    _registry().set_active_backend = staticmethod(set_active_backend)
+
+
+def let_from_pretrained_take_a_bare_config() -> None:
+    """`from_pretrained` of 0.43 reads a field that only a `ParallelConfig` has."""
+    from diffusers.models._modeling_parallel import ContextParallelConfig
+
+    ContextParallelConfig.tensor_parallel_config = None
+
+
+@contextmanager
+def cpu_counts_as_a_device() -> Iterator[None]:
+    """diffusers takes the rank modulo the number of accelerators, which is a division by zero without one."""
+    if torch.accelerator.is_available():
+        yield
+        return
+    with (
+        patch.object(torch._C, "_get_accelerator", lambda *_: torch.device("cpu")),
+        patch.object(torch.accelerator, "device_count", lambda: 1),
+    ):
+        yield
+
+
+# Plans and parallel configurations
+
+
+def plan_entry_types() -> tuple[Any, Any]:
+    from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
+
+    return ContextParallelInput, ContextParallelOutput
+
+
+def declared_plan(model_or_class: object) -> dict[str, Any] | None:
+    return getattr(model_or_class, "_cp_plan", None)
+
+
+def context_config(config: object) -> Any:
+    """The `ContextParallelConfig` that `config` is or holds, or None."""
+    from diffusers.models._modeling_parallel import ContextParallelConfig
+
+    return config if isinstance(config, ContextParallelConfig) else getattr(config, "context_parallel_config", None)
+
+
+def parallel_config(model: Any) -> Any:
+    """What diffusers' `enable_parallelism` left on the model, or None."""
+    return model._parallel_config
+
+
+def forget_parallel_config(model: Any) -> None:
+    model._parallel_config = None
+
+
+def configure_without_hooks(model: Any, ring: int, ulysses: int, mesh: DeviceMesh) -> None:
+    """Run diffusers' own `enable_parallelism` with an empty plan. It hands the configuration to the processors."""
+    from diffusers.models._modeling_parallel import ContextParallelConfig
+
+    config = ContextParallelConfig(ring_degree=ring, ulysses_degree=ulysses, mesh=mesh)
+    with cpu_counts_as_a_device():
+        _stock_methods["enable_parallelism"](model, config=config, cp_plan={})
+
+
+def mesh_of(model: Any) -> DeviceMesh:
+    return model._parallel_config.context_parallel_config._mesh
+
+
+# Attention processors
+
+
+def processor_backend(processor: object) -> str | None:
+    return getattr(processor, "_attention_backend", None)
+
+
+def bind_processor(processor: Any, backend: object, config: object) -> None:
+    """Set what it passes to `dispatch_attention_fn`. A compiled checkpoint needs that nothing is written in vain."""
+    if getattr(processor, "_parallel_config", None) is not config:
+        processor._parallel_config = config
+    if getattr(processor, "_attention_backend", None) is not backend:
+        processor._attention_backend = backend
+
+
+# Hooks and wrappers
+
+
+def hooks_on(module: nn.Module) -> dict[str, Any]:
+    """diffusers' hooks on this very module, by name."""
+    registry = module.__dict__.get("_diffusers_hook")
+    return dict(registry.hooks) if registry else {}
+
+
+def add_stock_hooks(model: Any, cp_plan: dict[str, Any] | None) -> None:
+    from diffusers.hooks.context_parallel import apply_context_parallel
+
+    apply_context_parallel(model, model._parallel_config.context_parallel_config, cp_plan or model._cp_plan)
+
+
+def remove_stock_hooks(model: nn.Module) -> None:
+    from diffusers.hooks.context_parallel import ContextParallelGatherHook, ContextParallelSplitHook
+
+    for module in model.modules():
+        for name, hook in hooks_on(module).items():
+            if isinstance(hook, ContextParallelSplitHook | ContextParallelGatherHook):
+                _remove(module, module._diffusers_hook, name)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Inside the wrappers of torch.compile and of torch's activation checkpointing, which take any arguments."""
+    inner = module._modules.get("_orig_mod") or module._modules.get("_checkpoint_wrapped_module")
+    return module if inner is None else unwrapped(inner)
+
+
+def _remove(module: nn.Module, registry: Any, name: str) -> None:
+    """accelerate's offloading wraps and restores `forward` too, and the registry knows nothing of that."""
+    link = registry.hooks[name].fn_ref
+    link.pre_forward, link.post_forward = _same_inputs, _same_output  # in case accelerate keeps the wrapper
+    outermost = module.forward
+    registry.remove_hook(name, recurse=False)
+    if getattr(getattr(outermost, "func", None), "__module__", None) != type(registry).__module__:
+        module.forward = outermost
+    elif getattr(module.forward, "__func__", None) is type(module).forward:
+        del module.forward
+
+
+def _same_inputs(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return args, kwargs
+
+
+def _same_output(module: nn.Module, output: Any) -> Any:
+    return output
