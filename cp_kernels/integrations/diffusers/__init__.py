@@ -1,6 +1,7 @@
 """diffusers. This file imports none of it, and waits for the user to."""
 
 import os
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -35,6 +36,12 @@ def _add_the_backend() -> None:
 
 
 def _patch_models() -> None:
+    """Only what a user can reach before asking this package for anything. `switch` patches the rest on first use."""
+    compat.let_from_pretrained_take_a_bare_config()
+    compat.wrap_model_method("enable_parallelism", _enable_parallelism)
+
+
+def _enable_parallelism(*args: Any, **kwargs: Any) -> None:
     from cp_kernels.integrations.diffusers import switch
 
-    switch.patch_diffusers()
+    switch.enable_parallelism(*args, **kwargs)

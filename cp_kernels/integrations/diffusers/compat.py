@@ -78,12 +78,17 @@ def wrap_model_method(name: str, wrapper: Callable[..., None]) -> None:
     setattr(ModelMixin, name, patched)
 
 
-def after_checkpointing_changes(callback: Callable[[nn.Module], None]) -> None:
-    def set_checkpointing(method: Callable[..., None], model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        method(model, *args, **kwargs)
-        callback(model)
+def override_set_checkpointing(model: nn.Module, override: Callable[..., None]) -> None:
+    """On this model only, enabling or disabling gradient checkpointing calls `override`."""
+    model.__dict__["_set_gradient_checkpointing"] = override
 
-    wrap_model_method("_set_gradient_checkpointing", set_checkpointing)
+
+def restore_set_checkpointing(model: nn.Module) -> None:
+    model.__dict__.pop("_set_gradient_checkpointing", None)
+
+
+def stock_set_checkpointing(model: Any, /, *args: Any, **kwargs: Any) -> None:
+    type(model)._set_gradient_checkpointing(model, *args, **kwargs)
 
 
 def after_default_backend_changes(callback: Callable[[], None]) -> None:
@@ -97,10 +102,11 @@ def after_default_backend_changes(callback: Callable[[], None]) -> None:
 
 
 def let_from_pretrained_take_a_bare_config() -> None:
-    """`from_pretrained` of 0.43 reads a field that only a `ParallelConfig` has."""
-    from diffusers.models._modeling_parallel import ContextParallelConfig
+    """Where diffusers has tensor parallelism, `from_pretrained` reads a field that only a `ParallelConfig` has."""
+    from diffusers.models._modeling_parallel import ContextParallelConfig, ParallelConfig
 
-    ContextParallelConfig.tensor_parallel_config = None
+    if hasattr(ParallelConfig, "tensor_parallel_config"):
+        ContextParallelConfig.tensor_parallel_config = None
 
 
 @contextmanager

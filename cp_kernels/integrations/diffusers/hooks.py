@@ -43,12 +43,14 @@ class Hooks:
             model.register_forward_pre_hook(self._enter, with_kwargs=True),
             model.register_forward_hook(self._leave, always_call=True),
         ]
+        compat.override_set_checkpointing(model, self._set_checkpointing)
         self.refresh()
 
     def remove(self) -> None:
         for handle in self._handles + self._root_handles:
             handle.remove()
         self._context.removed = True
+        compat.restore_set_checkpointing(self._model())
         for module in self._model().modules():
             for name in compat.CHECKPOINT_FUNCTIONS:
                 if isinstance(function := module.__dict__.get(name), Checkpoint):
@@ -68,6 +70,10 @@ class Hooks:
         if parts != self._placed_on:
             self._place(model)
             self._placed_on = parts
+
+    def _set_checkpointing(self, *args: Any, **kwargs: Any) -> None:
+        compat.stock_set_checkpointing(self._model(), *args, **kwargs)
+        self.refresh()
 
     def _place(self, model: nn.Module) -> None:
         context, plan = self._context, self._context.plan

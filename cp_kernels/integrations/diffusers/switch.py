@@ -1,5 +1,6 @@
 """Keeping a parallel model on the right hooks: ours under "cp_triton", and diffusers' under any other backend."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,13 +31,16 @@ class _Setup:
     backend: str | None  # None follows diffusers' default
     hooks: Hooks | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _watch_backend_choices()  # a process may get its first parallel model from a pickle
 
-def patch_diffusers() -> None:
-    compat.let_from_pretrained_take_a_bare_config()
-    compat.wrap_model_method("enable_parallelism", enable_parallelism)
+
+@functools.cache
+def _watch_backend_choices() -> None:
+    """Patched on the class, since the backend may be chosen on any model that contains a parallel one."""
     compat.wrap_model_method("set_attention_backend", _set_attention_backend)
     compat.wrap_model_method("reset_attention_backend", _reset_attention_backend)
-    compat.after_checkpointing_changes(_refresh)
     compat.after_default_backend_changes(_follow_default)
 
 
@@ -46,6 +50,7 @@ def parallelize_model(model: Any, parallelism: Parallelism, mesh: DeviceMesh) ->
     earlier = model.__dict__.get(_SETUP)
     setup = _Setup(parallelism, mesh, earlier and earlier.cp_plan, BACKEND)
     _use_our_hooks(model, setup)
+    _watch_backend_choices()
     compat.forget_parallel_config(model)  # an earlier enable_parallelism's, which may be for another mesh
 
 
@@ -64,6 +69,7 @@ def enable_parallelism(method: Method, model: Any, *, config: Any, cp_plan: dict
         mesh = compat.mesh_of(model)
         model.__dict__[_SETUP] = _Setup(Parallelism(Grid.of(mesh), "sum"), mesh, cp_plan, backend)
         LIVE_MODELS.add(model)
+        _watch_backend_choices()
         _follow_backend(model)
 
 
@@ -89,11 +95,6 @@ def _choose(outer: Any, backend: str | None, tell_processors: Callable[[], None]
     for model in models:
         model.__dict__[_SETUP].backend = backend
         _follow_backend(model)
-
-
-def _refresh(model: Any) -> None:
-    if (setup := model.__dict__.get(_SETUP)) and setup.hooks:
-        setup.hooks.refresh()
 
 
 def _follow_default() -> None:
