@@ -5,7 +5,7 @@
 
 namespace cp {
 
-constexpr int kInterfaceVersion = 2;  // raise it, here and in native_ops.py, with any change to this file
+constexpr int kInterfaceVersion = 3;  // raise it, here and in native_ops.py, with any change to this file
 
 enum class Dtype : int64_t { kFloat32, kFloat16, kBFloat16 };
 
@@ -22,16 +22,18 @@ struct Lse {
   int64_t strides[3];
 };
 
-// result = total + block. The result may be the total itself.
+constexpr int kMaxTerms = 8;
+
+// result = the sum of the first `count` terms, at least one, in their order. The result may be any one of them.
 struct AccumulateArgs {
-  int64_t batch, tokens, heads, dim;
-  Tensor total, block, result;
+  int64_t batch, tokens, heads, dim, count;
+  Tensor result, terms[kMaxTerms];
 };
 
 // The same sum with each row's terms weighted by their share of the softmax. `new_lse` is never an input.
 struct MergeArgs {
   AccumulateArgs outs;
-  Lse lse, block_lse, new_lse;
+  Lse new_lse, lses[kMaxTerms];
 };
 
 constexpr int kSlots = 10;

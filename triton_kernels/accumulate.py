@@ -1,24 +1,33 @@
-"""Adding a block's gradient to the accumulator in fp32, with the final cast."""
+"""Adding blocks of a gradient in fp32, with the final cast, in one pass."""
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cp_kernels.triton_kernels.rows import WARPS, row_tiling, strides_of, tile_columns, tile_offsets, tile_rows
+from cp_kernels.triton_kernels.rows import (
+    WARPS,
+    load_fence,
+    load_tiles,
+    row_tiling,
+    strides_of,
+    tile_columns,
+    tile_offsets,
+    tile_rows,
+)
 from cp_kernels.triton_kernels.runtime import launching_on, rounded, widened
 
 
-def launch_accumulate(acc: Tensor, block: Tensor, result: Tensor) -> None:
-    tiling = row_tiling((acc, block, result))
+def launch_accumulate(terms: Sequence[Tensor], result: Tensor) -> None:
+    tiling = row_tiling(terms, result)
     if not tiling.grid[0]:
         return
     with launching_on(result.device):
         accumulate_kernel[tiling.grid](
-            acc,
-            block,
+            tuple(terms),
             result,
-            strides_of(acc),
-            strides_of(block),
+            tuple(map(strides_of, terms)),
             strides_of(result),
             tiling.sizes,
             HEAD_DIM=result.shape[3],
@@ -31,11 +40,9 @@ def launch_accumulate(acc: Tensor, block: Tensor, result: Tensor) -> None:
 
 @triton.jit
 def accumulate_kernel(
-    acc_ptr: tl.tensor,
-    block_ptr: tl.tensor,
+    term_ptrs: tl.tuple,
     result_ptr: tl.tensor,
-    acc_strides: tl.tuple,
-    block_strides: tl.tuple,
+    term_strides: tl.tuple,
     result_strides: tl.tuple,
     sizes: tl.tuple,
     HEAD_DIM: tl.constexpr,
@@ -45,7 +52,11 @@ def accumulate_kernel(
 ) -> None:
     rows, exists = tile_rows(sizes, BLOCK_M)
     columns, mask = tile_columns(exists, HEAD_DIM, BLOCK_D)
-    acc = tl.load(acc_ptr + tile_offsets(acc_strides, rows, columns, VECTORS), mask)
-    block = tl.load(block_ptr + tile_offsets(block_strides, rows, columns, VECTORS), mask)
-    result = rounded(widened(acc) + widened(block), result_ptr.dtype.element_ty)
+    terms = load_tiles(term_ptrs, term_strides, rows, columns, mask, VECTORS)
+    if load_fence(sizes):
+        return
+    acc = widened(terms[0])
+    for i in tl.static_range(1, len(terms)):
+        acc += widened(terms[i])
+    result = rounded(acc, result_ptr.dtype.element_ty)
     tl.store(result_ptr + tile_offsets(result_strides, rows, columns, VECTORS), result, mask)

@@ -1,11 +1,16 @@
-"""The online-softmax merge of two attention results, in one pass."""
+"""The online-softmax merge of several attention results, in one pass."""
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from cp_kernels.triton_kernels.opaque import opaque, reveal
 from cp_kernels.triton_kernels.rows import (
     WARPS,
+    load_fence,
+    load_tiles,
     row_offsets,
     row_tiling,
     strides_of,
@@ -16,25 +21,19 @@ from cp_kernels.triton_kernels.rows import (
 from cp_kernels.triton_kernels.runtime import launching_on, rounded, widened
 
 
-def launch_merge(
-    out: Tensor, block_out: Tensor, new_out: Tensor, lse: Tensor, block_lse: Tensor, new_lse: Tensor
-) -> None:
-    tiling = row_tiling((out, block_out, new_out))
+def launch_merge(outs: Sequence[Tensor], lses: Sequence[Tensor], new_out: Tensor, new_lse: Tensor) -> None:
+    tiling = row_tiling(outs, new_out)
     if not tiling.grid[0]:
         return
     with launching_on(new_out.device):
         merge_kernel[tiling.grid](
-            out,
-            block_out,
+            tuple(outs),
+            opaque([lse.data_ptr() for lse in lses]),
             new_out,
-            lse,
-            block_lse,
             new_lse,
-            strides_of(out),
-            strides_of(block_out),
+            tuple(map(strides_of, outs)),
+            tuple(map(strides_of, lses)),
             strides_of(new_out),
-            strides_of(lse),
-            strides_of(block_lse),
             strides_of(new_lse),
             tiling.sizes,
             HEAD_DIM=new_out.shape[3],
@@ -45,20 +44,17 @@ def launch_merge(
         )
 
 
-# A slice of an lse starts wherever its block does, and is never read in vectors.
-@triton.jit(do_not_specialize=["lse_ptr", "block_lse_ptr", "new_lse_ptr"])
+# A slice of an lse starts wherever its block does, and is never read in vectors, so its alignment must not compile a
+# new kernel. In a tuple, only an opaque address hides it.
+@triton.jit(do_not_specialize=["new_lse_ptr"])
 def merge_kernel(
-    out_ptr: tl.tensor,
-    block_out_ptr: tl.tensor,
+    out_ptrs: tl.tuple,
+    lse_addresses: tl.tuple,
     new_out_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    block_lse_ptr: tl.tensor,
     new_lse_ptr: tl.tensor,
     out_strides: tl.tuple,
-    block_out_strides: tl.tuple,
-    new_out_strides: tl.tuple,
     lse_strides: tl.tuple,
-    block_lse_strides: tl.tuple,
+    new_out_strides: tl.tuple,
     new_lse_strides: tl.tuple,
     sizes: tl.tuple,
     HEAD_DIM: tl.constexpr,
@@ -68,23 +64,38 @@ def merge_kernel(
 ) -> None:
     rows, exists = tile_rows(sizes, BLOCK_M)
     columns, mask = tile_columns(exists, HEAD_DIM, BLOCK_D)
-    out = tl.load(out_ptr + tile_offsets(out_strides, rows, columns, VECTORS), mask)
-    block_out = tl.load(block_out_ptr + tile_offsets(block_out_strides, rows, columns, VECTORS), mask)
-    lse = tl.load(lse_ptr + row_offsets(lse_strides, rows), exists)
-    block_lse = tl.load(block_lse_ptr + row_offsets(block_lse_strides, rows), exists)
+    outs = load_tiles(out_ptrs, out_strides, rows, columns, mask, VECTORS)
+    lses = _load_lses(reveal(lse_addresses), lse_strides, rows, exists)
+    if load_fence(sizes):
+        return
 
-    empty, block_empty = lse == -float("inf"), block_lse == -float("inf")
-    ratio = tl.where(empty & block_empty, 0.0, tl.exp(-tl.abs(lse - block_lse)))  # of the lesser side to the greater
-    leads = lse >= block_lse
-    row_max, row_sum = tl.where(leads, lse, block_lse), 1 + ratio
-    weight = tl.where(leads, 1.0, ratio) / row_sum
-    block_weight = tl.where(leads, ratio, 1.0) / row_sum
-    new_lse = row_max + tl.log(row_sum)
-    acc = (
-        tl.where(empty[:, None], 0.0, widened(out)) * weight[:, None]
-        + tl.where(block_empty[:, None], 0.0, widened(block_out)) * block_weight[:, None]
-    )
+    row_max = lses[0]
+    for i in tl.static_range(1, len(lses)):
+        row_max = tl.maximum(row_max, lses[i])
+    weights = [tl.exp(tl.where(lse == row_max, 0.0, lse - row_max)) for lse in lses]  # inf - inf would be NaN
+    row_sum = weights[0]
+    for i in tl.static_range(1, len(lses)):
+        row_sum += weights[i]
 
-    new_out = rounded(acc, new_out_ptr.dtype.element_ty)
+    scale = 1 / row_sum
+    acc = _weighted(outs[0], lses[0], weights[0] * scale)
+    for i in tl.static_range(1, len(outs)):
+        acc += _weighted(outs[i], lses[i], weights[i] * scale)
+
+    new_out, new_lse = rounded(acc, new_out_ptr.dtype.element_ty), row_max + tl.log(row_sum)
     tl.store(new_out_ptr + tile_offsets(new_out_strides, rows, columns, VECTORS), new_out, mask)
     tl.store(new_lse_ptr + row_offsets(new_lse_strides, rows), new_lse, exists & (tl.program_id(1) == 0))
+
+
+@triton.jit
+def _load_lses(addresses: tl.tuple, strides: tl.tuple, rows: tl.tuple, exists: tl.tensor) -> tl.tuple:
+    lses = ()
+    for i in tl.static_range(len(addresses)):
+        lses += (tl.load(addresses[i].to(tl.pointer_type(tl.float32)) + row_offsets(strides[i], rows), exists),)
+    return lses
+
+
+@triton.jit
+def _weighted(out: tl.tensor, lse: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """A weight of 0 would not remove the NaN of an empty row."""
+    return tl.where((lse == -float("inf"))[:, None], 0.0, widened(out)) * weight[:, None]

@@ -26,8 +26,8 @@ class RowTiling(NamedTuple):
     vectors: bool  # whether all rows are dense and start at a multiple of VECTOR
 
 
-def row_tiling(tensors: Sequence[Tensor]) -> RowTiling:
-    return _row_tiling(tensors[0].shape, tuple([tensor.stride() for tensor in tensors]))
+def row_tiling(terms: Sequence[Tensor], result: Tensor) -> RowTiling:
+    return _row_tiling(result.shape, tuple([tensor.stride() for tensor in (*terms, result)]))
 
 
 def strides_of(tensor: Tensor) -> tuple[int, ...]:
@@ -45,8 +45,10 @@ def _row_tiling(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> RowTi
     if rows > MAX_ROWS:
         raise ValueError(f'batch x tokens x heads is {rows}, but Triton takes at most {MAX_ROWS}; use ops="cuda"')
     vectors = all(each[3] == 1 and math.gcd(dim, *each[:3]) % VECTOR.value == 0 for each in strides)
-    block_d = min(triton.next_power_of_2(max(dim, 1)), TILE)
-    block_m = TILE // max(block_d, 16)  # few rows for each thread, since their offsets take registers
+    # All terms are in registers at once, and without vectors each element has an address there too.
+    tile = TILE if vectors or len(strides) <= 3 else TILE // 4
+    block_d = min(triton.next_power_of_2(max(dim, 1)), tile)
+    block_m = tile // max(block_d, 16)  # few rows for each thread, since their offsets take registers
     grid = (triton.cdiv(rows, block_m), triton.cdiv(max(dim, 1), block_d))  # a row of no elements still has an lse
     return RowTiling(grid, opaque((rows, tokens, heads)), block_m, block_d, vectors)
 
@@ -82,3 +84,25 @@ def tile_offsets(strides: tl.tuple, rows: tl.tuple, columns: tl.tensor, VECTORS:
     else:
         columns = columns * reveal(strides)[3]
     return starts[:, None] + columns[None, :]
+
+
+@triton.jit
+def load_tiles(
+    pointers: tl.tuple, strides: tl.tuple, rows: tl.tuple, columns: tl.tensor, mask: tl.tensor, VECTORS: tl.constexpr
+) -> tl.tuple:
+    """Each term's tile in its own dtype. Loading is apart from converting, so that all loads are in flight together."""
+    tiles = ()
+    for i in tl.static_range(len(pointers)):
+        tiles += (tl.load(pointers[i] + tile_offsets(strides[i], rows, columns, VECTORS), mask),)
+    return tiles
+
+
+@triton.jit
+def load_fence(sizes: tl.tuple) -> tl.tensor:
+    """Always false. `if load_fence(sizes): return` has the loads above it issued before any of them is used.
+
+    Otherwise ptxas puts loads off to save registers, and their latencies add up. It moves no load down past the
+    barrier, and no arithmetic up past a branch that it cannot decide.
+    """
+    tl.debug_barrier()
+    return sizes[0] == 0  # an opaque integer never is

@@ -21,8 +21,11 @@ _ULYSSES_RANKS = 4
 _NOTES = [
     "merge and accumulate update an fp32 total with one block. pack and unpack move Q, K and V between their tensors "
     f"and an all-to-all buffer for {_ULYSSES_RANKS} ranks.",
+    "merge 3 and accumulate 8 turn that many blocks into one of the same dtype. Pairwise does so two terms at a time, "
+    "through an fp32 total.",
     "GB/s counts the bytes that must be read and written. The copy reads and writes as many.",
-    "The eager merge is the sigmoid formula of diffusers and torch. The compiled one is that formula in place.",
+    "The eager merge is the sigmoid formula of diffusers and torch. The compiled one is that formula in place. "
+    "For three blocks, both weight them by a softmax of the lses.",
 ]
 
 Launch = Callable[[], Sequence[Tensor]]  # returns its results
@@ -36,6 +39,7 @@ class Operation(NamedTuple):
     fused: Callable[[FusedOps], Launch]
     eager: Callable[[], Launch]
     compiled: Callable[[], Launch]
+    pairwise: Callable[[FusedOps], Launch] | None = None
 
 
 def run(settings: Settings) -> Iterator[Table]:
@@ -46,22 +50,35 @@ def run(settings: Settings) -> Iterator[Table]:
     dtype = settings.dtype or torch.bfloat16
     torch.manual_seed(0)
     blocks = [torch.randn(shape, dtype=dtype, device=settings.device) for _ in range(3)]
-    operations = {"merge": _merge, "accumulate": _accumulate, "pack": _pack, "unpack": _unpack}
+    operations = {
+        "merge": _merge,
+        "merge 3": _merge_three,
+        "accumulate": _accumulate,
+        "accumulate 8": _accumulate_eight,
+        "pack": _pack,
+        "unpack": _unpack,
+    }
     rows = [row for name, make in operations.items() for row in _rows(name, make(blocks), settings)]
     yield Table("kernels", f"Fused kernels: {shape}, {dtype_name(dtype)}", rows, _NOTES, plotted="GB/s")
 
 
 def _rows(case: str, operation: Operation, settings: Settings) -> Iterator[Row]:
+    def error(result: Tensor, right: Tensor) -> float:
+        # A sum that is rounded to 16 bits may differ from the right one in its last bit.
+        return require_close(case, result, right, right.dtype if operation.pairwise else torch.float32)
+
     def checked(form: Callable[[], Launch]) -> Trial:
         call = form()
-        return Trial(call, lambda: max(map(partial(require_close, case, dtype=torch.float32), call(), operation.right)))
+        return Trial(call, lambda: max(map(error, call(), operation.right)))
 
-    def fused(name: str) -> Trial:
+    def with_ops(form: Callable[[FusedOps], Launch], name: str) -> Trial:
         if reason := why_not(name, settings.device):
             raise Unavailable(reason)
-        return checked(partial(operation.fused, select_ops(name, settings.device)))
+        return checked(partial(form, select_ops(name, settings.device)))
 
-    entries: dict[str, Contender] = {f"ops={name}": partial(fused, name) for name in NAMES}
+    entries: dict[str, Contender] = {f"ops={name}": partial(with_ops, operation.fused, name) for name in NAMES}
+    if operation.pairwise:
+        entries |= {f"ops={name}, pairwise": partial(with_ops, operation.pairwise, name) for name in NAMES}
     entries["eager"] = partial(checked, operation.eager)
     entries["torch.compile"] = partial(checked, operation.compiled)
     entries["copy"] = partial(_copy, operation.moved_bytes // 2, settings.device)
@@ -104,7 +121,7 @@ def _merge(blocks: Sequence[Tensor]) -> Operation:
 
     def fused(ops: FusedOps) -> Launch:
         out, new_lse = total.clone(), torch.empty_like(lse)
-        return _then(partial(ops.merge, out, lse, block, block_lse, out, new_lse), out, new_lse)
+        return _then(partial(ops.merge, (out, block), (lse, block_lse), out, new_lse), out, new_lse)
 
     return Operation(
         2 * total.nbytes + block.nbytes + 3 * lse.nbytes,
@@ -125,12 +142,49 @@ def _sigmoid_merge_in_place(out: Tensor, lse: Tensor, block: Tensor, block_lse: 
     return out.copy_(new_out), new_lse
 
 
+def _merge_three(blocks: Sequence[Tensor]) -> Operation:
+    batch, tokens, heads, _ = blocks[0].shape
+    lses = [torch.randn(batch, heads, tokens, device=block.device).mT for block in blocks]
+
+    def fused(ops: FusedOps) -> Launch:
+        out, lse = torch.zeros_like(blocks[0]), torch.zeros_like(lses[0])
+        return _then(partial(ops.merge, blocks, lses, out, lse), out, lse)
+
+    def pairwise(ops: FusedOps) -> Launch:
+        out, lse = torch.zeros_like(blocks[0]), torch.zeros_like(lses[0])
+        total, total_lse = torch.empty_like(out, dtype=torch.float32), torch.empty_like(lse)
+
+        def merge() -> None:
+            ops.merge(blocks[:2], lses[:2], total, total_lse)
+            ops.merge((total, blocks[2]), (total_lse, lses[2]), out, lse)
+
+        return _then(merge, out, lse)
+
+    return Operation(
+        4 * (blocks[0].nbytes + lses[0].nbytes),
+        _softmax_merge(blocks, lses),
+        fused,
+        lambda: partial(_softmax_merge, blocks, lses),
+        lambda: _compile(_softmax_merge, blocks, lses),
+        pairwise,
+    )
+
+
+def _softmax_merge(blocks: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    stacked = torch.stack(tuple(lses))
+    weights = stacked.softmax(0)[..., None]
+    total = blocks[0] * weights[0]
+    for i in range(1, len(blocks)):
+        total.addcmul_(blocks[i], weights[i])
+    return total.to(blocks[0].dtype), stacked.logsumexp(0)
+
+
 def _accumulate(blocks: Sequence[Tensor]) -> Operation:
     total, block = blocks[0].float(), blocks[1]
 
     def fused(ops: FusedOps) -> Launch:
         result = total.clone()
-        return _then(partial(ops.accumulate, result, block, result), result)
+        return _then(partial(ops.accumulate, (result, block), result), result)
 
     def add(result: Tensor, block: Tensor) -> list[Tensor]:
         return [result.add_(block)]
@@ -142,6 +196,36 @@ def _accumulate(blocks: Sequence[Tensor]) -> Operation:
         lambda: partial(add, total.clone(), block),
         lambda: _compile(add, total.clone(), block),
     )
+
+
+def _accumulate_eight(blocks: Sequence[Tensor]) -> Operation:
+    terms = [*blocks, *(torch.randn_like(blocks[0]) for _ in range(8 - len(blocks)))]
+
+    def fused(ops: FusedOps) -> Launch:
+        result = torch.zeros_like(terms[0])
+        return _then(partial(ops.accumulate, terms, result), result)
+
+    def pairwise(ops: FusedOps) -> Launch:
+        result, total = torch.zeros_like(terms[0]), torch.empty_like(terms[0], dtype=torch.float32)
+
+        def add() -> None:
+            ops.accumulate(terms[:2], total)
+            for term in terms[2:-1]:
+                ops.accumulate((total, term), total)
+            ops.accumulate((total, terms[-1]), result)
+
+        return _then(add, result)
+
+    return Operation(
+        9 * terms[0].nbytes, _sum(terms), fused, lambda: partial(_sum, terms), lambda: _compile(_sum, terms), pairwise
+    )
+
+
+def _sum(terms: Sequence[Tensor]) -> list[Tensor]:
+    total = terms[0].to(torch.float32, copy=True)
+    for term in terms[1:]:
+        total.add_(term)
+    return [total.to(terms[0].dtype)]
 
 
 def _pack(blocks: Sequence[Tensor]) -> Operation:

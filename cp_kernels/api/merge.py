@@ -52,7 +52,8 @@ def _check(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> No
 def _merge(
     out: Tensor | None, lse: Tensor, block_out: Tensor, block_lse: Tensor, new_out: Tensor, new_lse: Tensor, ops: str
 ) -> None:
-    select_ops(ops, lse.device).merge(new_out if out is None else out, lse, block_out, block_lse, new_out, new_lse)
+    outs = (new_out if out is None else out, block_out)
+    select_ops(ops, lse.device).merge(outs, (lse, block_lse), new_out, new_lse)
     torch.autograd.graph.increment_version(new_out)  # kernels write behind autograd's back
 
 

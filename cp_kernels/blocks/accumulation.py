@@ -63,7 +63,7 @@ class RowSum(_Accumulator[Tensor]):
             total = part = rows_of(block, block_rows)
             if span in self._held:
                 total = self._destination(rows, done)
-                self.ops.accumulate(self._held.pop(span), part, total)
+                self.ops.accumulate((self._held.pop(span), part), total)
             elif done:
                 self._destination(rows, done).copy_(part)
             if not done:
@@ -105,7 +105,7 @@ class RowMerge(_Accumulator[Partial]):
     def _merge(self, earlier: Partial, block: Partial, rows: slice, done: bool) -> Partial:
         # lse is never updated in place: all of the threads that share a row read it.
         out, lse = self._destination(rows, done), self._lse_rows(rows) if done else block[1].new_empty(block[1].shape)
-        self.ops.merge(earlier[0], earlier[1].mT, block[0], block[1].mT, out, lse.mT)
+        self.ops.merge((earlier[0], block[0]), (earlier[1].mT, block[1].mT), out, lse.mT)
         return out, lse
 
     def _lse_rows(self, rows: slice) -> Tensor:

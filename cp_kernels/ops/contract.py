@@ -14,6 +14,7 @@ from torch import Tensor
 from cp_kernels.plan.pieces import ALIGNMENT, Packing
 
 MAX_TENSORS = 5  # in one launch of pack, unpack or dense: Q, K, V, a key mask and a bias
+MAX_TERMS = 8  # in one launch of merge or accumulate
 
 
 class Unavailable(RuntimeError):
@@ -24,19 +25,23 @@ class FusedOps(ABC):
     name: str
 
     @abstractmethod
-    def merge(
-        self, out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, new_out: Tensor, new_lse: Tensor
-    ) -> None:
-        """Join the attention of the same queries to two disjoint sets of keys.
+    def merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor], new_out: Tensor, new_lse: Tensor) -> None:
+        """Join the attention of the same queries to 1 to `MAX_TERMS` disjoint sets of keys.
 
-        Each out is fp32, fp16 or bf16, and each lse is (batch, tokens, heads) in fp32. `new_out` may be `out` itself,
-        but `new_lse` is never an input: other threads may still have to read the row's old value. A side whose lse
-        is -inf is ignored even if it holds NaN. Two such sides give zeros and -inf.
+        Each out is fp32, fp16 or bf16, and each lse is (batch, tokens, heads) in fp32. The weighted terms are added as
+        in `accumulate`. `new_out` may be any one of `outs` itself, but `new_lse` is never an input: other threads may
+        still have to read the row's old value.
+
+        A term whose lse is -inf is ignored even if it holds NaN, and a row of only such terms gives zeros and -inf.
+        Terms whose lse is +inf share all of the weight. A NaN in an lse makes its row NaN.
         """
 
     @abstractmethod
-    def accumulate(self, total: Tensor, block: Tensor, result: Tensor) -> None:
-        """result = total + block, added in fp32. Each is fp32, fp16 or bf16, and `result` may be `total` itself."""
+    def accumulate(self, terms: Sequence[Tensor], result: Tensor) -> None:
+        """Add 1 to `MAX_TERMS` terms in fp32, in the order given, and round once.
+
+        Each tensor is fp32, fp16 or bf16, and `result` may be any one of the terms itself.
+        """
 
     @abstractmethod
     def pack(self, tensors: Sequence[Tensor], packing: Packing, buffer: Tensor) -> None:

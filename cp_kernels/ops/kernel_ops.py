@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cp_kernels.ops.contract import MAX_TENSORS, FusedOps
+from cp_kernels.ops.contract import MAX_TENSORS, MAX_TERMS, FusedOps
 from cp_kernels.ops.copy_jobs import CopyJobs, geometries_of, packing_jobs, pair_jobs
 from cp_kernels.plan.pieces import Packing
 
@@ -20,20 +20,18 @@ class KernelOps(FusedOps):
     def __init__(self, device_type: str) -> None:
         self._device_type = device_type
 
-    def merge(
-        self, out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, new_out: Tensor, new_lse: Tensor
-    ) -> None:
-        outs, lses = (out, block_out, new_out), (lse, block_lse, new_lse)
-        rows = _common_shape(outs)[:3]
-        for each in lses:
+    def merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor], new_out: Tensor, new_lse: Tensor) -> None:
+        rows = _common_shape(outs, new_out)[:3]
+        if len(lses) != len(outs):
+            raise ValueError(f"each out needs one lse, but got {len(outs)} outs and {len(lses)} lses")
+        for each in (*lses, new_lse):
             if each.shape != rows or each.dtype != torch.float32:
                 raise ValueError(f"each lse must be {tuple(rows)} in fp32, but got {tuple(each.shape)} in {each.dtype}")
-        self._launch_merge(outs, lses, self._common_device(outs + lses))
+        self._launch_merge(outs, lses, new_out, new_lse, self._common_device((*outs, *lses, new_out, new_lse)))
 
-    def accumulate(self, total: Tensor, block: Tensor, result: Tensor) -> None:
-        tensors = (total, block, result)
-        _common_shape(tensors)
-        self._launch_accumulate(tensors, self._common_device(tensors))
+    def accumulate(self, terms: Sequence[Tensor], result: Tensor) -> None:
+        _common_shape(terms, result)
+        self._launch_accumulate(terms, result, self._common_device((*terms, result)))
 
     def pack(self, tensors: Sequence[Tensor], packing: Packing, buffer: Tensor) -> None:
         slots = (*tensors, buffer)
@@ -64,18 +62,21 @@ class KernelOps(FusedOps):
         return device
 
     @abstractmethod
-    def _launch_merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor], device: torch.device) -> None:
-        """Each sequence holds the old tensor, the block's and the new one."""
+    def _launch_merge(
+        self, outs: Sequence[Tensor], lses: Sequence[Tensor], new_out: Tensor, new_lse: Tensor, device: torch.device
+    ) -> None: ...
 
     @abstractmethod
-    def _launch_accumulate(self, tensors: Sequence[Tensor], device: torch.device) -> None: ...
+    def _launch_accumulate(self, terms: Sequence[Tensor], result: Tensor, device: torch.device) -> None: ...
 
     @abstractmethod
     def _launch_copy(self, jobs: Tensor, addresses: Sequence[int], tiles: int) -> None: ...
 
 
-def _common_shape(tensors: Sequence[Tensor]) -> torch.Size:
-    shape = tensors[0].shape
+def _common_shape(terms: Sequence[Tensor], result: Tensor) -> torch.Size:
+    if not 1 <= len(terms) <= MAX_TERMS:
+        raise ValueError(f"one launch takes 1 to {MAX_TERMS} terms, but got {len(terms)}")
+    tensors, shape = (*terms, result), result.shape
     for tensor in tensors:
         if len(shape) != 4 or tensor.shape != shape or tensor.dtype not in DTYPES:
             got = ", ".join(f"{tuple(each.shape)} in {each.dtype}" for each in tensors)

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops.constants import current_stream
-from cp_kernels.ops.contract import Unavailable
+from cp_kernels.ops.contract import MAX_TERMS, Unavailable
 from cp_kernels.ops.kernel_ops import DTYPES, SLOTS, KernelOps
 
 _FOLDER = Path(__file__).parent
-_INTERFACE_VERSION = 2
+_INTERFACE_VERSION = 3
 _REINSTALL = "reinstall cp-kernels with `pip install --force-reinstall --no-deps --no-cache-dir`"
 
 # The structs of csrc/api.h. Packing them is several times faster than filling a ctypes.Structure.
-_ACCUMULATE = struct.Struct("4q" + "Pq4q" * 3)
-_MERGE = struct.Struct(_ACCUMULATE.format + "P3q" * 3)
+# A sum has a format for each number of terms, which pads its arrays to their full length.
+_ACCUMULATE = {n: struct.Struct("5q" + "Pq4q" * (1 + n) + "48x" * (MAX_TERMS - n)) for n in range(1, MAX_TERMS + 1)}
+_MERGE = {n: struct.Struct(outs.format + "P3q" * (1 + n) + "32x" * (MAX_TERMS - n)) for n, outs in _ACCUMULATE.items()}
 _COPY = struct.Struct(f"Pqq{SLOTS}P")
 
 _Entry = Callable[[bytes, int, int], bytes | None]  # (arguments, threads, stream) -> error
@@ -32,14 +33,17 @@ class NativeOps(KernelOps):
         super().__init__(device_type)
         self._library = library
 
-    def _launch_merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor], device: torch.device) -> None:
-        fields = _accumulate_fields(outs)
-        for lse in lses:
+    def _launch_merge(
+        self, outs: Sequence[Tensor], lses: Sequence[Tensor], new_out: Tensor, new_lse: Tensor, device: torch.device
+    ) -> None:
+        fields = _accumulate_fields(outs, new_out)
+        for lse in (new_lse, *lses):
             fields += (lse.data_ptr(), *lse.stride())
-        self._call(self._library.cp_merge, _MERGE.pack(*fields), device)
+        self._call(self._library.cp_merge, _MERGE[len(outs)].pack(*fields), device)
 
-    def _launch_accumulate(self, tensors: Sequence[Tensor], device: torch.device) -> None:
-        self._call(self._library.cp_accumulate, _ACCUMULATE.pack(*_accumulate_fields(tensors)), device)
+    def _launch_accumulate(self, terms: Sequence[Tensor], result: Tensor, device: torch.device) -> None:
+        fields = _accumulate_fields(terms, result)
+        self._call(self._library.cp_accumulate, _ACCUMULATE[len(terms)].pack(*fields), device)
 
     def _launch_copy(self, jobs: Tensor, addresses: Sequence[int], tiles: int) -> None:
         self._call(self._library.cp_copy, _COPY.pack(jobs.data_ptr(), jobs.shape[0], tiles, *addresses), jobs.device)
@@ -100,8 +104,8 @@ def open_library(path: Path, compiler: str) -> ctypes.CDLL:
     return library
 
 
-def _accumulate_fields(tensors: Sequence[Tensor]) -> list[int]:
-    fields = list(tensors[0].shape)
-    for tensor in tensors:
+def _accumulate_fields(terms: Sequence[Tensor], result: Tensor) -> list[int]:
+    fields = [*result.shape, len(terms)]
+    for tensor in (result, *terms):
         fields += (tensor.data_ptr(), DTYPES[tensor.dtype], *tensor.stride())
     return fields

@@ -14,15 +14,25 @@ class TorchOps(FusedOps):
     name = "torch"
 
     @torch.no_grad()
-    def merge(
-        self, out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, new_out: Tensor, new_lse: Tensor
-    ) -> None:
-        new_out.copy_(_share(out, lse, block_lse).add_(_share(block_out, block_lse, lse)))
-        new_lse.copy_(torch.logaddexp(lse, block_lse))
+    def merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor], new_out: Tensor, new_lse: Tensor) -> None:
+        lse = torch.stack(tuple(lses))[..., None]  # (terms, batch, tokens, heads, 1)
+        row_max = lse.amax(0)
+        # From the gap, since exp(lse - new_lse) would inherit the rounding error of a large new_lse.
+        weights = torch.where(lse == row_max, 0, lse - row_max).exp_()  # inf - inf would be NaN
+        row_sum = weights.sum(0)
+        weights, empty = weights.div_(row_sum), lse == -math.inf
+        acc = (outs[0] * weights[0]).masked_fill_(empty[0], 0)
+        for out, weight, is_empty in zip(outs[1:], weights[1:], empty[1:], strict=True):
+            acc.addcmul_(torch.where(is_empty, 0, out), weight)
+        new_out.copy_(acc)
+        new_lse.copy_(row_sum.log_().add_(row_max)[..., 0])
 
     @torch.no_grad()
-    def accumulate(self, total: Tensor, block: Tensor, result: Tensor) -> None:
-        result.copy_(total.float() + block)
+    def accumulate(self, terms: Sequence[Tensor], result: Tensor) -> None:
+        acc = terms[0].to(torch.float32, copy=True)
+        for term in terms[1:]:
+            acc.add_(term)
+        result.copy_(acc)
 
     @torch.no_grad()
     def pack(self, tensors: Sequence[Tensor], packing: Packing, buffer: Tensor) -> None:
@@ -38,13 +48,6 @@ class TorchOps(FusedOps):
     def copy(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         for source, target in zip(sources, targets, strict=True):
             target.copy_(source)
-
-
-def _share(out: Tensor, lse: Tensor, other_lse: Tensor) -> Tensor:
-    """One side's term of the merged output, in fp32."""
-    # From the gap, since exp(lse - new_lse) would inherit the rounding error of a large new_lse.
-    weight = torch.sigmoid(lse - other_lse)
-    return (out * weight[..., None]).masked_fill_((lse == -math.inf)[..., None], 0)
 
 
 def _views(tensors: Sequence[Tensor], packing: Packing, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -18,11 +18,13 @@ from cp_kernels.triton_kernels.runtime import INTERPRETED
 class TritonOps(KernelOps):
     name = "triton"
 
-    def _launch_merge(self, outs: Sequence[Tensor], lses: Sequence[Tensor], device: torch.device) -> None:
-        launch_merge(*outs, *lses)
+    def _launch_merge(
+        self, outs: Sequence[Tensor], lses: Sequence[Tensor], new_out: Tensor, new_lse: Tensor, device: torch.device
+    ) -> None:
+        launch_merge(outs, lses, new_out, new_lse)
 
-    def _launch_accumulate(self, tensors: Sequence[Tensor], device: torch.device) -> None:
-        launch_accumulate(*tensors)
+    def _launch_accumulate(self, terms: Sequence[Tensor], result: Tensor, device: torch.device) -> None:
+        launch_accumulate(terms, result)
 
     def _launch_copy(self, jobs: Tensor, addresses: Sequence[int], tiles: int) -> None:
         launch_copy(jobs, addresses, tiles, TILE_UNITS)

@@ -147,7 +147,7 @@ class Ulysses:
         total = gradients.new_zeros((batch, tokens, kv_heads, dim), dtype=torch.float32)
         for copy, original in copies:
             heads = total[:, :, slice(*original)]
-            self.ring.ops.accumulate(heads, gradients[:, :, slice(*copy)], heads)
+            self.ring.ops.accumulate((heads, gradients[:, :, slice(*copy)]), heads)
         return total.to(gradients.dtype)
 
 

@@ -1,4 +1,4 @@
-// The arithmetic of the merge: from two lses, each side's share of the softmax and the new lse.
+// The arithmetic of the merge: from a row's lses, each term's share of the softmax and the new lse.
 #pragma once
 
 #include <cmath>
@@ -29,40 +29,28 @@ CP_INLINE float exp_of_negative(float x) {
 #endif
 }
 
-// log(1 + x) for x from 0 to 1, likewise.
-CP_INLINE float log1p_of_fraction(float x) {
+// log(x) for x >= 1 or NaN, likewise.
+CP_INLINE float log_of_sum(float x) {
 #ifdef __CUDA_ARCH__
-  return logf(1 + x);
+  return logf(x);
 #else
-  const float s = x / (2 + x), z = s * s;  // the series of 2 atanh(s)
-  const float tail = 1.0f / 7 + z * (1.0f / 9 + z * (1.0f / 11 + z * (1.0f / 13)));
-  return 2 * s * (1 + z * (1.0f / 3 + z * (1.0f / 5 + z * tail)));
+  const uint32_t exponent = (bit_cast<uint32_t>(x) - bit_cast<uint32_t>(0.70710678f)) >> 23;
+  const float m = bit_cast<float>(bit_cast<uint32_t>(x) - (exponent << 23));  // from sqrt(1/2) to sqrt(2)
+  const float s = (m - 1) / (m + 1), z = s * s, power = float(int32_t(exponent));
+  const float series = 2 * s * (1 + z * (1.0f / 3 + z * (1.0f / 5 + z * (1.0f / 7 + z * (1.0f / 9)))));  // 2 atanh(s)
+  return choose(x == x, series - power * 2.12194440e-4f + power * 0.693359375f, x);
 #endif
 }
 
-// One side's term of the merged output.
-struct Share {
-  float weight;
-  uint32_t kept;  // all bits, or none for an empty side: a weight of 0 would not remove its NaN
+// It may drop a NaN, which still reaches the row's sum through that term's weight.
+CP_INLINE float larger(float a, float b) { return a > b ? a : b; }
 
-  CP_INLINE float of(float x) const { return bit_cast<float>(bit_cast<uint32_t>(x) & kept) * weight; }
-};
-
-struct SoftmaxSum {
-  Share share, block_share;
-
-  CP_INLINE float operator()(float out, float block_out) const { return share.of(out) + block_share.of(block_out); }
-};
-
-CP_INLINE SoftmaxSum softmax_sum(float lse, float block_lse, float& new_lse) {
-  const bool leads = lse >= block_lse;
-  const float high = choose(leads, lse, block_lse), low = choose(leads, block_lse, lse);
-  // Of the lesser side to the greater. Two empty sides give 0, and a NaN stays one.
-  const float ratio = exp_of_negative(low - choose(high == -INFINITY, 0, high));
-  const float greater = 1 / (1 + ratio), lesser = ratio * greater;
-  new_lse = high + log1p_of_fraction(ratio);
-  return {{choose(leads, greater, lesser), all_bits_if(lse != -INFINITY)},
-          {choose(leads, lesser, greater), all_bits_if(block_lse != -INFINITY)}};
+// A term's weight before the division by the row's sum. The largest has 1 even if it is infinite.
+CP_INLINE float relative_weight(float lse, float row_max) {
+  return exp_of_negative(choose(lse == row_max, 0, lse - row_max));
 }
+
+// Such a term is left out of the sum: a weight of 0 would not remove its NaN.
+CP_INLINE bool is_empty(float lse) { return lse == -INFINITY; }
 
 }  // namespace cp

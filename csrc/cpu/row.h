@@ -1,7 +1,7 @@
 // The sum of two dense rows.
 #pragma once
 
-#include "common/sum.h"
+#include "common/softmax.h"
 #include "cpu/dispatch.h"
 
 #ifdef CP_AVX2
@@ -9,6 +9,24 @@
 #endif
 
 namespace cp {
+
+struct PlainSum {
+  CP_INLINE float operator()(float total, float block) const { return total + block; }
+};
+
+// One term of a merged row.
+struct Share {
+  float weight;
+  uint32_t kept;  // all bits, or none for an empty term
+
+  CP_INLINE float of(float x) const { return bit_cast<float>(bit_cast<uint32_t>(x) & kept) * weight; }
+};
+
+struct SoftmaxSum {
+  Share share, block_share;
+
+  CP_INLINE float operator()(float out, float block_out) const { return share.of(out) + block_share.of(block_out); }
+};
 
 struct PortableRow {
   template <typename Sum, typename Total, typename Block, typename Result>

@@ -10,6 +10,7 @@ namespace cp {
 
 struct CopyTiles {
   static constexpr int kUnits = kTileUnits / kThreads;
+  static constexpr int kMinBlocks = 0;
   CopyArgs args;
 
   int64_t blocks() const { return args.tiles; }

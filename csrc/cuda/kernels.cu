@@ -9,7 +9,7 @@ namespace cp {
 
 // Without __grid_constant__, indexing an array of the arguments would copy them all to each thread's stack.
 template <typename Body>
-__global__ void __launch_bounds__(kThreads) kernel(const __grid_constant__ Body body) {
+__global__ void __launch_bounds__(kThreads, Body::kMinBlocks) kernel(const __grid_constant__ Body body) {
   body(blockIdx.x, threadIdx.x);
 }
 

@@ -7,6 +7,7 @@ namespace cp {
 constexpr int kThreads = 128;  // in a block
 
 // Runs `body(block, thread)` for each thread of `body.blocks()` blocks. Returns null, or what went wrong.
+// Registers are limited so that `Body::kMinBlocks` blocks fit on a multiprocessor; 0 leaves that to the compiler.
 template <typename Body>
 const char* launch(const Body& body, void* stream);
 

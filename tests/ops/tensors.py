@@ -2,8 +2,12 @@
 
 import torch
 
+from cp_kernels.ops.contract import MAX_TERMS
+
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 LAYOUTS = ("contiguous", "heads_first", "row_slice", "fused", "misaligned", "reversed", "stepped")
+VECTOR_LAYOUTS = LAYOUTS[:4]  # rows are dense and aligned, if the head size allows
+COUNTS = range(1, MAX_TERMS + 1)
 _FILL = 0xFF  # a NaN in each floating dtype
 
 
@@ -25,6 +29,10 @@ def place(values, layout):
     offset = sum(index * stride for index, stride in zip(start, strides, strict=True)) + (layout == "misaligned")
     storage = torch.full(((step + 1) * values.element_size(),), _FILL, dtype=torch.uint8, device=values.device)
     return storage.view(values.dtype).as_strided(values.shape, strides, offset).copy_(values)
+
+
+def in_turn(choices, index):
+    return choices[index % len(choices)]
 
 
 def unwritten(shape, dtype, device, layout="contiguous"):

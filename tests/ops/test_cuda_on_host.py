@@ -10,6 +10,6 @@ def test_an_lse_updated_in_place_depends_on_the_order():
     results = []
     for backwards in (False, True):
         out, lse = torch.zeros(1, 1, 1, 16), torch.zeros(1, 1, 1)
-        CudaOnHost(backwards).merge(out, lse, torch.ones_like(out), torch.zeros_like(lse), out, lse)
+        CudaOnHost(backwards).merge((out, torch.ones_like(out)), (lse, torch.zeros_like(lse)), out, lse)
         results.append(out)
     assert not torch.equal(*results)

@@ -25,8 +25,8 @@ class Workload:
         self.buffer = torch.empty(self.packing.size, dtype=torch.uint8, device=device)
 
     def run(self, ops):
-        ops.merge(self.block, self.lse, self.block, self.lse, self.merged, self.new_lse)
-        ops.accumulate(self.merged, self.block, self.total)
+        ops.merge([self.block] * 2, [self.lse] * 2, self.merged, self.new_lse)
+        ops.accumulate((self.merged, self.block), self.total)
         ops.pack([self.total], self.packing, self.buffer)
 
     def check(self):
@@ -89,7 +89,7 @@ def test_kernels_run_on_the_tensors_device(ops):
 def test_a_launch_that_fails_raises():
     huge = torch.zeros((), device="cuda").expand(2**15, 2**15, 2**10, 1)
     with pytest.raises(RuntimeError, match="failed to launch"):
-        select_ops("cuda", huge.device).accumulate(huge, huge, huge)
+        select_ops("cuda", huge.device).accumulate((huge, huge), huge)
 
 
 def test_more_than_2_to_the_32_bytes(ops):
@@ -97,8 +97,8 @@ def test_more_than_2_to_the_32_bytes(ops):
         pytest.skip("needs 20 GiB")
     out = torch.empty(1, 2**20 + 3, 16, 128, dtype=torch.bfloat16, device="cuda").normal_()
     tail, lse = out[:, -8:].clone(), torch.zeros(out.shape[:3], device="cuda")
-    ops.accumulate(out, out, out)
-    ops.merge(out, lse, out.new_zeros(()).expand(out.shape), lse, out, torch.empty_like(lse))
+    ops.accumulate((out, out), out)
+    ops.merge((out, out.new_zeros(()).expand(out.shape)), (lse, lse), out, torch.empty_like(lse))
     assert_same(out[:, -8:], tail)
     odd_bytes = out.view(torch.uint8)[..., 1:]
     (dense,) = ops.dense(odd_bytes)

@@ -15,7 +15,7 @@ OVERRUN = """
 import torch
 from tests.ops.builds import CudaOnHost
 short, long = torch.ones(1, 1, 1, 64), torch.ones(1, 1, 1, 72)
-CudaOnHost(False)._launch_accumulate((long, short, long), long.device)
+CudaOnHost(False)._launch_accumulate((long, short), long, long.device)
 """
 
 

@@ -26,11 +26,11 @@ torch.set_num_threads(3)
 array = numpy.ones((1, 64, 8, 256), numpy.float32)  # torch's own operations would start threads, and hang in the child
 ops, ones = select_ops("cpp", torch.device("cpu")), torch.from_numpy(array)
 threads = len(os.listdir("/proc/self/task"))
-ops.accumulate(ones, ones, ones)
+ops.accumulate((ones, ones), ones)
 assert len(os.listdir("/proc/self/task")) == threads + 2
 if os.fork() == 0:
     signal.alarm(20)
-    ops.accumulate(ones, ones, ones)
+    ops.accumulate((ones, ones), ones)
     os._exit(0 if (array == 4).all() else 1)
 assert os.wait()[1] == 0
 """
@@ -43,12 +43,14 @@ def ops(request, monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [53, 101])  # enough for two threads, and for three
-def test_shares_that_end_in_mid_token(ops, tokens):
+@pytest.mark.parametrize("count", [2, 5])
+def test_shares_that_end_in_mid_token(ops, tokens, count):
     shape = (3, tokens, 5, 88)
     out, lse = partial_result(shape, torch.float32, CPU)
     out = place(out, "heads_first")
-    check_merge(ops, out, lse, *partial_result(shape, torch.bfloat16, CPU), out)
-    check_accumulate(ops, out, random_values(shape, torch.float16, CPU), unwritten(shape, torch.bfloat16, CPU))
+    check_merge(ops, [(out, lse), *(partial_result(shape, torch.bfloat16, CPU) for _ in range(count - 1))], out)
+    terms = [out, *(random_values(shape, torch.float16, CPU) for _ in range(count - 1))]
+    check_accumulate(ops, terms, unwritten(shape, torch.bfloat16, CPU))
     values = [random_values(shape, dtype, CPU) for dtype in (torch.float32, torch.bool)]
     check_round_trip(ops, values, records(values, [(0, 2, 5)] * 2), ("fused", "contiguous"))
 
