@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 from packaging.version import Version
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 import cp_kernels
 from bench.problem import Attend, Inexact, Problem
 from bench.race import Trial, Unavailable, WrongPeer
 from bench.settings import Settings
+from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
 
 aten = torch.ops.aten
@@ -36,9 +37,10 @@ def modules(settings: Settings) -> list[str]:
 
 
 def make_mesh(ring: int, ulysses: int, device: torch.device) -> DeviceMesh:
-    names = ("ring", "ulysses")
-    backend: Any = dict.fromkeys(names, "nccl" if device.type == "cuda" else "gloo")
-    return init_device_mesh(device.type, (ring, ulysses), mesh_dim_names=names, backend_override=backend)
+    mesh = build_mesh(ring, ulysses)  # as `parallelize` does; the other libraries are timed on the same groups
+    if device.type == "cuda" and mesh.device_type != "cuda":
+        raise RuntimeError("timing on GPUs needs NCCL in the default process group")
+    return mesh
 
 
 def ours(problem: Problem, direction: str, mesh: DeviceMesh) -> Trial:

@@ -9,10 +9,11 @@ from typing import TypeVar
 
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.api.validation import read_block, read_ops
 from cp_kernels.integrations.state import GRAD_REDUCTIONS, Parallelism, parallelized_in
+from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.cost import choose_degrees
 
@@ -58,7 +59,7 @@ def parallelize(
             "torch.distributed.init_process_group first"
         )
     if mesh is None:
-        mesh = _build_mesh(*_degrees(host_model, ring, ulysses))
+        mesh = build_mesh(*_degrees(host_model, ring, ulysses))
     elif ring is not None or ulysses is not None:
         raise ValueError("parallelize got both a mesh and degrees; pass either mesh=, or ring= and ulysses=")
     parallelism = Parallelism(Grid.of(mesh), grad_reduction, block, ops)
@@ -104,14 +105,3 @@ def _degrees(model: nn.Module, ring: int | None, ulysses: int | None) -> tuple[i
             "with that product. To leave ranks for data or tensor parallelism, pass a mesh that has those dims too"
         )
     return ring, ulysses
-
-
-def _build_mesh(ring: int, ulysses: int) -> DeviceMesh:
-    names = ("ring", "ulysses")
-    if dist.get_backend() == "gloo":
-        # Unless told, a mesh may swap gloo for NCCL on a machine with a GPU, and NCCL refuses two ranks on one.
-        return init_device_mesh(
-            "cpu", (ring, ulysses), mesh_dim_names=names, backend_override=dict.fromkeys(names, "gloo")
-        )
-    device_type = "cuda" if "nccl" in dist.get_backend_config() else "cpu"
-    return init_device_mesh(device_type, (ring, ulysses), mesh_dim_names=names)

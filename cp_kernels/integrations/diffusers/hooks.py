@@ -18,6 +18,8 @@ from cp_kernels.integrations.diffusers.plan_hooks import Arguments, Attend, Gath
 from cp_kernels.integrations.gradients import model_input, model_output, warn_if_averaged
 from cp_kernels.integrations.inputs import require_same_inputs
 from cp_kernels.integrations.state import Parallelism
+from cp_kernels.parallel.communicators import build_mesh
+from cp_kernels.parallel.mesh import Grid
 
 _CACHES_THAT_READ_A_SHARD = ("diffusers.hooks.first_block_cache", "diffusers.hooks.sea_cache")
 _SAME_INPUTS = "All ranks must pass the same whole inputs: seed the generator alike on each of them"
@@ -31,12 +33,13 @@ def attention_modules(model: nn.Module) -> dict[str, Any]:
 class Hooks:
     """The methods marked as constant are run by the compiler, on the real model, rather than traced."""
 
-    def __init__(self, model: nn.Module, parallelism: Parallelism, plan: Plan) -> None:
+    def __init__(self, model: nn.Module, parallelism: Parallelism, plan: Plan, *, replace_mesh: bool) -> None:
         self._model = ModelRef(model)
         self._context = Context(parallelism, plan)
         self._names = argument_names(model)
         self._root_split = self._split("", model)
         self._inputs_checked = False
+        self._replace_mesh = replace_mesh
         self._placed_on: list[Any] = []
         self._handles: list[RemovableHandle] = []
         self._root_handles = [
@@ -114,6 +117,8 @@ class Hooks:
         id(model)  # makes the compiler trace each model anew, so that the constant methods run for it on all ranks
         self.refresh()
         context, parallelism = self._context, self._context.parallelism
+        if parallelism.active:
+            self._move_to_our_mesh()  # before the compiler reads the grid
         if not parallelism.active or parallelism.grid.world == 1:
             context.call = ModelCall(sharded=False)
             return args, kwargs
@@ -143,6 +148,14 @@ class Hooks:
         if call is None or not call.sharded or not context.plan.gathers or not torch.is_grad_enabled():
             return output
         return tree_map_only(Tensor, lambda x: model_output(x, context.parallelism), output)
+
+    @torch.compiler.assume_constant_result
+    def _move_to_our_mesh(self) -> None:
+        """Making groups needs every rank. A sharded call has them all, where one alone may choose the backend."""
+        if self._replace_mesh:
+            parallelism = self._context.parallelism
+            parallelism.grid = Grid.of(build_mesh(parallelism.grid.ring, parallelism.grid.ulysses))
+            self._replace_mesh = False
 
     @torch.compiler.assume_constant_result
     def _is_first_call(self) -> bool:

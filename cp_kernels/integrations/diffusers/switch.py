@@ -2,11 +2,13 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.integrations.diffusers import compat
@@ -14,6 +16,7 @@ from cp_kernels.integrations.diffusers.hooks import Hooks, attention_modules
 from cp_kernels.integrations.diffusers.live import LIVE_MODELS
 from cp_kernels.integrations.diffusers.plan import read_plan
 from cp_kernels.integrations.state import BACKEND, Parallelism, attach, detach
+from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
 
 _SETUP = "_cp_setup"
@@ -29,6 +32,7 @@ class _Setup:
     mesh: DeviceMesh
     cp_plan: dict[str, Any] | None
     backend: str | None  # None follows diffusers' default
+    on_diffusers_mesh: bool = False  # diffusers built `mesh`, so ours replaces it under "cp_triton"
     hooks: Hooks | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -63,14 +67,32 @@ def enable_parallelism(method: Method, model: Any, *, config: Any, cp_plan: dict
     ours = context_config is not None and _is_ours(backend)
     if ours:
         read_plan(model, cp_plan)  # refuse a bad plan while the model is untouched
-    with compat.cpu_counts_as_a_device():
+    ours_to_build = context_config is not None and _leaves_the_mesh_open(context_config)
+    with compat.cpu_counts_as_a_device(), _on_our_mesh(context_config) if ours and ours_to_build else nullcontext():
         method(model, config=config, cp_plan={} if ours else cp_plan)
     if context_config is not None:
         mesh = compat.mesh_of(model)
-        model.__dict__[_SETUP] = _Setup(Parallelism(Grid.of(mesh), "sum"), mesh, cp_plan, backend)
+        model.__dict__[_SETUP] = _Setup(
+            Parallelism(Grid.of(mesh), "sum"), mesh, cp_plan, backend, on_diffusers_mesh=ours_to_build and not ours
+        )
         LIVE_MODELS.add(model)
         _watch_backend_choices()
         _follow_backend(model)
+
+
+def _leaves_the_mesh_open(config: Any) -> bool:
+    """Whether it gives only degrees, for all ranks. Degrees that do not fit are left for diffusers to answer."""
+    ranks = config.ring_degree * config.ulysses_degree
+    return config.mesh is None and dist.is_initialized() and ranks == dist.get_world_size()
+
+
+@contextmanager
+def _on_our_mesh(config: Any) -> Iterator[None]:
+    config.mesh = build_mesh(config.ring_degree, config.ulysses_degree)
+    try:
+        yield
+    finally:
+        config.mesh = None  # the user may pass it again, for another backend or another default group
 
 
 def _set_attention_backend(method: Method, model: Any, backend: str) -> None:
@@ -122,7 +144,7 @@ def _use_our_hooks(model: Any, setup: _Setup) -> None:
     if (earlier := model.__dict__.get(_SETUP)) and earlier.hooks:
         earlier.hooks.remove()
     compat.remove_stock_hooks(model)
-    setup.hooks = Hooks(model, setup.parallelism, plan)
+    setup.hooks = Hooks(model, setup.parallelism, plan, replace_mesh=setup.on_diffusers_mesh)
     model.__dict__[_SETUP] = setup
     attach(model, setup.parallelism)
 
