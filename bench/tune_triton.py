@@ -29,7 +29,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
 from cp_kernels.blocks.triton import passes
-from cp_kernels.blocks.triton.configs import Config, LaunchConfig
+from cp_kernels.blocks.triton.configs import AttentionConfigs, KernelConfig
 from cp_kernels.ops import select_ops
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.schedule import Schedule, Step
@@ -78,9 +78,9 @@ class Workload:
         self.product_flops = 2 * sum(block.pairs for block in blocks) * shape.heads * shape.head_size
         self.ops = select_ops("torch", key.device)
 
-    def forward(self, config: Config | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, configs: AttentionConfigs | None = None) -> tuple[Tensor, Tensor]:
         size = self.query.shape[3]
-        forward = passes.TritonForward(self.schedule, self.query, size, None, self.scoring, self.ops, config)
+        forward = passes.TritonForward(self.schedule, self.query, size, None, self.scoring, self.ops, configs)
         forward.step(0, self.keys)
         return forward.finish()
 
@@ -90,21 +90,21 @@ class Workload:
     def backward(self, out: Tensor, lse: Tensor) -> None:
         self.start_backward(out, lse).step(0, self.keys)
 
-    def runner(self, kernel: str, tiling: LaunchConfig) -> Callable[[], dict[str, Tensor]]:
+    def runner(self, kernel: str, config: KernelConfig) -> Callable[[], dict[str, Tensor]]:
         """A function that launches one kernel alone, and returns what it computed."""
         if kernel == "forward":
-            return lambda: {"out": self.forward(Config(tiling, tiling, tiling))[0]}
+            return lambda: {"out": self.forward(AttentionConfigs(config, config, config))[0]}
         backward = self.start_backward(*self.forward())
         step = backward.prepare(0, self.keys)
 
-        def query_gradient(tiling: LaunchConfig) -> dict[str, Tensor]:
-            backward.query_gradient(step, tiling)
+        def query_gradient(config: KernelConfig) -> dict[str, Tensor]:
+            backward.launch_query_gradient(step, config)
             return {"dq": backward.dquery}
 
         if kernel == "query_gradient":
-            return partial(query_gradient, tiling)
-        query_gradient(step.config.query_gradient)  # for the statistics that it leaves
-        return lambda: dict(zip(("dk", "dv"), backward.key_gradients(step, tiling), strict=True))
+            return partial(query_gradient, config)
+        query_gradient(step.configs.query_gradient)  # for the statistics that it leaves
+        return lambda: dict(zip(("dk", "dv"), backward.launch_key_gradients(step, config), strict=True))
 
     @cached_property
     def reference(self) -> dict[str, Tensor]:
@@ -134,26 +134,27 @@ Runs = tuple[Callable[[], object], Callable[[], object]]  # forward and backward
 workload = cache(Workload)
 
 
-def candidates(kernel: str, shape: Shape, descriptors: bool) -> Iterator[LaunchConfig]:
-    """The tilings whose fp32 tiles leave a thread neither idle nor out of registers."""
+def candidates(kernel: str, shape: Shape, descriptors: bool) -> Iterator[KernelConfig]:
+    """The configurations whose fp32 accumulators and scores leave a thread neither idle nor out of registers."""
     for rows, columns, warps, stages in itertools.product((32, 64, 128, 256), (16, 32, 64, 128), (4, 8), (2, 3, 4)):
         accumulators, scores = {"forward": (1, 1), "query_gradient": (1, 2), "key_gradients": (2, 2)}[kernel]
         registers = rows * (accumulators * shape.head_size + scores * columns) // (32 * warps)
+        block_m, block_n = (columns, rows) if kernel == "key_gradients" else (rows, columns)
         wide = shape.dtype.itemsize == 2 and shape.head_size <= 128
         if 48 <= registers <= 200 + 96 * (not wide) and (not wide or (rows >= 16 * warps and columns >= 32)):
-            yield LaunchConfig(rows, columns, warps, stages, descriptors)
+            yield KernelConfig(block_m, block_n, warps, stages, descriptors)
             if registers <= 96:  # with a limit that fits two programs of 8 warps, or three of 4
-                yield LaunchConfig(rows, columns, warps, stages, descriptors, 128 if warps == 8 else 168)
+                yield KernelConfig(block_m, block_n, warps, stages, descriptors, 128 if warps == 8 else 168)
 
 
-def prove(shape: Shape, kernel: str, tiling: LaunchConfig) -> int:
+def prove(shape: Shape, kernel: str, config: KernelConfig) -> int:
     """Compile a candidate into Triton's disk cache and check it. Returns the registers that it spills."""
     torch.set_num_threads(1)
     in_memory = getattr(passes, f"attention_{kernel}").device_caches
     for mask in MASKS:
         small = workload(Shape(601, 2, shape.head_size, shape.dtype, shape.term), mask)
         expected = small.reference
-        run = small.runner(kernel, tiling)
+        run = small.runner(kernel, config)
         in_memory.clear()
         for name, result in run().items():
             error = (result.cpu() - expected[name]).norm() / expected[name].norm()
@@ -165,10 +166,10 @@ def prove(shape: Shape, kernel: str, tiling: LaunchConfig) -> int:
 
 def search(shapes: list[Shape], kernels: list[str], descriptors: bool) -> None:
     jobs = [
-        (shape, kernel, tiling)
+        (shape, kernel, config)
         for shape in shapes
         for kernel in kernels
-        for tiling in candidates(kernel, shape, descriptors)
+        for config in candidates(kernel, shape, descriptors)
     ]
     with ProcessPoolExecutor(WORKERS, mp_context=multiprocessing.get_context("spawn")) as pool:
         proofs = {job: pool.submit(prove, *job) for job in jobs}
@@ -219,7 +220,7 @@ def main() -> None:
     parser.add_argument("--heads", type=int, default=16)
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--term", choices=("key_mask", "bias"), help="search with this added to the scores")
-    parser.add_argument("--kernel", choices=Config._fields, nargs="+", default=Config._fields)
+    parser.add_argument("--kernel", choices=AttentionConfigs._fields, nargs="+", default=AttentionConfigs._fields)
     parser.add_argument("--pointers", action="store_true", help="search without tensor descriptors, as before sm_90")
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype)

@@ -83,20 +83,20 @@ class Problem:
     def steps(self):
         return [(index, keys) for index, keys in enumerate(self.keys) if self.schedule.steps[index].blocks]
 
-    def solve(self, config=None):
+    def solve(self, configs=None):
         ops = select_ops("torch", self.query.device)
-        forward = TritonForward(self.schedule, self.query, self.dout.shape[3], self.sinks, self.scoring, ops, config)
+        forward = TritonForward(self.schedule, self.query, self.dout.shape[3], self.sinks, self.scoring, ops, configs)
         for index, keys in self.steps:
             forward.step(index, keys)
         out, lse = forward.finish()
-        backward = TritonBackward(self.schedule, self.query, Merged(out, self.dout, lse), self.scoring, ops, config)
+        backward = TritonBackward(self.schedule, self.query, Merged(out, self.dout, lse), self.scoring, ops, configs)
         dkeys, dvalues = zip(*(backward.step(index, keys) for index, keys in self.steps), strict=True)
         return {"out": out, "lse": lse, "dq": backward.finish(), "dk": torch.cat(dkeys, 1), "dv": torch.cat(dvalues, 1)}
 
-    def check(self, config=None):
+    def check(self, configs=None):
         """Solve it in fenced memory, and hold the results to the project's rule against the unsharded fp64 ones."""
         with fenced_memory():
-            results = self.solve(config)
+            results = self.solve(configs)
         assert all(result.is_contiguous() for result in results.values())
         assert {result.dtype for name, result in results.items() if name != "lse"} == {self.query.dtype}
         key, value, mask, bias = zip(*(keys for _, keys in self.steps), strict=True)

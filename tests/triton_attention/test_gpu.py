@@ -1,4 +1,4 @@
-"""What only a GPU can show: its own rows of the table, races, and tensors too large to interpret."""
+"""What only a GPU can show: its own configurations, races, and tensors too large to interpret."""
 
 from concurrent.futures import ThreadPoolExecutor
 

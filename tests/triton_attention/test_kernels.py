@@ -11,7 +11,7 @@ import torch
 
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
 from cp_kernels.blocks.triton import passes
-from cp_kernels.blocks.triton.configs import Config, LaunchConfig
+from cp_kernels.blocks.triton.configs import AttentionConfigs, KernelConfig
 from cp_kernels.blocks.triton.kernel import KERNEL
 from cp_kernels.ops import select_ops
 from tests.cases import restride
@@ -29,14 +29,14 @@ RING = schedule_of(
     (75, [band(128, 140, 9, 20), band(140, 200, 1, 13)]),
 )
 SMALL = schedule_of(70, (70, documents(0, 9, 70)), (21, [band(30, 70, 0, 21)]))
-DESCRIPTORS = Config(
-    LaunchConfig(64, 32, 4, 2, True), LaunchConfig(128, 32, 4, 2, True), LaunchConfig(64, 32, 4, 2, True)
+DESCRIPTORS = AttentionConfigs(
+    KernelConfig(64, 32, 4, 2, True), KernelConfig(128, 32, 4, 2, True), KernelConfig(32, 64, 4, 2, True)
 )
-# On a GPU the table decides, and older ones have no descriptors.
+# A GPU takes its own configurations, and older ones have no descriptors.
 either_load = pytest.mark.parametrize(
-    "config",
+    "configs",
     [None, DESCRIPTORS] if DEVICE == "cpu" else [None],
-    ids=lambda config: "descriptors" if config else "table",
+    ids=lambda configs: "descriptors" if configs else "default",
 )
 
 
@@ -50,22 +50,21 @@ either_load = pytest.mark.parametrize(
     ],
     ids=str,
 )
-def test_a_ring_of_awkward_steps(options, config):
-    Problem.random(RING, **options).check(config)
+def test_a_ring_of_awkward_steps(options, configs):
+    Problem.random(RING, **options).check(configs)
 
 
 @either_load
-def test_grouped_heads_in_a_batch(config):
+def test_grouped_heads_in_a_batch(configs):
     schedule = schedule_of(70, (30, [band(0, 70, 0, 12), band(20, 66, 12, 30)]))
-    Problem.random(schedule, FP16, batch=2, heads=4, kv_heads=2, mask=FP32, bias=FP32, sinks=True).check(config)
+    Problem.random(schedule, FP16, batch=2, heads=4, kv_heads=2, mask=FP32, bias=FP32, sinks=True).check(configs)
 
 
 @either_load
 @pytest.mark.parametrize(("dim", "value_dim"), [(80, 48), (7, 1), (20, 132), (256, 192)])
-def test_head_sizes(dim, value_dim, config):
-    Problem.random(schedule_of(20, (70, [band(0, 20, 0, 70)])), FP16, heads=2, dim=dim, value_dim=value_dim).check(
-        config
-    )
+def test_head_sizes(dim, value_dim, configs):
+    schedule = schedule_of(20, (70, [band(0, 20, 0, 70)]))
+    Problem.random(schedule, FP16, heads=2, dim=dim, value_dim=value_dim).check(configs)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +88,8 @@ def test_lengths(queries, keys):
 
 def test_a_hundred_documents_in_one_launch():
     schedule = schedule_of(200, (200, documents(*range(0, 201, 2), upper=1)))
-    with mock.patch.object(passes._Pass, "_launch", autospec=True, side_effect=passes._Pass._launch) as launch:
+    kernel_type = type(passes.attention_forward)  # every launch is `kernel[grid](...)`
+    with mock.patch.object(kernel_type, "__getitem__", autospec=True, side_effect=kernel_type.__getitem__) as launch:
         Problem.random(schedule, FP16).check()
     assert launch.call_count == 3  # forward, dQ, and dK with dV
 
@@ -101,22 +101,22 @@ def test_heads_in_sections_of_the_cache():
 
 @either_load
 @pytest.mark.parametrize("strides", ["heads_first", "fused", "every_other", "unaligned"])
-def test_strides(strides, config):
+def test_strides(strides, configs):
     problem = Problem.random(schedule_of(20, (24, [band(0, 20, 0, 24, upper=6)])), FP16, 2, 2, mask=FP32, bias=FP16)
     [(key, value, mask, bias)] = problem.keys
     query, key, value, dout, bias = (restride(x, strides) for x in (problem.query, key, value, problem.dout, bias))
-    replace(problem, query=query, dout=dout, keys=[Keys(key, value, mask.mT.contiguous().mT, bias)]).check(config)
+    replace(problem, query=query, dout=dout, keys=[Keys(key, value, mask.mT.contiguous().mT, bias)]).check(configs)
 
 
 @either_load
-def test_expanded_inputs(config):
+def test_expanded_inputs(configs):
     problem = Problem.random(SMALL, FP16, 2, 2, bias=FP16)
     problem.dout = problem.dout[:1, :1, :1, :1].expand_as(problem.dout)  # as `out.sum()` hands it over
     problem.keys = [
         Keys(key[:1].expand_as(key), value[:, :, :1].expand_as(value), None, bias[:, :, :1].expand(2, *bias.shape[1:]))
         for key, value, _, bias in problem.keys
     ]
-    problem.check(config)
+    problem.check(configs)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
@@ -142,7 +142,7 @@ def test_steps_whose_logits_are_far_apart():
 
 
 def test_steps_add_no_rounding():
-    """Cut at the ends of tiles, a ring gives the very bits of one step."""
+    """Cut at multiples of BLOCK_N, a ring gives the very bits of one step."""
     whole = Problem.random(schedule_of(40, (512, [band(0, 40, 0, 512)])), BF16)
     cut = [Keys(key, value) for key, value in zip(*(x.split(128, 1) for x in whole.keys[0][:2]), strict=True)]
     ring = replace(whole, schedule=schedule_of(40, *[(128, [band(0, 40, 0, 128)])] * 4), keys=cut)
@@ -174,7 +174,7 @@ def test_tables_are_built_once_and_die_with_their_schedule():
 
 @either_load
 @pytest.mark.parametrize("axis", range(3))
-def test_input_offsets_past_2_to_the_31(axis, config):
+def test_input_offsets_past_2_to_the_31(axis, configs):
     """Views that are spread over 2**31 elements, of which only the pages in use are ever touched."""
     batch, tokens, heads = (1, 328, 1) if axis == 1 else (3, 8, 3)
     schedule = schedule_of(tokens, (tokens, [band(0, tokens, 0, tokens, -9, 3)]))
@@ -195,4 +195,4 @@ def test_input_offsets_past_2_to_the_31(axis, config):
     query, key, value, dout = (spread(x, axis) for x in (problem.query, key, value, problem.dout))
     problem = replace(problem, query=query, dout=dout, keys=[Keys(key, value, None, spread(bias, (0, 2, 1)[axis]))])
     with mock.patch("cp_kernels.ops.torch_ops.TorchOps.copy", side_effect=AssertionError("a copy hid the offsets")):
-        problem.check(config)
+        problem.check(configs)

@@ -1,4 +1,7 @@
-"""The Triton attention kernels' launchers: one launch for a step forward, and two for a step backward."""
+"""The Triton attention kernels' launchers: one launch for a step forward, and two for a step backward.
+
+Each launch lists its arguments line for line as the kernel's signature does.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from torch import Tensor
 
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
 from cp_kernels.blocks.triton import operands
-from cp_kernels.blocks.triton.configs import INTERPRETER, Config, LaunchConfig, choose_config
+from cp_kernels.blocks.triton.configs import INTERPRETER, AttentionConfigs, KernelConfig, choose_configs
 from cp_kernels.ops import FusedOps
 from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.plan.pieces import ALIGNMENT
@@ -23,7 +26,7 @@ from cp_kernels.triton_kernels.attention.key_gradients import attention_key_grad
 from cp_kernels.triton_kernels.attention.query_gradient import attention_query_gradient
 from cp_kernels.triton_kernels.runtime import INTERPRETED, launching_on
 
-L2_BUDGET = 24 << 20  # bytes of streamed tensors in use at a time: half of an H100's cache
+L2_BUDGET = 24 << 20  # bytes that the running programs loop over: half of an H100's cache
 
 
 class DeviceTileTable(NamedTuple):
@@ -32,94 +35,72 @@ class DeviceTileTable(NamedTuple):
 
 
 class StepInputs(NamedTuple):
-    index_of_step: int
+    step_index: int
     key: Tensor
     value: Tensor
-    mask: Tensor | None  # as lines
+    key_mask: Tensor | None  # from `operands.key_mask_matrix`
     bias: operands.Operand
-    fused: bool  # see `triton_kernels/attention/scores.py`
-    config: Config
+    group_size: int  # query heads for each K/V head
+    fuse_scale: bool  # see `triton_kernels/attention/scores.py`
+    configs: AttentionConfigs
 
 
 _TABLES: WeakKeyDictionary[Schedule, dict[object, DeviceTileTable]] = WeakKeyDictionary()
 
 
 class _Pass:
-    """What the two directions share: the inputs' layout, the tables and the kernels' common arguments."""
+    """What the two directions share: the sizes, the inputs' layout, the configurations and the tables."""
 
     def __init__(
-        self, schedule: Schedule, query: Tensor, value_dim: int, scoring: Scoring, ops: FusedOps, config: Config | None
+        self,
+        schedule: Schedule,
+        query: Tensor,
+        value_dim: int,
+        scoring: Scoring,
+        ops: FusedOps,
+        configs: AttentionConfigs | None,
     ) -> None:
-        self.schedule, self.scoring, self.ops = schedule, scoring, ops
-        self.config = config or (INTERPRETER if INTERPRETED.value else None)
-        self.dim, self.value_dim = query.shape[3], value_dim
+        self.schedule, self.ops, self.device = schedule, ops, query.device
+        self.configs = configs or (INTERPRETER if INTERPRETED.value else None)
+        self.scale, self.softcap = float(scoring.scale), None if scoring.softcap is None else float(scoring.softcap)
+        (self.batches, self.seqlen_q, self.heads, self.dim), self.value_dim = query.shape, value_dim
         self.vector = math.gcd(self.dim, value_dim, ALIGNMENT // query.itemsize)  # elements in the widest load
         self.query = self._readable(query)
         self.started = False
 
     def prepare(self, index: int, keys: Keys) -> StepInputs:
         key, value, mask, bias = keys
-        half, (scale, softcap) = key.itemsize == 2, self.scoring
+        half = key.itemsize == 2
         additive = bias is not None or (mask is not None and mask.dtype != torch.bool)
-        if self.config is None:  # settled once, since a tile's state is carried by its first row
+        if self.configs is None:  # chosen once, since the stored state needs the same tiles in every step
             kind = "fp32" if not half else "half" if bias is None and self.vector == 8 else "bias"
-            self.config = _config(triton.runtime.driver.active, key.device, kind, max(self.dim, self.value_dim))
+            self.configs = _configs(triton.runtime.driver.active, key.device, kind, max(self.dim, self.value_dim))
         self.started = True
         return StepInputs(
-            index,
-            self._readable(key),
-            self._readable(value),
-            None if mask is None else operands.mask_lines(mask, self.query.shape[2]),
-            (None, None) if bias is None else operands.bias_tiles(bias),
-            half and scale > 0 and softcap is None and not additive,
-            self.config,
+            step_index=index,
+            key=self._readable(key),
+            value=self._readable(value),
+            key_mask=None if mask is None else operands.key_mask_matrix(mask, self.heads),
+            bias=(None, None) if bias is None else operands.for_load_bias(bias),
+            group_size=self.heads // key.shape[2],
+            fuse_scale=half and self.scale > 0 and self.softcap is None and not additive,
+            configs=self.configs,
         )
 
     def _readable(self, tensor: Tensor) -> Tensor:
         return operands.readable(tensor, self.vector, self.ops)
 
-    def _table(self, cut: Callable[[Schedule, int], TileTable], tiling: LaunchConfig) -> DeviceTileTable:
-        tables, name = _TABLES.setdefault(self.schedule, {}), (cut, tiling.rows)
+    def _table(self, build: Callable[[Schedule, int], TileTable], tile_size: int) -> DeviceTileTable:
+        tables, name = _TABLES.setdefault(self.schedule, {}), (build, tile_size)
         if name not in tables:
-            tiles = cut(self.schedule, tiling.rows)
-            tables[name] = DeviceTileTable(tiles, DeviceConstant(torch.frombuffer(tiles.records, dtype=torch.int32)))
+            host = build(self.schedule, tile_size)
+            tables[name] = DeviceTileTable(host, DeviceConstant(torch.frombuffer(host.records, dtype=torch.int32)))
         return tables[name]
 
-    def _launch(
-        self,
-        kernel: Any,
-        tiling: LaunchConfig,
-        table: DeviceTileTable,
-        step: StepInputs,
-        *own: object,
-        by_key: bool = False,
-    ) -> None:
-        """`own` are the kernel's own arguments. Its programs own queries and stream keys, or `by_key` the reverse."""
-        query, vector, descriptors, (scale, softcap) = self.query, self.vector, tiling.descriptors, self.scoring
-        (batches, queries, heads, _), (_, keys, kv_heads, _) = query.shape, step.key.shape
-        group, token_bytes = heads // kv_heads, (self.dim + self.value_dim) * query.itemsize
-        if by_key:
-            query_tile, key_tile, lanes = tiling.columns, tiling.rows, batches * kv_heads
-            section = max(1, L2_BUDGET // (token_bytes * queries))
-        else:
-            query_tile, key_tile, lanes = tiling.rows, tiling.columns, batches * heads
-            section = max(1, L2_BUDGET // (token_bytes * keys)) * group
-        start, tiles = table.host.launches[step.index_of_step]
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
-        if tiling.registers:
-            options["maxnreg"] = tiling.registers
-        with launching_on(query.device):
-            kernel[(tiles * lanes,)](
-                *operands.rows(query, query_tile, vector, descriptors),
-                *operands.rows(step.key, key_tile, vector, descriptors),
-                *operands.rows(step.value, key_tile, vector, descriptors),
-                *operands.lines(step.mask, key_tile, descriptors and not by_key), *step.bias,
-                table.records.on(query.device), start, tiles, min(section, lanes),
-                heads, group, queries, float(scale), None if softcap is None else float(softcap),
-                *own,
-                query_tile, key_tile, self.dim, self.value_dim, vector, step.fused, HIDDEN_BELOW,
-                **options,
-            )  # fmt: skip
+    def _section_heads(self, tokens: int, batch_heads: int, group_size: int = 1) -> int:
+        """How many heads to run at a time, if each `group_size` of them loop over the same `tokens` in the L2 cache."""
+        head_bytes = tokens * (self.dim + self.value_dim) * self.query.itemsize
+        return min(max(1, L2_BUDGET // head_bytes) * group_size, batch_heads)
 
 
 class TritonForward(_Pass):
@@ -131,22 +112,44 @@ class TritonForward(_Pass):
         sinks: Tensor | None,
         scoring: Scoring,
         ops: FusedOps,
-        config: Config | None = None,
+        configs: AttentionConfigs | None = None,
     ) -> None:
-        super().__init__(schedule, query, value_dim, scoring, ops, config)
-        batches, queries, heads, _ = query.shape
+        super().__init__(schedule, query, value_dim, scoring, ops, configs)
         self.sinks = None if sinks is None else sinks.contiguous()
-        self.out = query.new_empty(batches, queries, heads, value_dim)
-        self.lse = query.new_empty(batches, heads, queries, dtype=torch.float32)
-        self.accumulator = self.denominators = self.lse  # stand-ins, until a tile's state has to outlive a step
+        self.out = query.new_empty(self.batches, self.seqlen_q, self.heads, value_dim)
+        self.lse = query.new_empty(self.batches, self.heads, self.seqlen_q, dtype=torch.float32)
+        self.out_accum = self.row_sums = self.lse  # placeholders, unless a tile stores its state
 
     def step(self, index: int, keys: Keys) -> None:
         step = self.prepare(index, keys)
-        table = self._table(query_tiles, step.config.forward)
-        if table.host.stores_state and self.accumulator is self.lse:
-            self.accumulator, self.denominators = _accumulator_for(self.out), self.lse.new_empty(self.lse.shape)
-        state = self.sinks, self.accumulator, self.denominators, self.out, self.lse
-        self._launch(attention_forward, step.config.forward, table, step, *state)
+        self.launch_forward(step, step.configs.forward)
+
+    def launch_forward(self, step: StepInputs, config: KernelConfig) -> None:
+        table = self._table(query_tiles, config.block_m)
+        if table.host.stores_state and self.out_accum is self.lse:
+            self.out_accum, self.row_sums = _accumulator_for(self.out), self.lse.new_empty(self.lse.shape)
+        first_tile, num_tiles = table.host.launches[step.step_index]
+        batch_heads = self.batches * self.heads
+        section_heads = self._section_heads(step.key.shape[1], batch_heads, step.group_size)
+
+        query, query_strides = operands.for_load_rows(self.query, config.block_m, self.vector, config.descriptors)
+        key, key_strides = operands.for_load_rows(step.key, config.block_n, self.vector, config.descriptors)
+        value, value_strides = operands.for_load_rows(step.value, config.block_n, self.vector, config.descriptors)
+        key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, config.block_n, config.descriptors)
+        bias, bias_layout = step.bias
+        with launching_on(self.device):
+            attention_forward[(num_tiles * batch_heads,)](
+                query=query, query_strides=query_strides, key=key, key_strides=key_strides,
+                value=value, value_strides=value_strides,
+                key_mask=key_mask, key_mask_stride=key_mask_stride, bias=bias, bias_layout=bias_layout,
+                table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
+                section_heads=section_heads, heads=self.heads, group_size=step.group_size, seqlen_q=self.seqlen_q,
+                scale=self.scale, softcap=self.softcap,
+                sinks=self.sinks, out_accum=self.out_accum, row_sums=self.row_sums, out=self.out, lse=self.lse,
+                BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
+                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
+                **config.compile_options(),
+            )  # fmt: skip
 
     def finish(self) -> tuple[Tensor, Tensor]:
         if not self.started:
@@ -163,35 +166,79 @@ class TritonBackward(_Pass):
         merged: Merged,
         scoring: Scoring,
         ops: FusedOps,
-        config: Config | None = None,
+        configs: AttentionConfigs | None = None,
     ) -> None:
-        super().__init__(schedule, query, merged.out.shape[3], scoring, ops, config)
-        batches, queries, heads, _ = query.shape
+        super().__init__(schedule, query, merged.out.shape[3], scoring, ops, configs)
         self.out, self.dout, self.lse = ops.dense(merged.out)[0], self._readable(merged.dout), merged.lse.contiguous()
-        # Zeros, since a tile of dK may read past the queries that any step touches, and 0 * NaN is NaN.
-        self.statistics = self.lse.new_zeros(2 * batches * heads, operands.pitch_for(queries))
+        # Zeros, since the dK/dV kernel may read past the queries that any step touches, and 0 * NaN is NaN.
+        self.stats = self.lse.new_zeros(2 * self.batches * self.heads, operands.padded_length(self.seqlen_q))
         self.dquery = query.new_empty(query.shape)
-        self.accumulator = self.statistics  # a stand-in, until a tile's sum has to outlive a step
+        self.dquery_accum = self.stats  # a placeholder, unless a tile stores its state
 
     def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
         step = self.prepare(index, keys)
-        self.query_gradient(step, step.config.query_gradient)
-        return self.key_gradients(step, step.config.key_gradients)
+        self.launch_query_gradient(step, step.configs.query_gradient)
+        return self.launch_key_gradients(step, step.configs.key_gradients)
 
-    def query_gradient(self, step: StepInputs, tiling: LaunchConfig) -> None:
-        table = self._table(query_tiles, tiling)
-        if table.host.stores_state and self.accumulator is self.statistics:
-            self.accumulator = _accumulator_for(self.dquery)
-        dout = operands.rows(self.dout, tiling.rows, self.vector, tiling.descriptors)
-        own = *dout, self.statistics, self.statistics.shape[1], self.out, self.lse, self.accumulator, self.dquery
-        self._launch(attention_query_gradient, tiling, table, step, *own)
+    def launch_query_gradient(self, step: StepInputs, config: KernelConfig) -> None:
+        table = self._table(query_tiles, config.block_m)
+        if table.host.stores_state and self.dquery_accum is self.stats:
+            self.dquery_accum = _accumulator_for(self.dquery)
+        first_tile, num_tiles = table.host.launches[step.step_index]
+        batch_heads = self.batches * self.heads
+        section_heads = self._section_heads(step.key.shape[1], batch_heads, step.group_size)
 
-    def key_gradients(self, step: StepInputs, tiling: LaunchConfig) -> tuple[Tensor, Tensor]:
+        query, query_strides = operands.for_load_rows(self.query, config.block_m, self.vector, config.descriptors)
+        key, key_strides = operands.for_load_rows(step.key, config.block_n, self.vector, config.descriptors)
+        value, value_strides = operands.for_load_rows(step.value, config.block_n, self.vector, config.descriptors)
+        key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, config.block_n, config.descriptors)
+        bias, bias_layout = step.bias
+        dout, dout_strides = operands.for_load_rows(self.dout, config.block_m, self.vector, config.descriptors)
+        with launching_on(self.device):
+            attention_query_gradient[(num_tiles * batch_heads,)](
+                query=query, query_strides=query_strides, key=key, key_strides=key_strides,
+                value=value, value_strides=value_strides,
+                key_mask=key_mask, key_mask_stride=key_mask_stride, bias=bias, bias_layout=bias_layout,
+                table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
+                section_heads=section_heads, heads=self.heads, group_size=step.group_size, seqlen_q=self.seqlen_q,
+                scale=self.scale, softcap=self.softcap,
+                dout=dout, dout_strides=dout_strides, stats=self.stats, stats_stride=self.stats.shape[1],
+                out=self.out, lse=self.lse, dquery_accum=self.dquery_accum, dquery=self.dquery,
+                BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
+                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
+                **config.compile_options(),
+            )  # fmt: skip
+
+    def launch_key_gradients(self, step: StepInputs, config: KernelConfig) -> tuple[Tensor, Tensor]:
+        """Reads the `stats` that `launch_query_gradient` wrote for this step."""
         dkey, dvalue = step.key.new_empty(step.key.shape), step.value.new_empty(step.value.shape)
-        dout = operands.rows(self.dout, tiling.columns, self.vector, tiling.descriptors)
-        statistics = operands.lines(self.statistics, tiling.columns, tiling.descriptors)
-        own = *dout, *statistics, dkey.shape[2], dkey.shape[1], dkey, dvalue
-        self._launch(attention_key_gradients, tiling, self._table(key_tiles, tiling), step, *own, by_key=True)
+        _, seqlen_k, kv_heads, _ = dkey.shape
+        table = self._table(key_tiles, config.block_n)
+        first_tile, num_tiles = table.host.launches[step.step_index]
+        batch_heads = self.batches * kv_heads
+        section_heads = self._section_heads(self.seqlen_q, batch_heads)
+
+        query, query_strides = operands.for_load_rows(self.query, config.block_m, self.vector, config.descriptors)
+        key, key_strides = operands.for_load_rows(step.key, config.block_n, self.vector, config.descriptors)
+        value, value_strides = operands.for_load_rows(step.value, config.block_n, self.vector, config.descriptors)
+        key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, config.block_n, descriptors=False)
+        bias, bias_layout = step.bias
+        dout, dout_strides = operands.for_load_rows(self.dout, config.block_m, self.vector, config.descriptors)
+        stats, stats_stride = operands.for_load_slice(self.stats, config.block_m, config.descriptors)
+        with launching_on(self.device):
+            attention_key_gradients[(num_tiles * batch_heads,)](
+                query=query, query_strides=query_strides, key=key, key_strides=key_strides,
+                value=value, value_strides=value_strides,
+                key_mask=key_mask, key_mask_stride=key_mask_stride, bias=bias, bias_layout=bias_layout,
+                table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
+                section_heads=section_heads, heads=self.heads, group_size=step.group_size, seqlen_q=self.seqlen_q,
+                scale=self.scale, softcap=self.softcap,
+                dout=dout, dout_strides=dout_strides, stats=stats, stats_stride=stats_stride,
+                kv_heads=kv_heads, seqlen_k=seqlen_k, dkey=dkey, dvalue=dvalue,
+                BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
+                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
+                **config.compile_options(),
+            )  # fmt: skip
         return dkey, dvalue
 
     def finish(self) -> Tensor:
@@ -203,7 +250,7 @@ def _accumulator_for(result: Tensor) -> Tensor:
 
 
 @cache
-def _config(driver: Any, device: torch.device, kind: str, head_size: int) -> Config:
+def _configs(driver: Any, device: torch.device, kind: str, head_size: int) -> AttentionConfigs:
     with launching_on(device):
         target = driver.get_current_target()
-    return choose_config(f"sm_{target.arch}" if target.backend == "cuda" else target.arch, kind, head_size)
+    return choose_configs(f"sm_{target.arch}" if target.backend == "cuda" else target.arch, kind, head_size)
