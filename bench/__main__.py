@@ -23,7 +23,7 @@ from bench.problem import MASKS
 from bench.race import Unavailable, explain
 from bench.results import FAILED, UNAVAILABLE, Report, Row, Table
 from bench.settings import Rates, Settings
-from bench.suites import attention, blocks, host, kernels, replay, scale, traffic
+from bench.suites import attention, blocks, host, kernels, replay, scale, stages, traffic
 
 # Under torchrun only `attention` needs the other ranks, so it comes first and they can leave.
 SUITES = {
@@ -31,6 +31,7 @@ SUITES = {
     "kernels": kernels,
     "blocks": blocks,
     "replay": replay,
+    "stages": stages,
     "host": host,
     "traffic": traffic,
     "scale": scale,
@@ -122,8 +123,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--dtype", choices=("float32", "bfloat16", "float16"))
     add("--tokens", type=int, help="of one rank")
     add("--heads", type=int)
-    add("--ranks", type=int, nargs="+", default=(), help="the worlds of attention, replay, traffic and scale")
-    add("--shape", nargs="+", default=(), choices=attention.WORKLOADS, help="for attention")
+    add("--ranks", type=int, nargs="+", default=(), help="the worlds of attention, replay, stages, traffic and scale")
+    add("--shape", nargs="+", default=(), choices=attention.MODELS, help="for attention")
     add("--mask", nargs="+", default=(), choices=MASKS, help="for blocks and replay")
     add("--link", type=float, metavar="GBIT", help="put attention's or scale's ranks behind a link of this rate")
     add(

@@ -6,7 +6,7 @@ are what `block="auto"` uses too, so the comparison is of the loops.
 
 import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from bench.race import Trial, Unavailable, WrongPeer
 from bench.settings import Settings
 from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.plan.choice import SCHEDULES
 
 aten = torch.ops.aten
 
@@ -43,10 +44,10 @@ def make_mesh(ring: int, ulysses: int, device: torch.device) -> DeviceMesh:
     return mesh
 
 
-def ours(problem: Problem, direction: str, mesh: DeviceMesh) -> Trial:
+def ours(problem: Problem, direction: str, mesh: DeviceMesh, schedule: str = "auto") -> Trial:
     shard = cp_kernels.Sharding.contiguous if problem.shape.mask == "full" else cp_kernels.Sharding.balanced
     sharding = shard(problem.shape.keys, mesh)
-    attend = partial(cp_kernels.attention, sharding=sharding, **problem.shape.options)
+    attend = partial(cp_kernels.attention, sharding=sharding, schedule=schedule, **problem.shape.options)
     return problem.trial(attend, direction, sharding.positions(problem.device))
 
 
@@ -143,6 +144,15 @@ LIBRARIES: dict[str, Callable[[Problem, str, DeviceMesh], Trial]] = {
     "ring-flash-attn": partial(_peer, _ring_flash_attn),
     "yunchang": partial(_peer, _yunchang),
 }
+
+
+def contenders_on(mesh: DeviceMesh, libraries: Iterable[str] = LIBRARIES) -> dict[str, Callable[[Problem, str], Trial]]:
+    """The libraries, and after ours with "auto", ours with each schedule that differs on this mesh."""
+    found: dict[str, Callable[..., Trial]] = {OURS: ours}
+    for schedule in SCHEDULES[: Grid.of(mesh).ring - 1]:  # on a ring of two, "staged" is "ring"
+        found[f"{OURS}, schedule={schedule}"] = partial(ours, schedule=schedule)
+    found |= {name: LIBRARIES[name] for name in libraries}
+    return {name: partial(enter, mesh=mesh) for name, enter in found.items()}
 
 
 def _installed(module: str) -> Any:

@@ -52,12 +52,16 @@ class Shape:
         return options
 
     def share(self, parts: int, device: torch.device) -> "Shape":
-        """A single call with 1/parts of the arithmetic of this whole sequence, under a full or a causal mask.
+        """A single call with 1/parts of the arithmetic of this whole sequence.
 
         A part of a causal triangle is no triangle. So it is another length and head count with the same number of
         pairs, apart from a sliver on the diagonal. It has the shape that the device runs fastest: a GPU needs many
         heads to fill it, and a CPU a long sequence, since its kernel computes wide tiles across the diagonal.
+        Documents stay as they are, with fewer heads, so their share is exact only where the heads divide.
         """
+        if self.mask == "documents":
+            kv_heads = max(self.kv_heads // parts, 1)
+            return replace(self, heads=max(self.heads // parts // kv_heads, 1) * kv_heads, kv_heads=kv_heads)
         tokens = self.queries // parts
         if self.mask == "full":
             return replace(self, queries=tokens)

@@ -1,102 +1,145 @@
-"""A ring's network with nobody at the other end: it delivers what the other ranks would have sent."""
+"""Networks with nobody at the other end: they deliver what the other ranks would have sent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from functools import cache
+from itertools import cycle
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.transport import Message, Transfer
+from cp_kernels.plan.heads import split_heads
 from cp_kernels.plan.ring import RingPlan
-from cp_kernels.plan.runs import Runs, count, with_rows
-from cp_kernels.plan.schedule import Schedule, Step
-from cp_kernels.runtime import call
+from cp_kernels.plan.runs import Layout, Run, Runs, count, select, with_rows
+from cp_kernels.plan.schedule import Route
+from cp_kernels.plan.stages import Staging, stages
+
+
+class StandIn:
+    """On a GPU it copies on a stream of its own, so the copies compete with the kernels for memory as NCCL's do."""
+
+    def __init__(self, rank: int, device: torch.device) -> None:
+        self.rank = rank
+        self.copies = True  # otherwise the receive buffers keep what they held, and the results are wrong
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
+        raise NotImplementedError(f"{type(self).__name__} is no ring")
+
+    def all_to_all(self, send: Tensor, send_sizes: list[int], receive: Tensor, receive_sizes: list[int]) -> Transfer:
+        raise NotImplementedError(f"{type(self).__name__} has no all-to-all")
+
+    def _deliver(self, targets: list[Tensor], sources: list[Tensor], sent: list[Tensor]) -> Transfer:
+        """An event's `wait` holds back the current stream, as that of NCCL's work does."""
+        if not self.copies:
+            return Transfer((), (), ())
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+        return Transfer([] if self._stream is None else [self._stream.record_event()], [*targets, *sent], ())
 
 
 class _Batch(NamedTuple):
     arriving: list[Message]
-    returned: Runs  # the positions of the keys whose dK and dV leave
+    returned: list[tuple[Runs, Run]]  # the positions and heads of each dK and dV that leaves, as the last messages
 
 
-class ScriptedGroup:
-    """Stands in for `comm.Group`. K/V arrive from the whole `key` and `value`, and dK/dV from `noise`.
+class ScriptedRing(StandIn):
+    """For a batch of one. K/V arrive from the whole `key` and `value`, and dK/dV from noise."""
 
-    On a GPU they are copied on a stream of their own, so they compete with the kernels for memory as NCCL's do.
-    """
-
-    def __init__(self, grid: Grid, plan: RingPlan, key: Tensor, value: Tensor) -> None:
-        self.size, self.rank, self._key = grid.ring, grid.ring_rank, key
-        self.noise = torch.randn_like(key[:, : plan.forward.queries])
-        self._stream = torch.cuda.Stream(key.device, priority=-1) if key.is_cuda else None
-        remote = [step for step in plan.forward.steps if step.distance and step.rows]
-        self._keys = {step.distance: [take(x, step.positions) for x in (key, value)] for step in remote}
-        self._batches = [*self._script(plan.forward, False), *self._script(plan.backward, True)]
-        self._due = iter(self._batches)
+    def __init__(
+        self, plan: RingPlan, layout: Layout, rank: int, key: Tensor, value: Tensor, stagings: Sequence[Staging]
+    ) -> None:
+        """`stagings` are forward's and, if each forward is followed by one, backward's."""
+        super().__init__(rank, key.device)
+        self._plan, self._layout, self._wholes = plan, layout, (key, value)
+        self._noise = torch.randn_like(key[:, : count(layout[rank])]).flatten()
+        self._rows = cache(self._dense_rows)
+        self._due = cycle([batch for index, each in enumerate(stagings) for batch in self._script(each, index == 1)])
         self._collected: Sequence[Tensor] = ()
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with patch.object(call, "Group", lambda name, device: self):
-            yield
-
-    def rewind(self) -> None:
-        """Before each forward pass."""
-        self._due = iter(self._batches)
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
         batch = next(self._due)
-        receives = [(peer, tensor) for peer, tensor in receives if tensor.numel()]
         if [(peer, x.shape) for peer, x in receives] != [(peer, x.shape) for peer, x in batch.arriving]:
             raise AssertionError("the ring posted other receives than its plan calls for")
-        if self._collected and batch.returned:
-            for whole, (_, gradient) in zip(self._collected, sends[-2:], strict=True):
-                put(whole, batch.returned, gradient)
-        targets, sources = ([tensor for _, tensor in messages] for messages in (receives, batch.arriving))
-        return Transfer(self._deliver(targets, sources), [*targets, *(tensor for _, tensor in sends)], ())
+        if self._collected:
+            gradients = iter(sends[len(sends) - 2 * len(batch.returned) :])
+            for positions, heads in batch.returned:
+                for whole in self._collected:
+                    put(whole[:, :, slice(*heads)], positions, next(gradients)[1])
+        targets, sources, sent = ([x for _, x in messages] for messages in (receives, batch.arriving, sends))
+        return self._deliver(targets, sources, sent)
 
     @contextmanager
     def collecting_gradients(self) -> Iterator[Sequence[Tensor]]:
         """The dK and dV that this rank sends to their owners, in global order. Those that arrive are zeros."""
-        self._collected = [torch.zeros_like(self._key) for _ in range(2)]
-        self.noise.zero_()
+        self._collected = [torch.zeros_like(x) for x in self._wholes]
+        self._noise.zero_()
         try:
             yield self._collected
         finally:
             self._collected = ()
-            self.noise.normal_()
+            self._noise.normal_()
 
-    def _deliver(self, targets: list[Tensor], sources: list[Tensor]) -> list[Any]:
-        """Returns what to wait for. An event's `wait` holds back the current stream, as that of NCCL's work does."""
-        if self._stream is None:
-            _copy(targets, sources)
-            return []
-        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        with torch.cuda.stream(self._stream):
-            _copy(targets, sources)
-        return [self._stream.record_event()]
+    def _script(self, staging: Staging, backward: bool) -> Iterator[_Batch]:
+        _, _, kv_heads, dim = self._wholes[0].shape
+        steps = [step for step in self._plan.schedule(staging.widths, backward).steps if step.width]
+        turns = [(heads.kv, step) for heads in split_heads(kv_heads, kv_heads, staging.head_groups) for step in steps]
+        for fetched, returned in (
+            batch for group in stages(staging, backward) for stage in group for batch in stage.batches
+        ):
+            batch, sends = _Batch([], []), False
+            if fetched is not None:
+                heads, step = turns[fetched]
+                batch.arriving.extend((route.peer, x) for route in step.sources for x in self._rows(route, heads))
+                sends = bool(step.targets)
+            if returned is not None:
+                heads, step = turns[returned]
+                for peer, rows in step.targets:
+                    shape = torch.Size((1, count(rows), count([heads]), dim))
+                    batch.arriving.extend([(peer, self._noise[: shape.numel()].view(shape))] * 2)
+                batch.returned.extend((select(self._layout[peer], rows), heads) for peer, rows in step.sources)
+            if sends or batch.arriving or batch.returned:
+                yield batch
 
-    def _script(self, schedule: Schedule, with_gradients: bool) -> Iterator[_Batch]:
-        """A step's batch has the following step's K and V, then the preceding step's dK and dV."""
-        for preceding, _, following in neighbours(schedule, with_gradients):
-            arriving = [(self._peer(-following.distance), x) for x in self._keys.get(following.distance, ())]
-            if preceding.sent:
-                arriving += [(self._peer(preceding.distance), self.noise[:, : count(preceding.sent)])] * 2
-            if arriving or following.sent or preceding.rows:
-                yield _Batch(arriving, preceding.positions)
-
-    def _peer(self, distance: int) -> int:
-        return (self.rank + distance) % self.size
+    def _dense_rows(self, route: Route, heads: Run) -> list[Tensor]:
+        positions = select(self._layout[route.peer], route.rows)
+        return [take(x[:, :, slice(*heads)], positions).contiguous() for x in self._wholes]
 
 
-def neighbours(schedule: Schedule, with_gradients: bool) -> Iterator[tuple[Step, Step, Step]]:
-    """Each step, between the step whose dK/dV and the step whose K/V travel meanwhile; an empty one if none do."""
-    idle = Step((), ())
-    remote = [idle, *(step if step.distance else idle for step in schedule.steps), idle]
-    for index, step in enumerate(schedule.steps):
-        yield remote[index] if with_gradients else idle, step, remote[index + 2]
+class RecordedUlysses(StandIn):
+    """It plays back what the other ranks really sent. `record` runs them, one after the other."""
+
+    def __init__(self, rank: int, device: torch.device, arriving: Sequence[Tensor] = ()) -> None:
+        super().__init__(rank, device)
+        self._arriving = cycle(arriving) if arriving else None
+        self._sent: list[Sequence[Tensor]] | None = None  # of each all-to-all, for each rank
+
+    @staticmethod
+    def record(world: int, rank: int, device: torch.device, run: Callable[[StandIn], object]) -> "RecordedUlysses":
+        """In the first round the ranks send their inputs, and in the second, which receives those, their results."""
+        transports = [RecordedUlysses(each, device) for each in range(world)]
+        for _ in range(2):
+            sent: list[list[Sequence[Tensor]]] = [[] for _ in transports]
+            for transport, log in zip(transports, sent, strict=True):
+                transport._sent = log
+                run(transport)
+            calls = list(zip(*sent, strict=True))
+            transports = [
+                RecordedUlysses(each, device, [torch.cat([parts[each] for parts in call]) for call in calls])
+                for each in range(world)
+            ]
+        return transports[rank]
+
+    def all_to_all(self, send: Tensor, send_sizes: list[int], receive: Tensor, receive_sizes: list[int]) -> Transfer:
+        if self._sent is not None:
+            self._sent.append(send.clone().split(send_sizes))
+        source = torch.zeros_like(receive) if self._arriving is None else next(self._arriving)
+        return self._deliver([receive], [source], [send])
 
 
 def take(tensor: Tensor, runs: Runs) -> Tensor:
@@ -107,8 +150,3 @@ def take(tensor: Tensor, runs: Runs) -> Tensor:
 def put(tensor: Tensor, runs: Runs, rows: Tensor) -> None:
     for (start, stop), row in with_rows(runs):
         tensor[:, start:stop] = rows[:, row : row + stop - start]
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)

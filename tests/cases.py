@@ -35,6 +35,7 @@ class Case:
     training: bool = True  # on a CPU, only inference merges blocks of 16 bits
     block: str | None = None
     ops: str | None = None
+    schedule: str | None = None
     device: str = "cpu"
     seed: int = 0
 
@@ -140,7 +141,8 @@ def run_case(case, mesh=None, attention=cp_kernels.attention):
 
     for leaf in leaves:
         leaf.requires_grad_(case.training)
-    result = attention(*leaves[:3], **placement, **options, return_lse=case.return_lse, block=case.block, ops=case.ops)
+    options |= {name: getattr(case, name) for name in ("return_lse", "block", "ops", "schedule")}
+    result = attention(*leaves[:3], **placement, **options)
     out, lse = result if case.return_lse else (result, None)
     gradients = torch.autograd.grad(out, leaves, local_dout) if case.training else ()
 

@@ -38,9 +38,9 @@ def recording():
         queue.append(Collective("all_to_all", tuple(dist.get_process_group_ranks(group)), input_sizes, output_sizes))
         return real["all_to_all_single"](output, input, output_sizes, input_sizes, group=group, async_op=async_op)
 
-    def all_reduce(tensor, group):
+    def all_reduce(tensor, group, **options):
         queue.append(Collective("all_reduce", tuple(dist.get_process_group_ranks(group))))
-        return real["all_reduce"](tensor, group=group)
+        return real["all_reduce"](tensor, group=group, **options)
 
     with mock.patch.multiple(
         dist, batch_isend_irecv=batch_isend_irecv, all_to_all_single=all_to_all_single, all_reduce=all_reduce

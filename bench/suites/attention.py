@@ -16,10 +16,10 @@ from bench.problem import STEP, Problem, Shape
 from bench.race import Contender, Unavailable, race
 from bench.results import TIME, Row, Table
 from bench.settings import Settings, dtype_name
-from cp_kernels.plan.cost import choose_degrees
+from cp_kernels.plan.choice import choose_degrees
 
 
-class Workload(NamedTuple):
+class Model(NamedTuple):
     heads: int
     kv_heads: int
     gpu_length: int  # of the whole sequence
@@ -28,45 +28,45 @@ class Workload(NamedTuple):
     link: float | None = None  # Gbit/s
 
 
-WORKLOADS = {
-    "flux": Workload(24, 24, 4608, 512),  # 1024 x 1024, and 512 text tokens
-    "qwenimage": Workload(24, 24, 7168, 320),  # 1328 x 1328, and a prompt
-    "wan": Workload(40, 40, 75600, 256),  # 14B, 81 frames of 720p
-    "llama": Workload(32, 8, 65536, 384, "causal"),  # 8B
-    "slow-link": Workload(8, 8, 16384, 1024, link=1.5),
+MODELS = {
+    "flux": Model(24, 24, 4608, 512),  # 1024 x 1024, and 512 text tokens
+    "qwenimage": Model(24, 24, 7168, 320),  # 1328 x 1328, and a prompt
+    "wan": Model(40, 40, 75600, 256),  # 14B, 81 frames of 720p
+    "llama": Model(32, 8, 65536, 384, "causal"),  # 8B
+    "slow-link": Model(8, 8, 16384, 1024, link=1.5),
 }
 _FLOOR_NOTE = "floor: each rank's arithmetic as one call to the same kernel, with nothing to send."
 
 
 def run(settings: Settings) -> Iterator[Table]:
     if ranks.under_torchrun():
-        names = settings.shapes or [name for name, workload in WORKLOADS.items() if workload.link is None]
-        if settings.link or any(WORKLOADS[name].link for name in names):
+        names = settings.shapes or [name for name, model in MODELS.items() if model.link is None]
+        if settings.link or any(MODELS[name].link for name in names):
             raise Unavailable("the benchmark can slow down only a link between ranks of its own; leave out torchrun")
         yield from ranks.on_torchrun_ranks(partial(_tables, names, "torchrun's network", settings), settings.device)
         return
     settings = replace(settings, device=torch.device("cpu"))
     by_link: dict[float | None, list[str]] = {}
-    for name in settings.shapes or WORKLOADS:
-        by_link.setdefault(settings.link or WORKLOADS[name].link, []).append(name)
+    for name in settings.shapes or MODELS:
+        by_link.setdefault(settings.link or MODELS[name].link, []).append(name)
     for link, names in by_link.items():
         job = partial(_tables, names, f"a {link:g} Gbit/s link" if link else "loopback", settings)
         yield from ranks.on_own_ranks(job, settings.ranks or (2,), link, peers.modules(settings))
 
 
-def shape_of(workload: Workload, world: int, settings: Settings) -> Shape:
+def shape_of(model: Model, world: int, settings: Settings) -> Shape:
     # The other libraries need an even number of tokens on each rank.
-    tokens = settings.tokens or (workload.gpu_length // (2 * world) * 2 if settings.on_gpu else workload.cpu_tokens)
-    heads = settings.heads or workload.heads
-    kv_heads = math.gcd(heads, max(heads * workload.kv_heads // workload.heads, 1))
-    return Shape(tokens * world, tokens * world, heads, kv_heads, workload.mask)
+    tokens = settings.tokens or (model.gpu_length // (2 * world) * 2 if settings.on_gpu else model.cpu_tokens)
+    heads = settings.heads or model.heads
+    kv_heads = math.gcd(heads, max(heads * model.kv_heads // model.heads, 1))
+    return Shape(tokens * world, tokens * world, heads, kv_heads, model.mask)
 
 
 def _tables(names: Sequence[str], network: str, settings: Settings) -> Iterator[Table]:
     world = dist.get_world_size()
     meshes = {split: peers.make_mesh(*split, settings.device) for split in step.splits(world)}
     for name in names:
-        shape = shape_of(WORKLOADS[name], world, settings)
+        shape = shape_of(MODELS[name], world, settings)
         rows = _rows(name, Problem(shape, settings.attention_dtype, settings.device), meshes, settings)
         title = (
             f"{name}, {STEP}: {world} {settings.device.type.upper()} ranks on {network}, "
@@ -87,7 +87,7 @@ def _rows(name: str, problem: Problem, meshes: dict[tuple[int, int], DeviceMesh]
     for (ring, ulysses), mesh in meshes.items():
         split = step.split_name(ring, ulysses)
         entries |= {
-            f"{split}: {library}": partial(enter, problem, STEP, mesh) for library, enter in peers.LIBRARIES.items()
+            f"{split}: {name}": partial(enter, problem, STEP) for name, enter in peers.contenders_on(mesh).items()
         }
         entries[f"{split}: {step.FLOOR}"] = partial(step.floor, problem, ulysses)
     outcomes = race(name, entries, settings)

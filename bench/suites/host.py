@@ -17,8 +17,10 @@ from bench.settings import Settings
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan import balance
 from cp_kernels.plan.mask import Mask
-from cp_kernels.plan.ring import RingPlan, plan_ring
+from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Layout, Runs
+from cp_kernels.plan.schedule import Schedule
+from cp_kernels.plan.stages import Staging
 
 _CALL_TOKENS = 16
 _PLAN_RANKS, _PLAN_DOCUMENTS = 64, 2000
@@ -66,12 +68,13 @@ def _planning(tokens: int, settings: Settings) -> Table:
     balanced, contiguous = lay_out(), balance.in_rank_order([tokens] * _PLAN_RANKS)
 
     def trial(layout: Callable[[], Layout]) -> Trial:
-        def plan() -> RingPlan:
+        def plan() -> list[Schedule]:
             runs = layout()
-            return plan_ring(runs, runs, mask, rank)
+            ring = RingPlan(runs, runs, mask, rank)
+            return [ring.schedule(Staging.ring(_PLAN_RANKS).widths, backward) for backward in (False, True)]
 
         def check() -> float:
-            planned = sum(block.pairs for step in plan().forward.steps for block in step.blocks)
+            planned = sum(block.pairs for step in plan()[0].steps for block in step.blocks)
             if planned != (right := _pairs(_positions(layout()[rank]), length, documents)):
                 raise AssertionError(f"the plan has {planned} pairs, not {right}")
             return 0

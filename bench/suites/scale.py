@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 
 from bench import peers, progress, ranks, step
-from bench.model import RANKS_PER_NODE, predict
+from bench.prediction import RANKS_PER_NODE, predict, with_rates
 from bench.problem import STEP, Problem, Shape
 from bench.race import race
 from bench.results import Row, Table
 from bench.settings import Rates, Settings
-from bench.suites.attention import WORKLOADS, shape_of
-from cp_kernels.plan.cost import choose_degrees
+from bench.suites.attention import MODELS, shape_of
+from cp_kernels.plan import hardware
+from cp_kernels.plan.choice import choose_degrees
 
 _LENGTHS = {"256k": 1 << 18, "1M": 1 << 20, "4M": 1 << 22}
 _LINKS = (1.5, 0.4)  # Gbit/s: one that the arithmetic can hide, and one that it cannot
@@ -24,7 +25,7 @@ _LINKS = (1.5, 0.4)  # Gbit/s: one that the arithmetic can hide, and one that it
 def run(settings: Settings) -> Iterator[Table]:
     yield _predictions(settings)
     settings = replace(settings, device=torch.device("cpu"))
-    shape = shape_of(WORKLOADS["slow-link"], 2, settings)
+    shape = shape_of(MODELS["slow-link"], 2, settings)
     links = (settings.link,) if settings.link else _LINKS
     rows = [row for link in links for row in ranks.on_own_ranks(partial(_measured, shape, link, settings), [2], link)]
     title = f"The prediction beside a measurement: 2 CPU ranks, {shape.keys // 2:,} tokens a rank, {shape.heads} heads"
@@ -36,7 +37,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 
 def _predictions(settings: Settings) -> Table:
-    llama, rates, rows = WORKLOADS["llama"], settings.rates, []
+    llama, rates, rows = MODELS["llama"], settings.rates, []
     worlds = settings.ranks or (8, 16, 32, 64, 128, 256, 512)
     for index, world in enumerate(worlds):
         progress.tell(f"predicting {world} ranks", index, len(worlds))
@@ -44,20 +45,20 @@ def _predictions(settings: Settings) -> Table:
         for label, length in _LENGTHS.items():
             shape = Shape(length, length, llama.heads, llama.kv_heads, llama.mask)
             for name, split in (("default split", default), ("ring only", (world, 1))):
-                prediction = predict(shape, *split, itemsize=2, rates=rates)
+                prediction = predict(shape, *split, itemsize=2, hardware=with_rates(hardware.H100, rates, *split))
                 values = {
                     "ranks": world,
                     "Ulysses": split[1],
                     "predicted ms": prediction.seconds * 1e3,
                     "predicted % of floor's speed": 100 * prediction.floor_seconds / prediction.seconds,
-                    "predicted peak GB": prediction.peak_bytes / 1e9,
+                    "predicted GB at most": prediction.peak_bytes / 1e9,
                 }
                 rows.append(Row(f"{label} tokens", name, values))
     rows.sort(key=lambda row: (list(_LENGTHS).index(row.case.split()[0]), row.contender))
     notes = [
         f"Not measured. It assumes {rates.tflops:g} TFLOP/s, and that a rank sends {rates.node_gbit:g} Gbit/s within "
         f"its node of {RANKS_PER_NODE} and {rates.network_gbit:g} Gbit/s beyond it.",
-        "Merging, packing, launching and latency are taken to be free. Memory leaves out the inputs.",
+        'The rest is what schedule="auto" assumes of an H100. Memory is a bound, and leaves out the inputs.',
     ]
     title = f"PREDICTION: one Llama layer's attention, {STEP}, causal, 32 heads (8 K/V) of 128, bfloat16"
     return Table("scale", title, rows, notes, plotted="predicted % of floor's speed", against="ranks")
@@ -74,12 +75,14 @@ def _measured(shape: Shape, link: float, settings: Settings) -> Iterator[Row]:
         outcomes = race(f"{link:g} Gbit/s, {name}", entries, settings)
         measured, floor = outcomes[name], outcomes[step.FLOOR]
         rates = Rates(problem.flop(STEP) / world / floor.seconds / 1e12, link / world, link / world)
-        prediction = predict(shape, ring, ulysses, problem.dtype.itemsize, rates)
+        prediction = predict(
+            shape, ring, ulysses, problem.dtype.itemsize, with_rates(hardware.CPU, rates, ring, ulysses), hardware.CPU
+        )
         derived = {
             "floor ms": floor.seconds * 1e3,
             "predicted ms": prediction.seconds * 1e3,
             "predicted / measured": prediction.seconds / measured.seconds,
             step.PEAK: step.counts(measured).get(step.PEAK, math.nan),
-            "predicted peak MB": prediction.peak_bytes / 1e6,
+            "predicted MB at most": prediction.peak_bytes / 1e6,
         }
         yield (floor if floor.status else measured).row(f"{link:g} Gbit/s", name, derived)

@@ -37,7 +37,10 @@ def _rows(tokens: int, heads: int, settings: Settings) -> Iterator[tuple[str, Ro
     for split in ((world, 1), (1, world)):
         case, mesh = step.split_name(*split), peers.make_mesh(*split, settings.device)
         for direction in (FORWARD, STEP):
-            entries = {name: partial(peers.LIBRARIES[name], problem, direction, mesh) for name in _LIBRARIES}
+            entries = {
+                name: partial(enter, problem, direction)
+                for name, enter in peers.contenders_on(mesh, _LIBRARIES).items()
+            }
             outcomes = check(f"{case}, {direction}", entries, settings)
             counts = {name: step.counts(outcome) for name, outcome in outcomes.items()}
             for name, outcome in outcomes.items():

@@ -1,21 +1,27 @@
 """`attention`: check the arguments, make sure that the ranks agree, and run the op."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.api import validation
+from cp_kernels.api.mask import describe_mask, read_mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.parallel import agreement, transport
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.ulysses import head_groups
+from cp_kernels.parallel.runner import Inputs
 from cp_kernels.plan.balance import in_rank_order
 from cp_kernels.runtime import attention_op, layouts
-from cp_kernels.runtime.call import Arguments, choose_kernels
+from cp_kernels.runtime.call import choose_kernels
 from cp_kernels.runtime.library import grid_fields
+from cp_kernels.runtime.options import Options, read_options
+from cp_kernels.runtime.spec import MaskSpec, Placement, Spec
+
+# All that can be checked without knowing the other ranks' tokens. The last is whether gradients are needed.
+_LocalSpec = tuple[Inputs, MaskSpec, Options, bool]
 
 
 @overload
@@ -43,6 +49,7 @@ def attention(  # type: ignore[misc]
     return_lse: bool = False,
     block: str | None = None,
     ops: str | None = None,
+    schedule: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention over a sequence that is split across the ranks of a mesh. Every rank must make the call.
 
@@ -64,124 +71,87 @@ def attention(  # type: ignore[misc]
         return_lse: Also return the log-sum-exp: (batch, tokens, heads), fp32, with no gradient.
         block: The kernel for the blocks: "auto", "cudnn", "flash", "native" or "triton". Default: CP_KERNELS_BLOCK.
         ops: Who merges, packs and accumulates: "auto", "triton", "cuda", "cpp" or "torch". Default: CP_KERNELS_OPS.
+        schedule: How a ring takes its peers: "ring" (one at a time, for the least memory), "staged" (several, for the
+            fewest kernel calls) or "auto" (by a cost model, within a memory budget). Default: CP_KERNELS_SCHEDULE.
 
     Returns:
         The output, contiguous and in query's dtype. A query that sees no key gives zeros, and an lse of -inf.
+        With `return_lse`, the output and the log-sum-exp.
+
+    Raises:
+        TypeError, ValueError: An argument is not as described, a kernel that was named cannot take the call, or the
+            ranks compared their arguments and differ. Nothing has been sent, and the group stays usable.
+        RuntimeError: The `ops` that were named cannot run on this device.
     """
     given = kv_sharding if sharding is None else sharding
     grid = given.grid if mesh is None and isinstance(given, Sharding) else Grid.of(mesh)
     kv_sharding = sharding if kv_sharding is None else kv_sharding
-    request = _Request(
-        query, key, value, grid, sharding, kv_sharding, causal, window, cu_seqlens, key_mask, bias, scale, softcap,
-        sinks, return_lse, block, ops,
-    )  # fmt: skip
+
+    def read() -> _LocalSpec:
+        inputs = validation.read_inputs(query, key, value, sinks=sinks, key_mask=key_mask, bias=bias)
+        _check_fit("sharding", sharding, "query", inputs.query, grid)
+        _check_fit("kv_sharding", kv_sharding, "key", inputs.key, grid)
+        options = read_options(
+            scale=scale, softcap=softcap, return_lse=return_lse, block=block, ops=ops, schedule=schedule
+        )
+        return inputs, read_mask(causal, window, cu_seqlens), options, attention_op.needs_gradient(inputs)
+
     if (validation.always_check_agreement() or sharding is None) and grid.world > 1:
-        args = (torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together)(request)
+        read_together = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together
+        spec = read_together(read, query, grid, sharding, kv_sharding)
     else:
-        args = _placed(_read_local(request), grid, sharding, kv_sharding)
-    out, lse, _ = attention_op.run(args)
+        spec = _placed(read(), grid, sharding, kv_sharding)
+    out, lse = attention_op.run(spec)
     return (out, lse.mT.contiguous()) if return_lse else out
 
 
-class _Request(NamedTuple):
-    """The arguments of `attention`, unchecked."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    grid: Grid
-    sharding: Sharding | None
-    kv_sharding: Sharding | None
-    causal: bool
-    window: tuple[int | None, int | None] | None
-    cu_seqlens: Sequence[int] | Tensor | None
-    key_mask: Tensor | None
-    bias: Tensor | None
-    scale: float | None
-    softcap: float | None
-    sinks: Tensor | None
-    return_lse: bool
-    block: str | None
-    ops: str | None
-
-
-def _read_together(request: _Request) -> Arguments:
+def _read_together(
+    read: Callable[[], _LocalSpec], query: Tensor, grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None
+) -> Spec:
     """A fault on one rank, or a difference between ranks, is raised on all of them."""
-    query, key, _, grid, sharding, kv_sharding, *_ = request
     on_device = transport.current_device(query.device if isinstance(query, Tensor) else torch.device("cpu"))
     try:
-        args = _read_local(request)
-        choose_kernels(args)
+        local = read()
+        choose_kernels(*local)
     except Exception as error:
         with on_device:
             agreement.report_failure(grid, error)
         raise
-    facts = _shared_facts(args, grid, sharding, kv_sharding)
+    inputs, facts = local[0], _shared_facts(local, grid, sharding, kv_sharding)
     remedy = "Every rank must call attention with the same shapes (tokens aside) and options."
     with on_device:
-        lengths = agreement.require_agreement(grid, facts, remedy, (query.shape[1], key.shape[1]))
+        lengths = agreement.require_agreement(grid, facts, remedy, (inputs.query.shape[1], inputs.key.shape[1]))
     sharding = sharding or Sharding._from_layout(in_rank_order([queries for queries, _ in lengths]), grid)
     kv_sharding = kv_sharding or Sharding._from_layout(in_rank_order([keys for _, keys in lengths]), grid)
-    return _placed(args, grid, sharding, kv_sharding)
+    return _placed(local, grid, sharding, kv_sharding)
 
 
-def _read_local(request: _Request) -> Arguments:
-    """All that can be checked without knowing the other ranks' tokens."""
-    query, key, value = validation.read_query_key_value(request.query, request.key, request.value)
-    _check_fit("sharding", request.sharding, "query", query, request.grid)
-    _check_fit("kv_sharding", request.kv_sharding, "key", key, request.grid)
-    sinks = validation.read_sinks(request.sinks, query)
-    left, right = validation.read_window(request.window, request.causal)
-    return Arguments(
-        query,
-        key,
-        value,
-        sinks,
-        validation.read_key_mask(request.key_mask, query, key.shape[1]),
-        validation.read_bias(request.bias, query),
-        None,
-        None,
-        validation.read_documents(request.cu_seqlens),
-        [query.shape[1], key.shape[1]],
-        left,
-        right,
-        validation.read_positive("scale", request.scale),
-        validation.read_positive("softcap", request.softcap),
-        1,
-        validation.read_block(request.block),
-        validation.read_ops(request.ops),
-        attention_op.needs_gradient(query, key, value, sinks),
-        bool(request.return_lse),
-        *grid_fields(request.grid),
-    )
-
-
-def _placed(args: Arguments, grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None) -> Arguments:
-    """The arguments with their shardings. Only one device may have none."""
-    batch, queries, heads, head_dim = args.query.shape
-    keys = args.key.shape[1]
+def _placed(local: _LocalSpec, grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None) -> Spec:
+    """The spec, with its shardings. Only one device may have none."""
+    inputs, mask, options, training = local
+    queries, keys = inputs.query.shape[1], inputs.key.shape[1]
     all_queries, all_keys = sharding.length if sharding else queries, kv_sharding.length if kv_sharding else keys
-    if args.bias is not None and args.bias.shape[3] != all_keys:
-        raise ValueError(f"bias is {validation.describe(args.bias)}; its last size must be all keys, {all_keys}")
-    if args.documents is not None and all_queries != all_keys:
+    if inputs.bias is not None and inputs.bias.shape[3] != all_keys:
+        raise ValueError(f"bias is {validation.describe(inputs.bias)}; its last size must be all keys, {all_keys}")
+    if mask.documents is not None and all_queries != all_keys:
         raise ValueError(f"cu_seqlens needs as many keys as queries, but there are {all_keys} and {all_queries}")
-    if sharding is None and kv_sharding is None:
-        return args
-    may_lose_a_rank = torch.compiler.is_compiling() and args.training and grid.world > 1
+    may_lose_a_rank = training and torch.compiler.is_compiling() and grid.world > 1
     if may_lose_a_rank and any(given and given._shortest_length == 0 for given in (sharding, kv_sharding)):
         raise ValueError(
             "the sharding leaves a rank without tokens, whose backward the compiler would drop while the others wait; "
             "run sequences shorter than the number of ranks without torch.compile"
         )
-    return args._replace(
-        query_table=sharding._encoded if sharding else None,
-        key_table=kv_sharding._encoded if kv_sharding else None,
-        gathered=[
-            sharding._gathered_length if sharding else queries,
-            kv_sharding._gathered_length if kv_sharding else keys,
-        ],
-        head_groups=head_groups(batch * (all_queries // grid.world) * heads * head_dim, grid.ulysses),
+    place, ring_group, ulysses_group = grid_fields(grid)
+    placement = Placement(
+        query_layout=sharding._encoded if sharding else None,
+        key_layout=kv_sharding._encoded if kv_sharding else None,
+        gathered_queries=sharding._gathered_length if sharding else queries,
+        gathered_keys=kv_sharding._gathered_length if kv_sharding else keys,
+        place=place,
+        ring_group=ring_group,
+        ulysses_group=ulysses_group,
     )
+    return Spec(inputs=inputs, mask=mask, options=options, placement=placement, training=training)
 
 
 def _check_fit(name: str, sharding: Sharding | None, tensor_name: str, tensor: Tensor, grid: Grid) -> None:
@@ -199,28 +169,23 @@ def _check_fit(name: str, sharding: Sharding | None, tensor_name: str, tensor: T
 
 
 def _shared_facts(
-    args: Arguments, grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None
+    local: _LocalSpec, grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None
 ) -> dict[str, object]:
-    query, mask, bias = args.query, args.key_mask, args.bias
+    (query, key, value, sinks, key_mask, bias), mask, options, training = local
     return {
         "batch": query.shape[0],
         "heads": query.shape[2],
-        "K/V heads": args.key.shape[2],
+        "K/V heads": key.shape[2],
         "head_dim": query.shape[3],
-        "value's head_dim": args.value.shape[3],
+        "value's head_dim": value.shape[3],
         "dtype": query.dtype,
         "device": query.device.type,
         "sharding": sharding and layouts.layout_of(sharding._encoded, grid.world),
         "kv_sharding": kv_sharding and layouts.layout_of(kv_sharding._encoded, grid.world),
-        "causal or window": [side if side < validation.UNBOUNDED else None for side in (args.left, args.right)],
-        "cu_seqlens": None if args.documents is None else args.documents.tolist(),
-        "key_mask (dtype, heads)": None if mask is None else (mask.dtype, mask.shape[1]),
+        **describe_mask(mask),
+        "key_mask (dtype, heads)": None if key_mask is None else (key_mask.dtype, key_mask.shape[1]),
         "bias (dtype, batch, heads, keys)": None if bias is None else (bias.dtype, *bias.shape[:2], bias.shape[3]),
-        "scale": args.scale,
-        "softcap": args.softcap,
-        "sinks": args.sinks is not None,
-        "return_lse": args.with_lse,
-        "block": args.block,
-        "ops": args.ops,
-        "whether gradients are needed": args.training,
+        "sinks": sinks is not None,
+        **options._asdict(),
+        "whether gradients are needed": training,
     }

@@ -6,6 +6,7 @@ from torch import Tensor
 from cp_kernels.api import validation
 from cp_kernels.ops import select_ops
 from cp_kernels.runtime.library import define_op
+from cp_kernels.runtime.options import read_option
 
 
 def merge(
@@ -26,7 +27,7 @@ def merge(
     new_out, new_lse = out if inplace else out.new_empty(out.shape), lse.new_empty(lse.shape)
     if inplace and any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True)):
         raise ValueError(f"out has strides {out.stride()}; with inplace=True its elements must not overlap")
-    _MERGE(None if inplace else out, lse, block_out, block_lse, new_out, new_lse, validation.read_ops(ops))
+    _MERGE(None if inplace else out, lse, block_out, block_lse, new_out, new_lse, read_option("ops", ops))
     return (out, lse.copy_(new_lse)) if inplace else (new_out, new_lse)
 
 

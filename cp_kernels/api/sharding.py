@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from cp_kernels.api.validation import read_documents, read_window
+from cp_kernels.api.mask import read_mask
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.runs import Layout, count, share
 from cp_kernels.runtime import layouts, redistribute
@@ -45,9 +45,8 @@ class Sharding:
     ) -> "Sharding":
         """Equal causal work for the ring's ranks, and the sizes of `contiguous`. Ask `positions` for the order."""
         grid = Grid.of(mesh)
-        left, _ = read_window(window, causal=True)
-        documents = read_documents(cu_seqlens)
-        encoded = layouts.balanced_layout(_checked_length(length), grid.ring, grid.ulysses, left, documents)
+        mask = read_mask(causal=True, window=window, cu_seqlens=cu_seqlens)
+        encoded = layouts.balanced_layout(_checked_length(length), grid.ring, grid.ulysses, *mask)
         return _evenly_sized(length, grid, encoded)
 
     @staticmethod

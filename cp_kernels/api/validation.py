@@ -1,27 +1,15 @@
-"""Checks of the public calls' arguments. Each error names the argument, what it got and what it needs."""
+"""Checks of the public calls' tensors. Each error names the argument, what it got and what it needs."""
 
-import math
-import operator
 import os
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from cp_kernels import ops
-from cp_kernels.blocks import registry
-from cp_kernels.plan.mask import UNBOUNDED
+from cp_kernels.parallel.runner import Inputs
+from cp_kernels.runtime import compat
 from cp_kernels.runtime.library import refuse_tangent
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def read_block(name: str | None) -> str:
-    return _read_name("block", name, "CP_KERNELS_BLOCK", registry.NAMES)
-
-
-def read_ops(name: str | None) -> str:
-    return _read_name("ops", name, "CP_KERNELS_OPS", ops.NAMES)
 
 
 def always_check_agreement() -> bool:
@@ -31,52 +19,26 @@ def always_check_agreement() -> bool:
     return value == "1"
 
 
-def _read_name(argument: str, name: str | None, variable: str, names: Sequence[str]) -> str:
-    if name is None:
-        argument, name = variable, os.environ.get(variable) or "auto"
-    if name != "auto" and name not in names:
-        raise ValueError(f"{argument} is {name!r}; it must be one of auto, {', '.join(names)}")
-    return name
+def read_inputs(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, key_mask: Tensor | None, bias: Tensor | None
+) -> Inputs:
+    query, key, value = _read_query_key_value(query, key, value)
+    return Inputs(
+        query=query,
+        key=key,
+        value=value,
+        sinks=None if sinks is None else _read_sinks(sinks, query),
+        key_mask=None if key_mask is None else _read_key_mask(key_mask, query, key.shape[1]),
+        bias=None if bias is None else _read_bias(bias, query),
+    )
 
 
-def read_window(window: tuple[int | None, int | None] | None, causal: bool) -> tuple[int, int]:
-    """(left, right), with `UNBOUNDED` for None."""
-    if window is None:
-        return UNBOUNDED, 0 if causal else UNBOUNDED
-    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
-    if not is_pair or not all(side is None or (isinstance(side, int) and side >= 0) for side in window):
-        raise ValueError(f"window is {window!r}; it must be (left, right), each an int from 0 up, or None for no bound")
-    left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in window)
-    return left, 0 if causal else right
-
-
-def read_documents(cu_seqlens: Sequence[int] | Tensor | None) -> Tensor | None:
-    """The boundaries as a CPU tensor of our own, so that the caller may reuse theirs before backward."""
-    if cu_seqlens is None:
-        return None
-    needed = "it must be a list or a 1-D tensor of integers"
-    if isinstance(cu_seqlens, Tensor):
-        if cu_seqlens.ndim != 1 or cu_seqlens.dtype not in (torch.int32, torch.int64):
-            raise ValueError(f"cu_seqlens is {describe(cu_seqlens)}; {needed}")
-        return cu_seqlens.to("cpu", torch.int64, copy=True)
-    try:
-        return torch.tensor([operator.index(boundary) for boundary in cu_seqlens], dtype=torch.int64, device="cpu")
-    except TypeError:
-        raise ValueError(f"cu_seqlens is {cu_seqlens!r}; {needed}") from None
-
-
-def read_positive(name: str, number: float | None) -> float | None:
-    if number is not None and not (isinstance(number, (int, float)) and 0 < number < math.inf):
-        raise ValueError(f"{name} is {number!r}; it must be a positive, finite Python number, or None")
-    return None if number is None else float(number)
-
-
-def read_query_key_value(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _read_query_key_value(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Under autocast they are cast, as `scaled_dot_product_attention` casts them."""
     check_tensor("query", query, query)
     check_tensor("key", key, query)
     check_tensor("value", value, query)
-    if torch._C._is_any_autocast_enabled() and not query.is_meta and torch.is_autocast_enabled(query.device.type):
+    if compat.is_any_autocast_enabled() and not query.is_meta and torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = (x.to(dtype) if x.dtype in DTYPES else x for x in (query, key, value))
     batch, _, heads, head_dim = _read_shape("query", query, query.dtype)
@@ -105,10 +67,8 @@ def _read_shape(name: str, tensor: Tensor, query_dtype: torch.dtype) -> torch.Si
     return shape
 
 
-def read_key_mask(mask: Tensor | None, query: Tensor, keys: int) -> Tensor | None:
+def _read_key_mask(mask: Tensor, query: Tensor, keys: int) -> Tensor:
     """(batch, 1 or heads, keys)."""
-    if mask is None:
-        return None
     batch, _, heads, _ = query.shape
     _check_constant("key_mask", mask, query)
     if mask.dtype != torch.bool and not mask.is_floating_point():
@@ -122,10 +82,8 @@ def read_key_mask(mask: Tensor | None, query: Tensor, keys: int) -> Tensor | Non
     return per_head.detach().expand(batch, -1, -1)
 
 
-def read_bias(bias: Tensor | None, query: Tensor) -> Tensor | None:
+def _read_bias(bias: Tensor, query: Tensor) -> Tensor:
     """Its last size is checked once the number of keys is known."""
-    if bias is None:
-        return None
     batch, queries, heads, _ = query.shape
     _check_constant("bias", bias, query)
     if bias.dtype not in DTYPES:
@@ -138,9 +96,7 @@ def read_bias(bias: Tensor | None, query: Tensor) -> Tensor | None:
     return bias.detach()
 
 
-def read_sinks(sinks: Tensor | None, query: Tensor) -> Tensor | None:
-    if sinks is None:
-        return None
+def _read_sinks(sinks: Tensor, query: Tensor) -> Tensor:
     check_tensor("sinks", sinks, query)
     if sinks.shape != (query.shape[2],) or not sinks.is_floating_point():
         raise ValueError(f"sinks is {describe(sinks)}; it must be floating, of shape (heads,) = ({query.shape[2]},)")

@@ -1,11 +1,11 @@
 """Accumulating blocks of rows into one result, with no pass just to initialise it or to cast it.
 
-The plan says how many blocks each row will get. A row's first block is held as it is, later ones update an fp32
-total in place, and the last writes the result in its final dtype.
+The plan says how many terms each row will get. They are held until the last is there, or until `most_terms` are, and
+then combined in one pass: into the result, in its final dtype, or else into an fp32 total that counts as one term.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 import torch
@@ -15,25 +15,51 @@ from cp_kernels.ops import FusedOps
 from cp_kernels.plan.runs import Depths
 
 Partial = tuple[Tensor, Tensor]  # out and lse, over some of the keys
-Held = TypeVar("Held")
+Term = TypeVar("Term")
 
 
-class _Accumulator(Generic[Held]):
-    def __init__(self, like: Tensor, shape: tuple[int, ...], depths: Depths, ops: FusedOps) -> None:
+class _Accumulator(ABC, Generic[Term]):
+    """Rows that get the same terms form a span: one entry of `depths`."""
+
+    def __init__(self, like: Tensor, shape: tuple[int, ...], depths: Depths, ops: FusedOps, most_terms: int) -> None:
         """The result has `shape`, with its rows on dim 1, and `like`'s dtype and device."""
-        self.like, self.shape, self.depths, self.ops = like, shape, depths, ops
-        self._is_one_block = depths == ((0, shape[1], 1),)  # then there is nothing to keep track of
-        self._awaited = [] if self._is_one_block else [depth for _, _, depth in depths]
-        self._held: dict[int, Held] = {}  # by span
+        self.like, self.shape, self.depths, self.ops, self.most_terms = like, shape, depths, ops, most_terms
+        self._awaited = [depth for _, _, depth in depths]
+        self._all_awaited, self._deepest = sum(self._awaited), max(self._awaited, default=0)
+        self._held: dict[int, list[Term]] = {}  # by span
         self._result: Tensor | None = None
         self._total: Tensor | None = None
 
-    def _spans(self, start: int, rows: int) -> Iterator[tuple[int, slice, slice, bool]]:
-        """For each span that a block covers: its index, its rows in the result and in the block, and if it is done."""
-        for span in range(bisect_left(self.depths, (start,)), bisect_left(self.depths, (start + rows,))):
-            first, stop, _ = self.depths[span]
-            self._awaited[span] -= 1
-            yield span, slice(first, stop), slice(first - start, stop - start), self._awaited[span] == 0
+    @abstractmethod
+    def _combine(self, terms: list[Term], rows: slice, done: bool) -> Term: ...
+
+    def _spans(self, start: int, rows: int) -> list[tuple[int, slice]]:
+        """The spans that a block covers, each with its rows in the block."""
+        covered = range(bisect_left(self.depths, (start,)), bisect_left(self.depths, (start + rows,)))
+        return [(span, slice(self.depths[span][0] - start, self.depths[span][1] - start)) for span in covered]
+
+    def _hold(self, span: int, term: Term) -> None:
+        terms = self._held.setdefault(span, [])
+        terms.append(term)
+        self._awaited[span] -= 1
+        self._all_awaited -= 1
+        if len(terms) == self.most_terms or not self._awaited[span]:
+            self._reduce(span)
+        if not self._all_awaited:
+            self._total = None
+
+    def _reduce(self, span: int) -> None:
+        done = not self._awaited[span]
+        total = self._combine(self._held.pop(span), slice(*self.depths[span][:2]), done)
+        if not done:
+            self._held[span] = [total]
+
+    def _reuse_as_result(self, block: Tensor) -> None:
+        """A term that looks like the result is overwritten with it, unless it would idle beside an fp32 total."""
+        fits = self._result is None and block.shape == self.shape and block.dtype == self.like.dtype
+        needs_total = block.dtype != torch.float32 and self._deepest > self.most_terms
+        if fits and not needs_total and block.is_contiguous():
+            self._result = block
 
     def _destination(self, rows: slice, done: bool) -> Tensor:
         if done or self.like.dtype == torch.float32:
@@ -48,31 +74,55 @@ class _Accumulator(Generic[Held]):
         return self._result
 
     def _unreached(self) -> list[slice]:
-        assert not any(self._awaited), "the plan promised more blocks"
+        assert not self._all_awaited, "the plan promised more blocks"
         return [slice(start, stop) for start, stop, depth in self.depths if depth == 0]
 
 
 class RowSum(_Accumulator[Tensor]):
-    """The sum of gradient blocks. It takes over the blocks that it is given."""
+    """The sum of gradient blocks."""
 
-    def add(self, start: int, block: Tensor) -> None:
-        if self._is_one_block:
-            self._result = as_result(block, self.like.dtype)
-            return
-        for span, rows, block_rows, done in self._spans(start, block.shape[1]):
-            total = part = rows_of(block, block_rows)
-            if span in self._held:
-                total = self._destination(rows, done)
-                self.ops.accumulate((self._held.pop(span), part), total)
-            elif done:
-                self._destination(rows, done).copy_(part)
-            if not done:
-                self._held[span] = total
+    def __init__(
+        self,
+        like: Tensor,
+        shape: tuple[int, ...],
+        depths: Depths,
+        ops: FusedOps,
+        most_terms: int,
+        result: Tensor | None = None,
+    ) -> None:
+        super().__init__(like, shape, depths, ops, most_terms)
+        self._result = result
+        self._borrowing: set[int] = set()  # spans
+
+    def add(self, start: int, block: Tensor, borrowed: bool = False) -> None:
+        """It takes over the block. A borrowed one is only read, and only until `release`."""
+        if not borrowed:
+            self._reuse_as_result(block)
+        for span, rows in self._spans(start, block.shape[1]):
+            if borrowed:
+                self._borrowing.add(span)
+            self._hold(span, rows_of(block, rows))
+
+    def release(self) -> None:
+        for span in sorted(self._borrowing):
+            self._reduce(span)
 
     def finish(self) -> Tensor:
         for rows in self._unreached():
             self._destination(rows, done=True).zero_()
         return self._whole_result()
+
+    def _reduce(self, span: int) -> None:
+        self._borrowing.discard(span)
+        super()._reduce(span)
+
+    def _combine(self, terms: list[Tensor], rows: slice, done: bool) -> Tensor:
+        total = self._destination(rows, done)
+        if len(terms) > 1:
+            self.ops.accumulate(terms, total)
+        elif total is not terms[0]:
+            total.copy_(terms[0])
+        return total
 
 
 class RowMerge(_Accumulator[Partial]):
@@ -80,21 +130,17 @@ class RowMerge(_Accumulator[Partial]):
 
     _lse: Tensor | None = None
 
-    def add(self, start: int, out: Tensor, lse: Tensor, has_empty_rows: bool = False) -> None:
-        """`lse` is (batch, heads, rows). Where it is -inf, which `has_empty_rows` allows, `out` may hold anything."""
-        if self._is_one_block and has_empty_rows:
-            self._merge(_nothing(out, lse), (out, lse), slice(0, self.shape[1]), done=True)
-        elif self._is_one_block:
-            self._result, self._lse = as_result(out, self.like.dtype), lse.contiguous()
-        else:
-            for span, rows, block_rows, done in self._spans(start, out.shape[1]):
-                block = rows_of(out, block_rows), rows_of(lse, block_rows, dim=2)
-                if span in self._held:
-                    block = self._merge(self._held.pop(span), block, rows, done)
-                elif done:
-                    self._merge(_nothing(*block), block, rows, done)
-                if not done:
-                    self._held[span] = block
+    def add(self, start: int, out: Tensor, lse: Tensor) -> None:
+        """`lse` is (batch, heads, rows). Where it is -inf, `out` may hold anything."""
+        # Merging in pairs is for the least memory. A long ring's fp32 total is then best made from its first block,
+        # while only one receive buffer exists.
+        in_pairs = self.most_terms == 2 and self.like.dtype != torch.float32
+        self._reuse_as_result(out)
+        for span, rows in self._spans(start, out.shape[1]):
+            self._hold(span, (rows_of(out, rows), rows_of(lse, rows, dim=2)))
+            is_first = self._awaited[span] == self.depths[span][2] - 1
+            if in_pairs and is_first and self._awaited[span] > 2:
+                self._reduce(span)
 
     def finish(self) -> Partial:
         for rows in self._unreached():
@@ -102,10 +148,13 @@ class RowMerge(_Accumulator[Partial]):
             self._lse_rows(rows).fill_(-torch.inf)
         return self._whole_result(), self._lse_rows(slice(0, self.shape[1]))
 
-    def _merge(self, earlier: Partial, block: Partial, rows: slice, done: bool) -> Partial:
+    def _combine(self, terms: list[Partial], rows: slice, done: bool) -> Partial:
         # lse is never updated in place: all of the threads that share a row read it.
-        out, lse = self._destination(rows, done), self._lse_rows(rows) if done else block[1].new_empty(block[1].shape)
-        self.ops.merge((earlier[0], block[0]), (earlier[1].mT, block[1].mT), out, lse.mT)
+        out, lse = (
+            self._destination(rows, done),
+            self._lse_rows(rows) if done else terms[0][1].new_empty(terms[0][1].shape),
+        )
+        self.ops.merge([term[0] for term in terms], [term[1].mT for term in terms], out, lse.mT)
         return out, lse
 
     def _lse_rows(self, rows: slice) -> Tensor:
@@ -113,16 +162,6 @@ class RowMerge(_Accumulator[Partial]):
             batch, queries, heads, _ = self.shape
             self._lse = self.like.new_empty((batch, heads, queries), dtype=torch.float32)
         return rows_of(self._lse, rows, dim=2)
-
-
-def _nothing(out: Tensor, lse: Tensor) -> Partial:
-    """Attention to no key. Merging a block with it copies the block, and zeroes its empty rows."""
-    return out, lse.new_full((), -torch.inf).expand_as(lse)
-
-
-def as_result(block: Tensor, dtype: torch.dtype) -> Tensor:
-    """A block that is the whole result becomes it, with no copy where it can."""
-    return block.contiguous() if block.dtype == dtype else block.to(dtype, memory_format=torch.contiguous_format)
 
 
 def rows_of(tensor: Tensor, rows: slice, dim: int = 1) -> Tensor:

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cp_kernels.blocks.accumulation import RowMerge, RowSum, as_result
+from cp_kernels.blocks.accumulation import RowMerge, RowSum
 from cp_kernels.blocks.contract import BackwardPass, ForwardPass, KernelRequest, Keys, Merged, Scoring
 from cp_kernels.blocks.inputs import BlockInputs, merged_rows
 from cp_kernels.ops import FusedOps
@@ -39,18 +38,12 @@ class BlockwiseKernel(ABC):
     def start_forward(
         self, schedule: Schedule, query: Tensor, value_dim: int, sinks: Tensor | None, scoring: Scoring, ops: FusedOps
     ) -> ForwardPass:
-        cuts = _cut(schedule, self.band_rows)
-        if cuts.whole and sinks is None:
-            return _WholeForward(self, cuts.whole, query, scoring, ops)
-        return _Forward(self, cuts, query, value_dim, sinks, scoring, ops)
+        return _Forward(self, schedule, query, value_dim, sinks, scoring, ops)
 
     def start_backward(
         self, schedule: Schedule, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
     ) -> BackwardPass:
-        cuts = _cut(schedule, self.band_rows)
-        if cuts.whole:
-            return _WholeBackward(self, cuts.whole, query, merged, scoring, ops)
-        return _Backward(self, cuts, query, merged, scoring, ops)
+        return _Backward(self, schedule, query, merged, scoring, ops)
 
 
 class _Cuts(NamedTuple):
@@ -59,7 +52,6 @@ class _Cuts(NamedTuple):
     query_depths: Depths
     # Steps whose dK/dV are sums that the ring adds to again on this rank. Rounding in between would lose bits.
     unrounded: set[int]
-    whole: Block | None  # the only block, if it has all queries and keys, as on one device or under Ulysses alone
 
 
 @lru_cache(maxsize=128)
@@ -70,44 +62,38 @@ def _cut(schedule: Schedule, band_rows: int) -> _Cuts:
         for parts, step in zip(blocks, schedule.steps, strict=True)
     ]
     query_rows = ((block.q_start, block.q_stop) for parts in blocks for block in parts)
-    local = (index for index, step in enumerate(schedule.steps) if not step.distance and len(schedule.steps) > 1)
+    local = (index for index, step in enumerate(schedule.steps) if not step.width and len(schedule.steps) > 1)
     unrounded = {index for index in local if any(depth > 1 for _, _, depth in key_depths[index])}
-    is_whole = [[block[:4] for block in parts] for parts in blocks] == [
-        [(0, schedule.queries, 0, schedule.steps[0].keys)]
-    ]
-    return _Cuts(
-        blocks, key_depths, depths(query_rows, schedule.queries), unrounded, blocks[0][0] if is_whole else None
-    )
+    return _Cuts(blocks, key_depths, depths(query_rows, schedule.queries), unrounded)
 
 
 class _Forward:
     def __init__(
         self,
         kernel: BlockwiseKernel,
-        cuts: _Cuts,
+        schedule: Schedule,
         query: Tensor,
         value_dim: int,
         sinks: Tensor | None,
         scoring: Scoring,
         ops: FusedOps,
     ) -> None:
+        cuts = _cut(schedule, kernel.band_rows)
         self.kernel, self.blocks, self.query, self.scoring, self.ops = kernel, cuts.blocks, query, scoring, ops
         batch, queries, heads, _ = query.shape
         shape = (batch, queries, heads, value_dim)
         if sinks is None:
-            self.result = RowMerge(query, shape, cuts.query_depths, ops)
+            self.result = RowMerge(query, shape, cuts.query_depths, ops, schedule.most_terms)
         else:  # a sink is one more block, whose output is zero
             one_more = tuple((start, stop, depth + 1) for start, stop, depth in cuts.query_depths)
-            self.result = RowMerge(query, shape, one_more, ops)
-            lse = sinks[:, None].expand(batch, heads, queries)
-            self.result.add(0, query.new_zeros(value_dim).expand(shape), lse, has_empty_rows=True)
+            self.result = RowMerge(query, shape, one_more, ops, schedule.most_terms)
+            self.result.add(0, query.new_zeros(value_dim).expand(shape), sinks[:, None].expand(batch, heads, queries))
 
     def step(self, index: int, keys: Keys) -> None:
-        masked = keys.mask is not None or keys.bias is not None
         pending = deque(map(partial(BlockInputs.of, self.query, keys, scoring=self.scoring), self.blocks[index]))
-        del keys  # the received K/V are then freed before the last merge, which may allocate the fp32 total
+        del keys  # the received K/V can then be freed before the last merge, which may allocate the fp32 total
         for block in self.blocks[index]:
-            self.result.add(block.q_start, *self.kernel.forward(pending.popleft(), self.ops), has_empty_rows=masked)
+            self.result.add(block.q_start, *self.kernel.forward(pending.popleft(), self.ops))
 
     def finish(self) -> tuple[Tensor, Tensor]:
         return self.result.finish()
@@ -115,18 +101,25 @@ class _Forward:
 
 class _Backward:
     def __init__(
-        self, kernel: BlockwiseKernel, cuts: _Cuts, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
+        self,
+        kernel: BlockwiseKernel,
+        schedule: Schedule,
+        query: Tensor,
+        merged: Merged,
+        scoring: Scoring,
+        ops: FusedOps,
     ) -> None:
-        self.kernel, self.cuts, self.query, self.scoring, self.ops = kernel, cuts, query, scoring, ops
+        self.kernel, self.query, self.scoring, self.ops = kernel, query, scoring, ops
+        self.cuts, self.most_terms = _cut(schedule, kernel.band_rows), schedule.most_terms
         # Made dense once, not for each block that needs it so.
-        out, dout = ops.dense(merged.out, merged.dout) if len(cuts.blocks) > 1 else merged[:2]
+        out, dout = ops.dense(merged.out, merged.dout) if len(schedule.steps) > 1 else merged[:2]
         self.merged = Merged(out, dout, merged.lse)
-        self.dq = RowSum(query, query.shape, cuts.query_depths, ops)
+        self.dq = RowSum(query, query.shape, self.cuts.query_depths, ops, self.most_terms)
 
     def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
-        merged = _with_finite_lse(self.merged, keys)
+        merged, key_depths = with_finite_lse(self.merged, keys), self.cuts.key_depths[index]
         like = merged.lse if index in self.cuts.unrounded else keys.key  # lse is fp32
-        dk, dv = (RowSum(like, x.shape, self.cuts.key_depths[index], self.ops) for x in (keys.key, keys.value))
+        dk, dv = (RowSum(like, x.shape, key_depths, self.ops, self.most_terms) for x in (keys.key, keys.value))
         for block in self.cuts.blocks[index]:
             inputs = BlockInputs.of(self.query, keys, block, self.scoring)
             block_dq, block_dk, block_dv = self.kernel.backward(inputs, merged_rows(merged, block), self.ops)
@@ -139,48 +132,7 @@ class _Backward:
         return self.dq.finish()
 
 
-@dataclass
-class _WholeForward:
-    """One block has nothing to cut out or to accumulate, and a short call's time is mostly the host's."""
-
-    kernel: BlockwiseKernel
-    block: Block
-    query: Tensor
-    scoring: Scoring
-    ops: FusedOps
-
-    def step(self, index: int, keys: Keys) -> None:
-        out, lse = self.kernel.forward(BlockInputs(self.query, *keys, self.block, self.scoring), self.ops)
-        if keys.mask is None and keys.bias is None:
-            self.result = as_result(out, self.query.dtype), lse.contiguous()
-        else:
-            merge = RowMerge(self.query, out.shape, ((0, out.shape[1], 1),), self.ops)
-            merge.add(0, out, lse, has_empty_rows=True)
-            self.result = merge.finish()
-
-    def finish(self) -> tuple[Tensor, Tensor]:
-        return self.result
-
-
-@dataclass
-class _WholeBackward:
-    kernel: BlockwiseKernel
-    block: Block
-    query: Tensor
-    merged: Merged
-    scoring: Scoring
-    ops: FusedOps
-
-    def step(self, index: int, keys: Keys) -> tuple[Tensor, Tensor]:
-        inputs, dtype = BlockInputs(self.query, *keys, self.block, self.scoring), self.query.dtype
-        self.dq, dk, dv = self.kernel.backward(inputs, _with_finite_lse(self.merged, keys), self.ops)
-        return as_result(dk, dtype), as_result(dv, dtype)
-
-    def finish(self) -> Tensor:
-        return as_result(self.dq, self.query.dtype)
-
-
-def _with_finite_lse(merged: Merged, keys: Keys) -> Merged:
+def with_finite_lse(merged: Merged, keys: Keys) -> Merged:
     """An empty row's scores are all -inf. Any finite lse turns them into zeros, where -inf would give NaN."""
     if keys.mask is None and keys.bias is None:
         return merged

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,13 +13,16 @@ from cp_kernels.api.sharding import Sharding
 from cp_kernels.blocks import registry
 from cp_kernels.blocks.contract import KernelRequest
 from cp_kernels.diagnostics.reference import error_ratios
-from cp_kernels.parallel import ulysses as ulysses_module
+from cp_kernels.parallel import network
 from cp_kernels.parallel.agreement import gather_reports
+from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.plan import hardware
 
 PASSED, FAILED, UNAVAILABLE = "passed", "failed", "unavailable"
 TIMEOUT = timedelta(minutes=2)
 _BATCH, _HEADS, _KV_HEADS, _HEAD_DIM = 2, 4, 2, 64
+_FREE_CALLS = hardware.CPU._replace(call_seconds=0, message_seconds=0)  # then even a small call is split into groups
 
 
 class Result(NamedTuple):
@@ -34,7 +36,7 @@ class Result(NamedTuple):
 def run_checks(device: torch.device) -> Iterator[Result]:
     """Every rank of the default group calls this, and gets the same results."""
     grids = _grids(dist.get_world_size())
-    everyone = _grid(dist.get_world_size(), 1)  # for the reports, apart from the groups under test
+    everyone = _reporting_grid(dist.get_world_size())
     for kind, names in (("block", registry.NAMES), ("ops", ops.NAMES)):
         for name in names:
             label, missing = _availability(kind, name, device)
@@ -56,17 +58,13 @@ def _grids(world: int) -> list[Grid]:
     rings = [world, 1] if world > 1 else []
     if world > 2 and world % 2 == 0:
         rings.append(2)
-    return [Grid(), *(_grid(ring, world // ring) for ring in rings)]
+    return [Grid(), *(Grid.of(build_mesh(ring, world // ring)) for ring in rings)]
 
 
-def _grid(ring: int, ulysses: int) -> Grid:
-    """Its groups are made here because a DeviceMesh's would wait half an hour for a dead link."""
-    ranks = torch.arange(ring * ulysses).view(ring, ulysses)
-    ring_group, ulysses_group = (
-        dist.new_subgroups_by_enumeration(rows.tolist(), TIMEOUT)[0].group_name if rows.shape[1] > 1 else ""
-        for rows in (ranks.T, ranks)
-    )
-    return Grid(ring, ulysses, *divmod(dist.get_rank(), ulysses), ring_group, ulysses_group)
+def _reporting_grid(world: int) -> Grid:
+    """A group for the reports, apart from those under test."""
+    name = dist.new_group(timeout=TIMEOUT).group_name if world > 1 else ""
+    return Grid(ring=world, ring_rank=dist.get_rank(), ring_group=name)
 
 
 def _describe(grid: Grid) -> str:
@@ -115,7 +113,8 @@ def _verdict(grid: Grid, everyone: Grid, device: torch.device, choice: dict[str,
 def _compare(grid: Grid, device: torch.device, causal: bool, choice: dict[str, str]) -> dict[str, float]:
     """An odd length with GQA: balanced and causal, or contiguous with padding.
 
-    The causal call goes in two groups of heads, as large calls do, so that a ring's and Ulysses' messages overlap.
+    The causal call is staged, and goes in groups of heads as large calls do, so that a ring's and Ulysses' messages
+    overlap. The other takes one peer at a time.
     """
     batch, times = (1, grid.ulysses) if causal and grid.ulysses > 1 else (_BATCH, 1)
     length, generator = max(149, 4 * grid.world + 1), torch.Generator().manual_seed(0)
@@ -129,9 +128,11 @@ def _compare(grid: Grid, device: torch.device, causal: bool, choice: dict[str, s
     # A block is checked with the ops that users get, and ops with the block that needs nothing installed.
     options: dict[str, Any] = {"block": "native", "ops": "auto", "causal": causal, **choice}
     options["key_mask"] = None if causal else sharding.split(valid)
-    with patch.object(ulysses_module, "_PIPELINE_FROM", 0 if causal else ulysses_module._PIPELINE_FROM):
-        out = attention(query, key, value, sharding=sharding, **options)
+    options["schedule"] = "staged" if causal else "ring"
     dout = sharding.split(whole[3]).transpose(1, 2).contiguous().transpose(1, 2)  # not in out's strides
-    local = out.detach(), *torch.autograd.grad(out, (query, key, value), dout)
+    real = network.connect(grid, device)
+    with network.using(grid, real._replace(hardware=_FREE_CALLS) if causal else real):
+        out = attention(query, key, value, sharding=sharding, **options)
+        local = out.detach(), *torch.autograd.grad(out, (query, key, value), dout)
     results = {name: sharding.gather(x) for name, x in zip(("out", "dq", "dk", "dv"), local, strict=True)}
     return error_ratios(results, *whole, causal=causal, key_mask=None if causal else valid)

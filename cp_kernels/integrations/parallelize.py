@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from cp_kernels.api.validation import read_block, read_ops
 from cp_kernels.integrations.state import GRAD_REDUCTIONS, Parallelism, parallelized_in
 from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.plan.cost import choose_degrees
+from cp_kernels.plan.choice import choose_degrees
+from cp_kernels.runtime.options import read_option
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,6 +35,7 @@ def parallelize(
     grad_reduction: str = "mean",
     block: str | None = None,
     ops: str | None = None,
+    schedule: str | None = None,
 ) -> Model:
     """Split a diffusers or transformers model's sequence over the ranks, in place. Every rank calls this.
 
@@ -46,13 +47,22 @@ def parallelize(
         mesh: instead of degrees, a mesh with the dims "ring" and/or "ulysses". Its other dims are left alone.
         grad_reduction: whether the "mean" of the ranks' parameter gradients is the unsharded gradient, as DDP and
             FSDP need, or their "sum".
-        block, ops: as for `attention`.
+        block, ops, schedule: as for `attention`.
+
+    Returns:
+        The model that it was given.
+
+    Raises:
+        TypeError: The model is of neither host.
+        ValueError: The degrees do not fit the world, an option is unknown, or the model cannot be split.
+        RuntimeError: There is no process group.
     """
     host, host_model = _find_host(model)
     if grad_reduction not in GRAD_REDUCTIONS:
         raise ValueError(f'grad_reduction is {grad_reduction!r}; it must be "mean" or "sum"')
-    read_block(block)
-    read_ops(ops)
+    options = {"block": block, "ops": ops, "schedule": schedule}
+    for name, value in options.items():
+        read_option(name, value)
     if not dist.is_initialized():
         raise RuntimeError(
             "parallelize needs a process group: start the script with torchrun, and call "
@@ -62,7 +72,7 @@ def parallelize(
         mesh = build_mesh(*_degrees(host_model, ring, ulysses))
     elif ring is not None or ulysses is not None:
         raise ValueError("parallelize got both a mesh and degrees; pass either mesh=, or ring= and ulysses=")
-    parallelism = Parallelism(Grid.of(mesh), grad_reduction, block, ops)
+    parallelism = Parallelism(Grid.of(mesh), grad_reduction, options)
     importlib.import_module(f"cp_kernels.integrations.{host}").parallelize_model(host_model, parallelism, mesh)
     return model
 

@@ -1,6 +1,7 @@
 """What a parallelized model remembers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -16,8 +17,7 @@ class Parallelism:
 
     grid: Grid
     grad_reduction: str = "mean"  # how the ranks' parameter gradients combine into the unsharded one
-    block: str | None = None
-    ops: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for every call of `attention`
     active: bool = True  # False inside `unsharded`
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from cp_kernels.plan.pieces import ALIGNMENT, Packing
 
 MAX_TENSORS = 5  # in one launch of pack, unpack or dense: Q, K, V, a key mask and a bias
-MAX_TERMS = 8  # in one launch of merge or accumulate
 
 
 class Unavailable(RuntimeError):

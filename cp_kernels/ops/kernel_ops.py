@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cp_kernels.ops.contract import MAX_TENSORS, MAX_TERMS, FusedOps
+from cp_kernels.ops.contract import MAX_TENSORS, FusedOps
 from cp_kernels.ops.copy_jobs import CopyJobs, geometries_of, packing_jobs, pair_jobs
-from cp_kernels.plan.pieces import Packing
+from cp_kernels.plan.pieces import MAX_TERMS, Packing
 
 SLOTS = 2 * MAX_TENSORS  # `kSlots` in csrc/api.h
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `Dtype` there

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops.constants import current_stream
-from cp_kernels.ops.contract import MAX_TERMS, Unavailable
+from cp_kernels.ops.contract import Unavailable
 from cp_kernels.ops.kernel_ops import DTYPES, SLOTS, KernelOps
+from cp_kernels.plan.pieces import MAX_TERMS
 
 _FOLDER = Path(__file__).parent
 _INTERFACE_VERSION = 3

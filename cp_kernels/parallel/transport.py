@@ -7,13 +7,14 @@ it can, which is how several ranks share one GPU over gloo.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import ReduceScatterOptions, _resolve_process_group
+from torch.utils.dlpack import to_dlpack
 
 from cp_kernels.parallel.mesh import Grid
 
@@ -22,24 +23,46 @@ Message = tuple[int, Tensor]  # (the peer's rank in the group, a contiguous tens
 _wires: WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, torch.device]] = WeakKeyDictionary()
 
 
+class Work(Protocol):
+    def wait(self) -> object: ...
+
+
 class Transfer(NamedTuple):
     """Messages in flight."""
 
-    works: Sequence[dist.Work]
+    works: Sequence[Work]
     sent: Sequence[Tensor]  # held, so that their memory is not reused
     arrivals: Sequence[tuple[Tensor, Tensor]]  # (where it is wanted, where it lands)
+    on_stream: bool = False  # it is the current stream that waits, not the host
 
     def wait(self) -> None:
-        """Once only. With NCCL it is the current stream that waits, not the host."""
+        """Once only."""
         for work in self.works:
             work.wait()
         for wanted, landed in self.arrivals:
             if wanted is not landed:
                 wanted.copy_(landed)
 
+    def abandon(self) -> None:
+        """Instead of `wait`, after a failure. The stream's next use of the buffers' memory must still come later."""
+        if self.on_stream:
+            self.wait()
 
-class Group:
-    """A process group, for tensors on one device. All of its ranks make their first `Group` together."""
+
+class Transport(Protocol):
+    """What the ring and Ulysses need of their ranks' network. Benchmarks and tests hand in their own."""
+
+    rank: int
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
+        """Post one batch. Messages between two ranks pair up in the order given."""
+
+    def all_to_all(self, send: Tensor, send_sizes: list[int], receive: Tensor, receive_sizes: list[int]) -> Transfer:
+        """Of 1-D bytes."""
+
+
+class GroupTransport:
+    """A process group, for tensors on one device. All of its ranks make their first one together."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.group = _resolve_process_group(name)  # type: ignore[arg-type]
@@ -53,23 +76,24 @@ class Group:
         self.wire = wires[device]
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
-        """Post one batch. Messages between two ranks pair up in the order given."""
         sent = [(peer, tensor.to(self.wire)) for peer, tensor in sends if tensor.numel()]
         arrivals = [(peer, tensor, self._landing(tensor)) for peer, tensor in receives if tensor.numel()]
-        batch = [dist.P2POp(dist.irecv, landed, group=self.group, group_peer=peer) for peer, _, landed in arrivals]
-        batch += [dist.P2POp(dist.isend, tensor, group=self.group, group_peer=peer) for peer, tensor in sent]
+        on_stream = self.wire.type == "cuda"
+        posted = untracked if on_stream and torch.cuda.get_allocator_backend() == "native" else lambda tensor: tensor
+        batch = [dist.P2POp(dist.irecv, posted(x), group=self.group, group_peer=peer) for peer, _, x in arrivals]
+        batch += [dist.P2POp(dist.isend, posted(x), group=self.group, group_peer=peer) for peer, x in sent]
         with current_device(self.wire):
             works = dist.batch_isend_irecv(batch) if batch else []
-        return Transfer(works, [tensor for _, tensor in sent], [(wanted, landed) for _, wanted, landed in arrivals])
+        return Transfer(works, [tensor for _, tensor in sent], [each[1:] for each in arrivals], on_stream)
 
     def all_to_all(self, send: Tensor, send_sizes: list[int], receive: Tensor, receive_sizes: list[int]) -> Transfer:
         sent, landed = send.to(self.wire), self._landing(receive)
         work = dist.all_to_all_single(landed, sent, receive_sizes, send_sizes, group=self.group, async_op=True)
         return Transfer([work], [sent], [(receive, landed)])
 
-    def all_reduce(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> None:
         total = tensor.to(self.wire).contiguous()
-        dist.all_reduce(total, group=self.group)
+        dist.all_reduce(total, op=op, group=self.group)
         if total is not tensor:
             tensor.copy_(total)
 
@@ -91,6 +115,16 @@ class Group:
         return tensor if tensor.device == self.wire else torch.empty_like(tensor, device=self.wire)
 
 
+def untracked(tensor: Tensor) -> Tensor:
+    """The same memory, in a storage that the caching allocator does not own.
+
+    torch's point-to-point calls mark their tensors with `record_stream`. A freed one is then unusable until the GPU
+    has passed the transfer, so a host that runs ahead by n layers would reserve n times the buffers. The allocator
+    skips storages that are not its own. Holding each buffer until the stream has waited gives the same safety.
+    """
+    return torch.from_dlpack(to_dlpack(tensor.detach()))
+
+
 def current_device(device: torch.device) -> AbstractContextManager[object]:
     """NCCL posts a batch on the current device, and CPU tensors travel through that one."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
@@ -105,9 +139,11 @@ def _wire_device(group: dist.ProcessGroup, device: torch.device) -> torch.device
     return group.bound_device_id or torch.device(next(iter(backends)), torch.accelerator.current_device_index())
 
 
-def _groups(grid: Grid, tensor: Tensor) -> list[Group]:
+def _groups(grid: Grid, tensor: Tensor) -> list[GroupTransport]:
     """Ulysses, then the ring. Going through both reaches every rank with no third group to create."""
-    return [Group(name, tensor.device) for name in (grid.ulysses_group, grid.ring_group) if name and tensor.numel()]
+    return [
+        GroupTransport(name, tensor.device) for name in (grid.ulysses_group, grid.ring_group) if name and tensor.numel()
+    ]
 
 
 def summing_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -115,10 +151,10 @@ def summing_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-def all_reduce(tensor: Tensor, grid: Grid) -> None:
-    """Sum over all ranks, in place."""
+def all_reduce(tensor: Tensor, grid: Grid, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> None:
+    """Over all ranks, in place."""
     for group in _groups(grid, tensor):
-        group.all_reduce(tensor)
+        group.all_reduce(tensor, op)
 
 
 def all_gather(tensor: Tensor, grid: Grid) -> Tensor:

@@ -3,9 +3,9 @@
 import heapq
 from functools import lru_cache
 
-from cp_kernels.plan.cost import CausalWork
 from cp_kernels.plan.mask import Mask
 from cp_kernels.plan.runs import Layout, Runs, coalesce, consecutive, select, shares
+from cp_kernels.plan.work import CausalWork
 
 # Finer chunks balance better, but cut more documents across ranks, which costs messages and launches.
 CHUNKS_PER_RANK = (1, 2, 4, 8, 16, 32)

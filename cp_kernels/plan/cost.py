@@ -1,46 +1,170 @@
-"""What a choice costs: the work of a set of queries, and the mesh for a model."""
+"""The cost model: the time and the memory that a schedule takes on given hardware.
 
-from bisect import bisect_right
-from itertools import accumulate, pairwise
+It walks the stages that the ring loop runs. A rank has one device, and one link that carries its batches in order.
+"""
 
-from cp_kernels.plan.mask import Mask
-from cp_kernels.plan.runs import Runs
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-_TOLERATED_IDLE = 1.15  # the busiest Ulysses rank's heads over the mean
-
-
-class CausalWork:
-    """The number of keys that queries see, under a mask whose `right` is 0."""
-
-    def __init__(self, mask: Mask) -> None:
-        self._reach, self._starts = mask.left + 1, mask.documents[:-1] or (0,)
-        lengths = (stop - start for start, stop in pairwise(self._starts))
-        self._before_document = list(accumulate(map(self._of_first, lengths), initial=0))
-
-    def of(self, queries: Runs) -> int:
-        return sum(self._before(stop) - self._before(start) for start, stop in queries)
-
-    def _before(self, position: int) -> int:
-        document = bisect_right(self._starts, position) - 1
-        return self._before_document[document] + self._of_first(position - self._starts[document])
-
-    def _of_first(self, queries: int) -> int:
-        """Of a document's first queries: a triangle, and past the window's width a rectangle."""
-        growing = min(queries, self._reach)
-        return growing * (growing + 1) // 2 + (queries - growing) * self._reach
+from cp_kernels.plan.hardware import Hardware
+from cp_kernels.plan.heads import HeadAssignment, Heads, first_uses, last_uses
+from cp_kernels.plan.runs import count, shares
+from cp_kernels.plan.schedule import Schedule, Step
+from cp_kernels.plan.stages import Staging, stages
 
 
-def choose_degrees(world: int, heads: int, kv_heads: int, ranks_per_node: int) -> tuple[int, int]:
-    """(ring, ulysses). Ulysses sends less than a ring and needs no merge, so it gets as many ranks as it can use.
+class Sizes(NamedTuple):
+    """A call's sizes, tokens aside."""
 
-    It stays within a node, whose links carry an all-to-all well, and stops where ranks would idle for want of heads
-    or would each need a copy of the same K/V head.
-    """
+    batch: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    itemsize: int
 
-    def suits(ulysses: int) -> bool:
-        busiest = -(-heads // ulysses)
-        fits = world % ulysses == 0 and ranks_per_node % ulysses == 0
-        return fits and ulysses <= kv_heads and busiest * ulysses <= _TOLERATED_IDLE * heads
+    def with_heads(self, heads: Heads) -> "Sizes":
+        return self._replace(heads=count([heads.query]), kv_heads=count([heads.kv]))
 
-    ulysses = max(filter(suits, range(1, world + 1)))
-    return world // ulysses, ulysses
+    @property
+    def query_bytes(self) -> int:
+        """Of one token, as are the next two."""
+        return self.batch * self.heads * self.head_dim * self.itemsize
+
+    @property
+    def out_bytes(self) -> int:
+        return self.batch * self.heads * self.value_dim * self.itemsize
+
+    @property
+    def key_value_bytes(self) -> int:
+        return self.batch * self.kv_heads * (self.head_dim + self.value_dim) * self.itemsize
+
+
+@dataclass(frozen=True)
+class CostModel:
+    hardware: Hardware
+    backward: bool = False
+    longest_tile: float = 1  # over the mean: 2 under causality
+
+    def waves(self, sizes: Sizes, queries: int) -> float:
+        """How many tiles the busiest multiprocessor takes in one kernel call."""
+        tiles = sizes.batch * sizes.heads * math.ceil(queries / self.hardware.tile)
+        mean = tiles / self.hardware.multiprocessors
+        # Equal tiles finish in whole waves. Short ones fill the end of a call, but it lasts as long as its longest.
+        return math.ceil(mean) if self.longest_tile == 1 else max(mean, self.longest_tile)
+
+    def pair_seconds(self, sizes: Sizes) -> float:
+        """Of one head's (query, key) pair, on the whole device. Backward has five products for forward's two."""
+        rate = self.hardware.fp32_flop_rate if sizes.itemsize == 4 else self.hardware.flop_rate
+        return (5 if self.backward else 2) * (sizes.head_dim + sizes.value_dim) / rate
+
+    def ring_seconds(self, schedule: Schedule, staging: Staging, sizes: Sizes) -> float:
+        hardware, remote = self.hardware, [step for step in schedule.steps if step.width]
+        groups = _head_groups(sizes, staging)
+        computing = {group: [self._step_seconds(step, group) for step in schedule.steps] for group in set(groups)}
+        sending = {group: [self._message_seconds(step, group) for step in remote] for group in set(groups)}
+        by_turn = [seconds for group in groups for seconds in sending[group]]
+
+        clock, link, arrivals = 0.0, 0.0, {}
+        for group, its_stages in zip(groups, stages(staging, self.backward), strict=True):
+            for stage in its_stages:
+                for batch in stage.batches:
+                    link = max(link, clock) + sum(by_turn[turn] for turn in batch if turn is not None)
+                    arrivals[batch.fetched] = link
+                clock += computing[group][stage.step]
+                if stage.awaits is not None:
+                    clock = max(clock, arrivals[stage.awaits])
+        return max(clock, link) + self._moved_bytes(schedule, staging, sizes) / hardware.memory_rate
+
+    def ring_bytes(self, schedule: Schedule, staging: Staging, sizes: Sizes) -> int:
+        """A bound on the buffers and the partial results that a ring holds at a time, beyond its results."""
+        group, groups = _head_groups(sizes, staging)[0], staging.head_groups
+        remote = [step for step in schedule.steps if step.width] * groups
+        rows = _in_turns([step.keys for step in remote], staging.depth + 1)
+        rows += _in_turns([step.sent_keys for step in remote], staging.depth)
+        partial = group.query_bytes if self.backward else group.out_bytes
+        fp32_copies = 4 // sizes.itemsize if len(schedule.steps) > 1 else 0
+        if self.backward:  # as many rows of dK/dV travel the other way; and this rank's own, with their totals
+            rows = 2 * rows + schedule.own_keys * (1 + fp32_copies)
+        partials = min(len(schedule.steps), schedule.most_terms) + fp32_copies
+        return rows * group.key_value_bytes + schedule.queries * partials * partial
+
+    def ulysses_seconds(
+        self, assignment: HeadAssignment, queries: int, keys: int, sizes: Sizes, attend: Callable[[Sizes], float]
+    ) -> float:
+        """Of the first rank, which has the most heads, where the group gathers that many queries and keys.
+
+        While a group of heads computes, the next is on its way in and the one before on its way out.
+        """
+        hardware, ranks = self.hardware, len(assignment[0])
+        travelling = last_uses(assignment) if self.backward else first_uses(assignment)
+        groups = [sizes.with_heads(group[0]) for group in travelling]
+        inputs = [queries * group.query_bytes + keys * group.key_value_bytes for group in groups]
+        outputs = [queries * group.out_bytes for group in groups]
+        inward, outward = (
+            [hardware.call_seconds + size * (1 - 1 / ranks) / hardware.ulysses_rate for size in side]
+            for side in ((outputs, inputs) if self.backward else (inputs, outputs))
+        )
+        clock, arrived, link = 0.0, inward[0], inward[0]
+        for index, group in enumerate(assignment):
+            clock = max(clock, arrived)
+            arrived = link = max(link, clock) + sum(inward[index + 1 : index + 2])
+            clock += attend(sizes.with_heads(group[0])) if count([group[0].query]) else 0
+            link = max(link, clock) + outward[index]
+        # Each byte is read and written twice: when it is packed or unpacked, and when it is sent.
+        return link + 4 * (sum(inputs) + sum(outputs)) / hardware.memory_rate
+
+    def ulysses_bytes(self, assignment: HeadAssignment, queries: int, keys: int, sizes: Sizes) -> int:
+        """A bound on what is saved for backward, and on two groups' send and receive buffers."""
+        groups = [sizes.with_heads(group[0]) for group in first_uses(assignment)]
+        each = [queries * (group.query_bytes + group.out_bytes) + keys * group.key_value_bytes for group in groups]
+        return sum(each) + 2 * sum(each[:2])
+
+    def _step_seconds(self, step: Step, sizes: Sizes) -> float:
+        """As one launch. Vendor kernels take one for each block, which is the same for all but documents."""
+        if not step.blocks:
+            return 0.0
+        queries = max(block.q_stop for block in step.blocks) - min(block.q_start for block in step.blocks)
+        keys_a_query = sum(block.pairs for block in step.blocks) / queries
+        wave = self.hardware.multiprocessors * self.hardware.tile * keys_a_query * self.pair_seconds(sizes)
+        return self.hardware.call_seconds + self.waves(sizes, queries) * wave
+
+    def _message_seconds(self, step: Step, sizes: Sizes) -> float:
+        """Of a step's K/V, or of their gradients."""
+        if not (step.sources or step.targets):
+            return 0.0
+        messages = 2 * (len(step.sources) + len(step.targets)) * (sizes.batch if step.width > 1 else 1)
+        size = max(step.keys, step.sent_keys) * sizes.key_value_bytes
+        return self.hardware.call_seconds + messages * self.hardware.message_seconds + size / self.hardware.ring_rate
+
+    def _moved_bytes(self, schedule: Schedule, staging: Staging, sizes: Sizes) -> float:
+        """What the device reads and writes outside the block kernel: messages, merges, sums, and joining heads."""
+        steps = [step for step in schedule.steps if step.blocks]
+        own = schedule.own_keys * sizes.key_value_bytes
+        results = schedule.queries * (sizes.query_bytes if self.backward else sizes.out_bytes)
+        moved = _summing_passes(len(steps), schedule.most_terms, sizes.itemsize) * results
+        messages = sum(step.keys + step.sent_keys for step in schedule.steps if step.width) * sizes.key_value_bytes
+        if self.backward:
+            terms = 1 + sum(len(step.targets) for step in schedule.steps)
+            moved += _summing_passes(terms, schedule.most_terms, sizes.itemsize) * own
+        if staging.head_groups > 1:
+            moved += 2 * results + (4 if self.backward else 2) * own
+        return moved + (2 if self.backward else 1) * messages
+
+
+def _head_groups(sizes: Sizes, staging: Staging) -> list[Sizes]:
+    per_kv = sizes.heads // sizes.kv_heads
+    return [sizes._replace(heads=n * per_kv, kv_heads=n) for n in shares(sizes.kv_heads, staging.head_groups)]
+
+
+def _in_turns(rows: list[int], buffers: int) -> int:
+    """The size of some buffers that take messages in turn."""
+    return sum(max(rows[first::buffers], default=0) for first in range(buffers))
+
+
+def _summing_passes(terms: int, at_once: int, itemsize: int) -> float:
+    """The bytes moved to add up some terms, over the bytes of one. Between launches the total is in fp32."""
+    launches = math.ceil((terms - 1) / (at_once - 1))
+    return terms + 1 + (launches - 1) * 2 * 4 / itemsize if terms > 1 else 0

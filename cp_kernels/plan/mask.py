@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import pairwise
 
 from cp_kernels.plan.block import Block, tight
 from cp_kernels.plan.runs import Runs
@@ -19,6 +20,18 @@ class Mask:
     left: int = UNBOUNDED
     right: int = UNBOUNDED
     documents: tuple[int, ...] = (0, UNBOUNDED)  # boundaries, ascending from 0
+
+    def pairs(self, queries: int, keys: int) -> int:
+        """How many pairs are visible in a whole sequence. With documents, there are as many keys as queries."""
+        if len(self.documents) == 2:
+            block = tight(0, queries, 0, keys, -self.left, self.right)
+            return block.pairs if block else 0
+        total = queries
+        for start, stop in pairwise(self.documents):
+            for side in (self.left, self.right):
+                reach = min(side, stop - start)
+                total += reach * (stop - start) - reach * (reach + 1) // 2
+        return total
 
     def segments(self, runs: Runs) -> Segments:
         """The runs, cut at the document boundaries."""

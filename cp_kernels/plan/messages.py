@@ -42,6 +42,11 @@ def record_bytes(fields: Sequence[Field], rank: int) -> int:
     return sum(aligned(field.batch * field.batch_bytes(rank), _SECTOR) for field in fields)
 
 
+def most_record_bytes(field: Field, rank: int) -> int:
+    """The field's share of the records of all groups of heads: at worst, each head is padded by itself."""
+    return count([field.heads[rank]]) * aligned(field.batch * field.head_bytes, _SECTOR)
+
+
 @lru_cache(maxsize=256)
 def plan_exchange(fields: tuple[Field, ...], tokens: tuple[int, ...], rank: int) -> Exchange:
     sizes = [tokens[rank] * record_bytes(fields, peer) for peer in range(len(tokens))]

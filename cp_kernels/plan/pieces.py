@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 ALIGNMENT = 16  # bytes: the widest load of a GPU thread
+MAX_TERMS = 8  # in one launch of merge or accumulate
 
 
 class Piece(NamedTuple):

@@ -1,52 +1,94 @@
 """From who holds what, and the mask, to one rank's steps around the ring."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
-from typing import NamedTuple
 
 from cp_kernels.plan.block import Block, join
 from cp_kernels.plan.mask import Mask
-from cp_kernels.plan.runs import Depths, Layout, Runs, count, depths, select, union, with_rows
-from cp_kernels.plan.schedule import Schedule, Step
+from cp_kernels.plan.runs import Depths, Layout, Runs, coalesce, consecutive, count, depths, select, union, with_rows
+from cp_kernels.plan.schedule import Route, Schedule, Step
 
 _KEY_TILE = 128  # a split at a multiple of the kernels' tiles leaves no ragged one
 
 
-class RingPlan(NamedTuple):
-    forward: Schedule
-    backward: Schedule
-    key_gradients: Depths  # how many blocks of dK/dV each of this rank's keys gets
-    is_one_step: bool  # a ring of one with something to compute, which needs no loop
-
-
-def plan_ring(queries: Layout, keys: Layout, mask: Mask, rank: int) -> RingPlan:
+class RingPlan:
     """At distance d a rank gets the K/V rows that it needs from rank - d, and sends rank + d the rows that it needs.
 
-    Every rank has a step at every distance, idle or not, so that their batches of messages pair up.
+    Every rank has a turn at every distance, idle or not, so that their batches of messages pair up.
     """
-    world = len(queries)
-    own_queries, own_keys = mask.segments(queries[rank]), mask.segments(keys[rank])
-    local = Step(join(mask.blocks(own_queries, own_keys)), ((0, count(keys[rank])),), keys[rank])
-    remote = []
-    for distance in range(1, world):
-        source, target = keys[(rank - distance) % world], queries[(rank + distance) % world]
-        blocks = mask.blocks(own_queries, mask.segments(source))
-        rows = _key_rows(blocks)
-        sent = _key_rows(mask.blocks(mask.segments(target), own_keys))
-        remote.append(Step(join(_close_gaps(blocks, rows)), rows, select(source, rows), distance, sent))
 
-    forward = Schedule(count(queries[rank]), (local, *remote))
-    backward = forward
-    if remote:
-        # Half of the local work hides the first K/V, and half the last dK/dV.
-        middle = _halfway_key(local)
-        backward = replace(
-            forward, steps=(_some_keys(local, 0, middle), *remote, _some_keys(local, middle, local.keys))
-        )
-    computed_here = [step.rows[0] for step in backward.steps if step.blocks and not step.distance]
-    key_gradients = depths(chain(computed_here, *(step.sent for step in remote)), local.keys)
-    return RingPlan(forward, backward, key_gradients, is_one_step=not remote and bool(local.blocks))
+    def __init__(self, queries: Layout, keys: Layout, mask: Mask, rank: int) -> None:
+        self.size, self.queries = len(queries), count(queries[rank])
+        own_queries, own_keys = mask.segments(queries[rank]), mask.segments(keys[rank])
+        self._local = Step(join(mask.blocks(own_queries, own_keys)), keys[rank], (0, count(keys[rank])))
+        self._by_distance = []
+        for distance in range(1, self.size):
+            source, target = (rank - distance) % self.size, (rank + distance) % self.size
+            blocks = mask.blocks(own_queries, mask.segments(keys[source]))
+            rows = _key_rows(blocks)
+            sent = _key_rows(mask.blocks(mask.segments(queries[target]), own_keys))
+            step = Step(
+                join(_close_gaps(blocks, rows)),
+                select(keys[source], rows),
+                width=1,
+                sources=(Route(source, rows),) if rows else (),
+                targets=(Route(target, sent),) if sent else (),
+            )
+            self._by_distance.append(step)
+        self._schedules: dict[tuple[tuple[int, ...], bool], Schedule] = {}
+
+    def schedule(self, widths: tuple[int, ...], backward: bool = False) -> Schedule:
+        """This rank's own keys, then those of `widths[0]` peers, and so on. The widths add up to all the peers."""
+        backward = backward and self.size > 1
+        if (widths, backward) not in self._schedules:
+            first, *last = self._local_halves if backward else (self._local,)
+            remote = [_as_one(self._by_distance[start:stop]) for start, stop in consecutive(widths)]
+            self._schedules[widths, backward] = Schedule(self.queries, (first, *remote, *last))
+        return self._schedules[widths, backward]
+
+    @cached_property
+    def key_gradients(self) -> Depths:
+        """How many terms of dK/dV each of this rank's keys gets."""
+        local = self._local_halves if self.size > 1 else (self._local,)
+        sent = (route.rows for step in self._by_distance for route in step.targets)
+        return depths(chain((step.own_rows for step in local if step.blocks), *sent), self._local.keys)
+
+    @cached_property
+    def only_block(self) -> Block | None:
+        """The whole of the work, if that is one rectangle or causal square of all the queries and keys."""
+        if self.size > 1 or len(self._local.blocks) != 1:
+            return None
+        (block,) = self._local.blocks
+        is_whole = (block.queries, block.keys) == (self.queries, self._local.keys)
+        return block if is_whole and (block.is_full or block.is_causal) else None
+
+    @cached_property
+    def _local_halves(self) -> tuple[Step, Step]:
+        """In backward, half of the local work hides the first K/V to arrive, and half the last dK/dV to leave."""
+        middle = _halfway_key(self._local)
+        return _some_keys(self._local, 0, middle), _some_keys(self._local, middle, self._local.keys)
+
+
+def _as_one(steps: Sequence[Step]) -> Step:
+    """Several peers' keys in one buffer.
+
+    They lie in the order of their positions. Under a causal mask, peers that the same queries see are then neighbours,
+    and their blocks join: the zigzag gives at most two rectangles, however many peers there are.
+    """
+    if len(steps) == 1:
+        return steps[0]
+    needed = sorted((step for step in steps if step.sources), key=lambda step: step.positions)
+    starts = (start for start, _ in consecutive(step.keys for step in needed))
+    blocks = [block.move_keys(start) for step, start in zip(needed, starts, strict=True) for block in step.blocks]
+    return Step(
+        join(sorted(blocks)),
+        coalesce(run for step in needed for run in step.positions),
+        width=len(steps),
+        sources=tuple(route for step in needed for route in step.sources),
+        targets=tuple(route for step in steps for route in step.targets),
+    )
 
 
 def _key_rows(blocks: list[Block]) -> Runs:
@@ -62,8 +104,8 @@ def _close_gaps(blocks: list[Block], rows: Runs) -> list[Block]:
 
 def _some_keys(step: Step, start: int, stop: int) -> Step:
     parts = (block.within(block.q_start, block.q_stop, start, stop) for block in step.blocks)
-    rows = ((start, stop),)
-    return Step(tuple(part.move_keys(-start) for part in parts if part), rows, select(step.positions, rows))
+    blocks = tuple(part.move_keys(-start) for part in parts if part)
+    return Step(blocks, select(step.positions, [(start, stop)]), (start, stop))
 
 
 def _halfway_key(step: Step) -> int:

@@ -1,9 +1,19 @@
 """What the planner hands to the ring loop and to the block kernels."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from cp_kernels.plan.block import Block
-from cp_kernels.plan.runs import Runs, count
+from cp_kernels.plan.pieces import MAX_TERMS
+from cp_kernels.plan.runs import Run, Runs, count
+
+
+class Route(NamedTuple):
+    """Some rows of one rank's K/V that another rank needs. Their dK/dV return the same way."""
+
+    peer: int  # the rank at the other end
+    rows: Runs  # in the owner's K/V; never empty
 
 
 @dataclass(frozen=True)
@@ -11,14 +21,19 @@ class Step:
     """One set of keys that a rank attends to, and the keys that it sends in exchange."""
 
     blocks: tuple[Block, ...]  # tight; no pair is in two of them, but they may share rows or columns
-    rows: Runs  # the rows of the source's K/V that make up this step's keys
-    positions: Runs = ()  # the global positions of those keys
-    distance: int = 0  # the source is this many ranks behind, and the target as many ahead; 0 is the rank itself
-    sent: Runs = ()  # the rows of this rank's K/V that the target needs
+    positions: Runs  # the global positions of the keys, in the order that the blocks count them
+    own_rows: Run = (0, 0)  # of this rank's K/V, if the keys are its own
+    width: int = 0  # otherwise how many peers' turn it is, needed or not; the same on all ranks
+    sources: tuple[Route, ...] = ()  # the keys are these routes' rows, end to end
+    targets: tuple[Route, ...] = ()
 
-    @property
+    @cached_property
     def keys(self) -> int:
-        return count(self.rows)
+        return count(self.positions)
+
+    @cached_property
+    def sent_keys(self) -> int:
+        return sum(count(route.rows) for route in self.targets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,3 +42,12 @@ class Schedule:
 
     queries: int
     steps: tuple[Step, ...]
+
+    @property
+    def own_keys(self) -> int:
+        return sum(step.keys for step in self.steps if not step.width)
+
+    @cached_property
+    def most_terms(self) -> int:
+        """How many partial results of a row may wait to be added at once. Wide steps spend memory to save passes."""
+        return MAX_TERMS if any(step.width > 1 for step in self.steps) else 2

@@ -1,162 +1,167 @@
-"""From a call's checked arguments to its plan and kernels, and running those forward and backward."""
+"""From a call's spec to its plan, its kernels and its runner."""
 
 import logging
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cp_kernels.blocks import registry
-from cp_kernels.blocks.contract import Kernel, KernelRequest, Keys, Merged, Scoring
+from cp_kernels.blocks.blockwise import BlockwiseKernel
+from cp_kernels.blocks.contract import KernelRequest, Scoring
 from cp_kernels.blocks.inputs import hide_lowest
 from cp_kernels.ops import FusedOps, select_ops
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.network import Network, connect
 from cp_kernels.parallel.records import TokenCounts
-from cp_kernels.parallel.ring import Ring, sink_gradient
-from cp_kernels.parallel.transport import Group
-from cp_kernels.parallel.ulysses import Ulysses, results_like, saved_like
-from cp_kernels.plan.heads import assign_heads
+from cp_kernels.parallel.ring import Ring
+from cp_kernels.parallel.runner import Gradients, Inputs, Kernels, Results, Runner
+from cp_kernels.parallel.single_block import SingleBlock
+from cp_kernels.parallel.ulysses import Ulysses, saved_like
+from cp_kernels.plan.choice import Workload, choose_assignment, choose_staging
+from cp_kernels.plan.cost import Sizes
 from cp_kernels.plan.mask import UNBOUNDED
-from cp_kernels.plan.ring import RingPlan, plan_ring
+from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Layout, count, ring_layout
+from cp_kernels.plan.stages import Staging
 from cp_kernels.runtime import layouts
-from cp_kernels.runtime.library import grid_from
-
-Runner = Ring | Ulysses
-Results = tuple[Tensor, Tensor, list[Tensor]]  # out, lse as (batch, heads, queries), and what else backward needs
+from cp_kernels.runtime.options import Options
+from cp_kernels.runtime.spec import MaskSpec, Spec, decode_mask
 
 _logger = logging.getLogger("cp_kernels")
 
 
-class Arguments(NamedTuple):
-    """In the order that the ops take them."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    sinks: Tensor | None
-    key_mask: Tensor | None  # (batch, 1 or heads, keys)
-    bias: Tensor | None
-    query_table: Tensor | None  # None: one device, in order
-    key_table: Tensor | None
-    documents: Tensor | None
-    gathered: list[int]  # the queries and the keys of this rank's Ulysses group
-    left: int
-    right: int
-    scale: float | None
-    softcap: float | None
-    head_groups: int
-    block: str
-    ops: str
-    training: bool
-    with_lse: bool
-    place: list[int]
-    ring_group: str
-    ulysses_group: str
+class _Plan(NamedTuple):
+    grid: Grid
+    ring: RingPlan
+    work: Workload
+    tokens: TokenCounts
 
 
-def choose_kernels(args: Arguments) -> tuple[Kernel, FusedOps]:
+def choose_kernels(
+    inputs: Inputs, mask: MaskSpec, options: Options, training: bool
+) -> tuple[registry.Choice, FusedOps]:
     """Raises if a kernel that was asked for by name cannot take the call."""
-    query, mask = args.query, args.key_mask
-    call = KernelRequest(
+    query, key_mask = inputs.query, inputs.key_mask
+    request = KernelRequest(
         query.device,
         query.dtype,
         query.shape[3],
-        args.value.shape[3],
-        causal=args.right < UNBOUNDED,
-        window=args.left < UNBOUNDED,
-        documents=args.documents is not None,
-        key_mask=None if mask is None else "bool" if mask.dtype == torch.bool else "additive",
-        key_mask_per_head=mask is not None and mask.shape[1] > 1,
-        bias=args.bias is not None,
-        softcap=args.softcap is not None,
-        training=args.training,
+        inputs.value.shape[3],
+        causal=mask.right < UNBOUNDED,
+        window=mask.left < UNBOUNDED,
+        documents=mask.documents is not None,
+        key_mask=None if key_mask is None else "bool" if key_mask.dtype == torch.bool else "additive",
+        key_mask_per_head=key_mask is not None and key_mask.shape[1] > 1,
+        bias=inputs.bias is not None,
+        softcap=options.softcap is not None,
+        training=training,
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )
-    (kernel, passed_over), ops = registry.choose(args.block, call), select_ops(args.ops, call.device)
-    if _logger.isEnabledFor(logging.DEBUG):
-        chosen = {"block": kernel.name, "ops": ops.name, "passed_over": passed_over}
-        _logger.debug("block: %(block)s, ops: %(ops)s, passed over: %(passed_over)s", chosen, extra=chosen)
-    return kernel, ops
+    return registry.choose(options.block, request), select_ops(options.ops, request.device)
 
 
-def prepare(args: Arguments) -> Runner:
+def prepare(spec: Spec) -> Runner:
     """Everything that can refuse comes before the first message."""
-    (_, queries, heads, head_dim), (_, keys, kv_heads, _), device = args.query.shape, args.key.shape, args.query.device
-    query_table = queries if args.query_table is None else layouts.as_bytes(args.query_table)
-    if args.key_table is None:
-        key_table: bytes | int = keys
+    inputs, mask, options, placement, training = spec
+    queries = inputs.query.shape[1] if placement.query_layout is None else layouts.as_bytes(placement.query_layout)
+    if placement.key_layout is None:
+        keys: bytes | int = inputs.key.shape[1]
     else:
-        key_table = query_table if args.key_table is args.query_table else layouts.as_bytes(args.key_table)
-    documents = None if args.documents is None else tuple(args.documents.tolist())
-    plan, tokens = _plan(query_table, key_table, args.left, args.right, documents, *args.place)
-    kernel, ops = choose_kernels(args)
+        keys = queries if placement.key_layout is placement.query_layout else layouts.as_bytes(placement.key_layout)
+    plan = _plan(queries, keys, mask.values(), *placement.place, placement.ring_group, placement.ulysses_group)
+    (kernel, passed_over), ops = choose_kernels(inputs, mask, options, training)
+    scale = inputs.query.shape[3] ** -0.5 if options.scale is None else options.scale
+    kernels = Kernels(kernel, ops, Scoring(scale, options.softcap), _out_dtype(spec))
 
-    scoring = Scoring(head_dim**-0.5 if args.scale is None else args.scale, args.softcap)
-    group = Group(args.ring_group, device) if args.ring_group else None
-    ring = Ring(plan, group, kernel, scoring, ops, _out_dtype(args))
-    if not args.ulysses_group:
-        return ring
-    assignment = assign_heads(heads, kv_heads, len(tokens.queries), args.head_groups)
-    return Ulysses(ring, Group(args.ulysses_group, device), tokens, assignment, heads // kv_heads)
+    network = connect(plan.grid, inputs.query.device)
+    runner: Runner
+    if plan.ring.only_block and inputs.sinks is None and inputs.bias is None and isinstance(kernel, BlockwiseKernel):
+        runner = SingleBlock(plan.ring.only_block, kernel, kernels)
+    else:
+        runner = _ring(spec, plan, network, kernels)
+    if network.ulysses is not None:
+        sizes = _sizes(inputs)
+        assignment = choose_assignment(options.schedule, plan.work, sizes, network.hardware, plan.grid.ulysses)
+        per_kv = sizes.heads // sizes.kv_heads
+        runner = Ulysses(
+            runner, network.ulysses, kernels, plan.tokens, assignment, per_kv, options.return_lse, training
+        )
+
+    if _logger.isEnabledFor(logging.DEBUG):
+        chosen = {
+            "block": kernel.name,
+            "ops": ops.name,
+            "schedule": runner.describe(inputs),
+            "passed_over": passed_over,
+        }
+        message = "block: %(block)s, ops: %(ops)s, schedule: %(schedule)s, passed over: %(passed_over)s"
+        _logger.debug(message, chosen, extra=chosen)
+    return runner
 
 
-def forward(runner: Runner, args: Arguments) -> Results:
-    query, keys = args.query, _keys(args)
-    if isinstance(runner, Ulysses):
-        return runner.forward(query, keys, args.sinks, args.with_lse, args.training)
-    out, lse = runner.forward(query, keys, args.sinks)
-    return (out, lse, []) if out.dtype == query.dtype else (out.to(query.dtype), lse, [out])
+def forward(runner: Runner, inputs: Inputs) -> Results:
+    return runner.forward(_hiding_lowest(inputs))
 
 
-def backward(
-    runner: Runner, args: Arguments, dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor]
-) -> list[Tensor]:
-    """dq, dk, dv and, with sinks, this rank's share of their gradient."""
-    if isinstance(runner, Ulysses):
-        return runner.backward(args.query, _keys(args), args.sinks, dout, saved)
-    merged = Merged(saved[0] if saved else out, dout, lse)
-    gradients = list(runner.backward(args.query, _keys(args), merged))
-    return gradients if args.sinks is None else [*gradients, sink_gradient(args.sinks, merged)]
+def backward(runner: Runner, inputs: Inputs, results: Results, dout: Tensor) -> Gradients:
+    return runner.backward(_hiding_lowest(inputs), results, dout)
 
 
-def empty_results(args: Arguments) -> Results:
+def empty_results(spec: Spec) -> Results:
     """Like those of `forward`, from sizes that may be symbolic."""
-    query, out_dtype, saved = args.query, _out_dtype(args), []
-    out, lse = results_like(query, args.value, query.shape[1], query.shape[2])
-    if args.training and args.ulysses_group:
-        grid = grid_from(args.place, args.ring_group, args.ulysses_group)
-        saved = saved_like(query, _keys(args), args.gathered, args.head_groups, grid, out_dtype)
-    elif out_dtype != query.dtype:
-        saved = [torch.empty_like(out, dtype=out_dtype)]
-    return out, lse, saved
+    inputs, placement, out_dtype = spec.inputs, spec.placement, _out_dtype(spec)
+    batch, queries, heads, _ = inputs.query.shape
+    out = inputs.query.new_empty((batch, queries, heads, inputs.value.shape[3]))
+    lse = inputs.query.new_empty((batch, heads, queries), dtype=torch.float32)
+    if not placement.ulysses_group:
+        return Results(out, lse, [] if out_dtype == out.dtype else [torch.empty_like(out, dtype=out_dtype)])
+    grid, gathered = placement.grid, (placement.gathered_queries, placement.gathered_keys)
+    saved = saved_like(_hiding_lowest(inputs), gathered, grid.ulysses, grid.ulysses_rank, out_dtype)
+    return Results(out, lse, saved if spec.training else [])
 
 
 @lru_cache(maxsize=64)
-def _plan(
-    queries: bytes | int, keys: bytes | int, left: int, right: int, documents: tuple[int, ...] | None, *place: int
-) -> tuple[RingPlan, TokenCounts]:
-    """Tables come as bytes, which hash faster than layouts. One device may give a number of tokens instead."""
-    grid = Grid(*place)  # type: ignore[arg-type]
-    held = [_layout(table, grid.world) for table in (queries, keys)]
-    mask = layouts.mask_of(left, right, documents, sum(map(count, held[0])))
+def _plan(queries: bytes | int, keys: bytes | int, mask: tuple[Any, Any, Any], *grid_fields: Any) -> _Plan:
+    """Layouts come as bytes, which hash faster than runs. One device may give a number of tokens instead."""
+    grid = Grid(*grid_fields)
+    held = [_layout(layout, grid.world) for layout in (queries, keys)]
+    decoded = decode_mask(*mask, length=sum(map(count, held[0])))
     query_layout, key_layout = (ring_layout(layout, grid.ulysses) for layout in held)
-    tokens = TokenCounts(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in held))
-    return plan_ring(query_layout, key_layout, mask, grid.ring_rank), tokens
-
-
-def _layout(table: bytes | int, world: int) -> Layout:
-    return (((0, table),),) if isinstance(table, int) else layouts.decode(table, world)
-
-
-def _out_dtype(args: Arguments) -> torch.dtype:
-    query = args.query
-    return torch.float32 if args.training and registry.trains_in_fp32(args.block, query.is_cpu) else query.dtype
-
-
-def _keys(args: Arguments) -> Keys:
-    mask = args.key_mask
-    return Keys(
-        args.key, args.value, mask if mask is None or mask.dtype == torch.bool else hide_lowest(mask), args.bias
+    return _Plan(
+        grid,
+        RingPlan(query_layout, key_layout, decoded, grid.ring_rank),
+        Workload.of(query_layout, key_layout, decoded) if grid.world > 1 else Workload(1, 0, 0),
+        TokenCounts(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in held)),
     )
+
+
+def _layout(layout: bytes | int, world: int) -> Layout:
+    return (((0, layout),),) if isinstance(layout, int) else layouts.decode(layout, world)
+
+
+def _ring(spec: Spec, plan: _Plan, network: Network, kernels: Kernels) -> Ring:
+    schedule = spec.options.schedule
+
+    def choose(inputs: Inputs, backward: bool) -> Staging:
+        if network.ring is None:
+            return Staging.ring(1)
+        return choose_staging(schedule, plan.work, _sizes(inputs), network.hardware, backward)
+
+    return Ring(plan.ring, network.ring, kernels, choose)
+
+
+def _sizes(inputs: Inputs) -> Sizes:
+    (batch, _, heads, head_dim), (_, _, kv_heads, value_dim) = inputs.query.shape, inputs.value.shape
+    return Sizes(batch, heads, kv_heads, head_dim, value_dim, inputs.query.element_size())
+
+
+def _out_dtype(spec: Spec) -> torch.dtype:
+    query = spec.inputs.query
+    return torch.float32 if spec.training and registry.trains_in_fp32(spec.options.block, query.is_cpu) else query.dtype
+
+
+def _hiding_lowest(inputs: Inputs) -> Inputs:
+    mask = inputs.key_mask
+    return inputs if mask is None or mask.dtype == torch.bool else inputs._replace(key_mask=hide_lowest(mask))

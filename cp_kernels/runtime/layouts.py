@@ -1,20 +1,20 @@
-"""Layouts and document boundaries as CPU int64 tensors, the form in which they reach an op.
+"""Layouts as CPU int64 tensors, the form in which they reach an op.
 
 The compiler treats a tensor's values as data, so a new length does not recompile. The rows of an encoded layout are
 (rank, start, stop); a rank holds its rows in their order, and empty ones mean nothing.
 """
 
 from functools import lru_cache
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cp_kernels.plan import balance
-from cp_kernels.plan.mask import Mask
 from cp_kernels.plan.runs import Layout, Run, coalesce, shares
 from cp_kernels.runtime.library import define_op
+from cp_kernels.runtime.spec import MaskSpec, decode_mask, schema_of
 
 
 def encode(layout: Layout, rows: int = 0) -> Tensor:
@@ -44,25 +44,12 @@ def decode(encoded: bytes, world: int) -> Layout:
     return tuple(coalesce(runs) for runs in held)
 
 
-def mask_of(left: int, right: int, boundaries: tuple[int, ...] | None, length: int) -> Mask:
-    if boundaries is None:
-        return Mask(left, right)
-    if not boundaries or boundaries[0] != 0 or boundaries[-1] != length:
-        ends = f"runs from {boundaries[0]} to {boundaries[-1]}" if boundaries else "is empty"
-        raise ValueError(f"cu_seqlens {ends}; it must run from 0 to the whole sequence's length, {length}")
-    for before, after in pairwise(boundaries):
-        if after < before:
-            raise ValueError(f"cu_seqlens has {after} after {before}; it must ascend (boundaries, not lengths)")
-    return Mask(left, right, boundaries)
-
-
 def _contiguous(length: int, world: int) -> Tensor:
     return encode(balance.in_rank_order(shares(length, world)), rows=world)
 
 
-def _balanced(length: int, ring: int, ulysses: int, left: int, documents: Tensor | None) -> Tensor:
-    boundaries = None if documents is None else tuple(documents.tolist())
-    layout = balance.balanced(length, ring, ulysses, mask_of(left, 0, boundaries, length))
+def _balanced(length: int, ring: int, ulysses: int, *mask: Any) -> Tensor:
+    layout = balance.balanced(length, ring, ulysses, decode_mask(*MaskSpec(*mask).values(), length=length))
     return encode(layout, _most_balanced_runs(ring, ulysses))
 
 
@@ -84,9 +71,9 @@ contiguous_layout = define_op(
     "contiguous_layout(SymInt length, int world) -> Tensor", _contiguous, lambda length, world: _fake(world)
 )
 balanced_layout = define_op(
-    "balanced_layout(SymInt length, int ring, int ulysses, SymInt left, Tensor? documents) -> Tensor",
+    f"balanced_layout(SymInt length, int ring, int ulysses, {schema_of(MaskSpec)}) -> Tensor",
     _balanced,
-    lambda length, ring, ulysses, left, documents: _fake(_most_balanced_runs(ring, ulysses)),
+    lambda length, ring, ulysses, *mask: _fake(_most_balanced_runs(ring, ulysses)),
 )
 concatenated_layout = define_op(
     "concatenated_layout(Tensor[] parts, SymInt[] offsets) -> Tensor",

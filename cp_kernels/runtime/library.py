@@ -1,21 +1,20 @@
 """Registering `torch.ops.cp_kernels.*`, so that autograd, the compiler and checkpointing see single nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.overrides import has_torch_function
 
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.runtime import compat
 
 # An op cannot take a Grid, so it takes its fields.
 GRID_SCHEMA = "int[] place, str ring_group, str ulysses_group"
 GridFields = tuple[list[int], str, str]
 
 _LIBRARY = torch.library.Library("cp_kernels", "FRAGMENT")
-_is_subclass_like = torch._C._dispatch_isTensorSubclassLike
 
 
 def grid_fields(grid: Grid) -> GridFields:
@@ -44,30 +43,13 @@ def define_gradient(op: Any, backward: Callable[..., Any], setup_context: Callab
 
 
 def define_autograd_kernel(op: Any, kernel: Callable[..., Any]) -> None:
-    """Instead of `define_gradient`. The kernel calls the op through `without_autograd`."""
+    """Instead of `define_gradient`. The kernel calls the op through `compat.without_autograd`."""
     _LIBRARY.impl(op, kernel, "Autograd")
-
-
-def without_autograd(op: Any, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*arguments)
-
-
-def needs_dispatcher(tensors: Sequence[Tensor | None] = ()) -> bool:
-    """Whether a compiler, tracer, profiler, mode or subclass must see the op, or a tensor is lazily negated."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return True
-    if torch._C._autograd._profiler_enabled() or torch._C._is_tracing():
-        return True
-    for x in tensors:
-        if x is not None and (_is_subclass_like(x) or x.is_neg()):
-            return True
-    return has_torch_function(tensors)
 
 
 def refuse_tangent(name: str, tensor: Tensor) -> None:
     """torch passes a dual tensor through a custom op without its tangent, which then reads as zero."""
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+    if compat.may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None:
         raise NotImplementedError(
             f"{name} has a tangent, and cp_kernels has no forward-mode derivative; use finite differences, "
             "or scaled_dot_product_attention's math backend on unsharded tensors"

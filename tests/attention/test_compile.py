@@ -1,6 +1,8 @@
 """The ops under torch.compile, opcheck and selective checkpointing."""
 
+import inspect
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,23 +12,38 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import cp_kernels
 from cp_kernels import Sharding
+from cp_kernels.parallel.runner import Inputs
+from cp_kernels.runtime import attention_op, call
 from cp_kernels.runtime.attention_op import backward_op, forward_op
+from cp_kernels.runtime.options import Options
 from tests import cases
 from tests.cases import Case, check_case, run_case
+from tests.choices import IN_GROUPS, Choice
 from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
 
 
-def check_opcheck(ring, ulysses, dtype):
-    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.namespace == "cp_kernels":
-                calls[op] = args
-            return op(*args, **(kwargs or {}))
+class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
 
-    calls = {}
-    with Recorder():
-        check_case(cases.EVERYTHING.but(softcap=None, dtype=dtype), make_mesh(ring, ulysses))
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "cp_kernels":
+            self.calls[op] = args
+        return op(*args, **(kwargs or {}))
+
+
+def check_opcheck(ring, ulysses, dtype):
+    # The fake results cannot know the groups of heads, so the real ones must not depend on them.
+    with (IN_GROUPS if dtype == torch.bfloat16 else Choice()).forced():
+        check_opcheck_as_chosen(make_mesh(ring, ulysses), dtype)
+
+
+def check_opcheck_as_chosen(mesh, dtype):
+    with Recorder() as recorder:
+        check_case(cases.EVERYTHING.but(softcap=None, dtype=dtype), mesh)
+    calls = recorder.calls
     assert {forward_op, backward_op} < set(calls)
     for op, args in calls.items():
         gradients = {forward_op: 4, backward_op: 0}.get(op, 1)  # how many of the arguments have one
@@ -46,12 +63,34 @@ def test_opcheck(ring, ulysses, dtype):
 def check_the_ops_are_what_an_eager_call_runs():
     for mesh in (None, make_mesh(2, 1), make_mesh(1, 2)):
         for case in (cases.EVERYTHING, Case(dtype=torch.bfloat16), Case(training=False)):
-            with profile(activities=[ProfilerActivity.CPU]) as profiler:  # which must see the ops
+            with Recorder() as recorder:
                 through_the_ops = run_case(case, mesh)
-            seen = {event.name for event in profiler.events()}
-            assert "cp_kernels::attention_forward" in seen
-            assert ("cp_kernels::attention_backward" in seen) == case.training
+            assert forward_op in recorder.calls and (backward_op in recorder.calls) == case.training
             torch.testing.assert_close(run_case(case, mesh), through_the_ops, rtol=0, atol=0)
+
+
+def test_a_profiler_sees_the_ops_names_and_changes_no_path():
+    with (
+        mock.patch.object(call, "prepare", wraps=call.prepare) as prepare,
+        mock.patch.object(attention_op, "flatten", side_effect=AssertionError("it went through the dispatcher")),
+        profile(activities=[ProfilerActivity.CPU]) as profiler,
+    ):
+        check_case(Case())
+    assert {"cp_kernels::attention_forward", "cp_kernels::attention_backward"} <= {e.name for e in profiler.events()}
+    assert prepare.call_count == 1  # as without a profiler, backward has forward's plan
+
+
+def test_the_ops_take_every_option_of_attention():
+    keywords = inspect.signature(cp_kernels.attention).parameters.keys()
+    assert keywords - {*Inputs._fields, *Options._fields} == {
+        "mesh",
+        "sharding",
+        "kv_sharding",
+        "causal",
+        "window",
+        "cu_seqlens",
+    }
+    assert set(Options._fields) <= keywords & {argument.name for argument in forward_op._schema.arguments}
 
 
 def test_the_ops_are_what_an_eager_call_runs():
@@ -120,7 +159,7 @@ def check_selective_checkpointing():
             calls[name] = len(queue)
         with recording() as queue:
             check_case(Case(), mesh)
-        assert calls["saved"] == len(queue) < calls["recomputed"] - 1  # the first also opened the group
+        assert calls["saved"] == len(queue) < calls["recomputed"] - 2  # the first also opened the group
 
 
 def test_selective_checkpointing_does_not_send_again():

@@ -1,14 +1,14 @@
 """Drawn calls on real ranks, against fp64. `make soak` draws many more."""
 
-from unittest import mock
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from cp_kernels.parallel import ulysses
 from tests.cases import Case, check_results, run_case
+from tests.choices import Choice
 from tests.ranks import make_mesh, run_ranks
 
 WORLDS = (1, 2, 3, 4, 6)
@@ -48,26 +48,27 @@ def calls(draw, world):
         training=draw(st.sampled_from([True] * 5 + [False])),
         block=draw(st.sampled_from(["auto"] * 50 + ["native"] * 50 + INTERPRETED)),
         ops=draw(st.sampled_from(["cpp"] * 70 + ["torch"] * 30 + INTERPRETED)),
+        schedule=draw(st.sampled_from(["auto", "ring", "staged"])),
         seed=draw(st.integers(0, 2**16)),
     )
     if "triton" in (case.block, case.ops):
         case = case.but(batch=1, heads=case.heads // kv_heads, kv_heads=1)
     ring = draw(st.sampled_from([ring for ring in range(1, world + 1) if world % ring == 0]))
-    return ring, draw(st.booleans()), case
+    return ring, draw(st.none() | st.builds(Choice, *[st.integers(1, 4)] * 4)), case
 
 
 def check_calls(world, drawn):
     torch.use_deterministic_algorithms(True)  # memory that nothing wrote is then NaN
     meshes = {ring: make_mesh(ring, world // ring) for ring in sorted({ring for ring, _, _ in drawn})}
     failures = []
-    for index, (ring, in_groups, case) in enumerate(drawn):
-        with mock.patch.object(ulysses, "_PIPELINE_FROM", 0 if in_groups else 1 << 60):
+    for index, (ring, choice, case) in enumerate(drawn):
+        with choice.forced() if choice else nullcontext():
             results = run_case(case, meshes[ring])
         if index % world == torch.distributed.get_rank():  # the results are gathered, so the ranks take turns
             try:
                 check_results(case, meshes[ring], results)
             except AssertionError as failure:
-                failures.append(f"{failure}, {in_groups=}")
+                failures.append(f"{failure}, {choice}")
     return failures
 
 

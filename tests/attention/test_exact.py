@@ -1,7 +1,5 @@
 """Outputs and gradients against the unsharded fp64 computation, on real ranks."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 import cp_kernels
 from cp_kernels import Sharding, ops
 from cp_kernels.diagnostics.reference import error_ratios, reference_attention
-from cp_kernels.parallel import ulysses
 from tests import cases
 from tests.cases import Case, check_case, run_case, whole_inputs
+from tests.choices import IN_GROUPS, Choice
 from tests.ranks import make_mesh, run_ranks
 
 
@@ -30,16 +28,26 @@ def test_every_case(ring, degree):
     run_ranks(ring * degree, check_cases, ring, degree, [*cases.ALL, *cases.INFERENCE, *cases.FEW_KEYS])
 
 
-def check_pipelined(ring, degree):
-    with mock.patch.object(ulysses, "_PIPELINE_FROM", 0):
-        # One head's padded record is as large as a whole token of the last case, which must not pass for it.
-        shapes = [Case(heads=24, batch=1), Case(heads=10, kv_length=5), Case(batch=1, head_dim=2)]
-        check_cases(ring, degree, [*cases.HEADS, *cases.SCORES, *shapes])
+def test_every_case_staged():
+    every_case = [*cases.ALL, *cases.INFERENCE, *cases.FEW_KEYS]
+    run_ranks(4, check_cases, 4, 1, [case.but(schedule="staged") for case in every_case])
 
 
-@pytest.mark.parametrize(("ring", "degree"), [(1, 3), (2, 2)])
-def test_heads_in_groups(ring, degree):
-    run_ranks(ring * degree, check_pipelined, ring, degree)
+def check_in_groups(ring, degree, choice):
+    # One head's padded record is as large as a whole token of the third case, which must not pass for it.
+    shapes = [Case(heads=24, batch=1), Case(heads=10, kv_length=5), Case(batch=1, head_dim=2)]
+    shapes += [Case(heads=12, kv_heads=3, kv_length=9, key_mask="bool", dtype=torch.bfloat16, bias=(False, False))]
+    shapes += [Case(heads=8, kv_heads=2, length=n, kv_length=5 - n, key_mask="bool") for n in (0, 5)]
+    with choice.forced():
+        check_cases(ring, degree, [*cases.HEADS, *cases.SCORES, *cases.INFERENCE, *shapes])
+
+
+@pytest.mark.parametrize(
+    ("ring", "degree", "choice"),
+    [(1, 3, IN_GROUPS), (2, 2, IN_GROUPS), (4, 1, IN_GROUPS), (3, 1, Choice(ring_groups=2))],
+)
+def test_heads_in_groups(ring, degree, choice):
+    run_ranks(ring * degree, check_in_groups, ring, degree, choice)
 
 
 @pytest.mark.parametrize("name", ["triton", "cpp", "torch"])
@@ -48,6 +56,16 @@ def test_every_kind_of_fused_op(name):
         pytest.skip(ops.why_not(name, torch.device("cpu")))
     some_cases = [cases.EVERYTHING.but(dtype=torch.bfloat16, ops=name), Case(strides="every_other", ops=name)]
     run_ranks(4, check_cases, 2, 2, some_cases)
+    run_ranks(
+        3,
+        check_cases,
+        3,
+        1,
+        [
+            Case(heads=2, dtype=torch.bfloat16, training=training, ops=name, schedule="staged")
+            for training in (False, True)
+        ],
+    )
 
 
 def test_long_windows_are_cut_into_bands():
@@ -55,15 +73,15 @@ def test_long_windows_are_cut_into_bands():
     check_case(Case(length=700, batch=1, heads=2, kv_heads=1, window=(300, 0), softcap=3.0))
 
 
-def bf16_error(world):
-    case = Case(length=512, batch=1, heads=4, head_dim=64, dtype=torch.bfloat16, training=False)
+def bf16_error(world, schedule="ring"):
+    case = Case(length=512, batch=1, heads=4, head_dim=64, dtype=torch.bfloat16, training=False, schedule=schedule)
     exact, _ = reference_attention(*(x.double() for x in whole_inputs(case)[0][:3]))
     return (run_case(case, make_mesh(world))["out"] - exact).norm().item()
 
 
 def test_bf16_error_does_not_grow_with_the_ring():
     one, two, eight = (run_ranks(world, bf16_error, world)[0] for world in (1, 2, 8))
-    assert eight <= 1.05 * two
+    assert max(eight, run_ranks(8, bf16_error, 8, "staged")[0]) <= 1.05 * two
     assert eight <= 1.5 * one
 
 

@@ -59,6 +59,7 @@ BAD_ARGUMENTS = [
     ({"softcap": float("nan")}, "softcap is nan"),
     ({"block": "fast"}, "block is 'fast'; it must be one of auto, cudnn, flash, native, triton"),
     ({"ops": "fast"}, "ops is 'fast'; it must be one of auto, triton, cuda, cpp, torch"),
+    ({"schedule": "all"}, "schedule is 'all'; it must be one of auto, ring, staged"),
     ({"block": "cudnn"}, "it needs a CUDA device"),
     ({"ops": "cuda"}, "ops='cuda' cannot run on cpu"),
 ]
@@ -70,7 +71,7 @@ def check_refusals():
         for changes, message in BAD_ARGUMENTS:
             with pytest.raises((TypeError, ValueError, RuntimeError), match=re.escape(message)):
                 call(**{"sharding": sharding, "kv_sharding": sharding, **changes})
-        for variable in ("CP_KERNELS_BLOCK", "CP_KERNELS_OPS", "CP_KERNELS_CHECK"):
+        for variable in ("CP_KERNELS_BLOCK", "CP_KERNELS_OPS", "CP_KERNELS_SCHEDULE", "CP_KERNELS_CHECK"):
             with (
                 mock.patch.dict(os.environ, {variable: "yes"}),
                 pytest.raises(ValueError, match=f"{variable} is 'yes'"),
@@ -137,6 +138,7 @@ DISAGREEMENTS = [
     ({"causal": True}, "causal"),
     ({"cu_seqlens": [0, 12]}, "cu_seqlens"),
     ({"scale": 0.5}, "scale"),
+    ({"schedule": "staged"}, "schedule"),
     ({"return_lse": True}, "return_lse"),
     ({"query": ones(2, 4, 4, 8, requires_grad=True)}, r"gradients are needed \(False on ranks \[0, 2\], True"),
     ({"key": ones(2, 4, 3, 8)}, "key has 3 heads"),

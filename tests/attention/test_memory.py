@@ -13,7 +13,15 @@ from torch.profiler import ProfilerActivity, profile
 import cp_kernels
 from bench.meter import Meter
 from cp_kernels import Sharding
-from cp_kernels.parallel import ulysses
+from cp_kernels.parallel import network
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.transport import Transfer
+from cp_kernels.plan import hardware
+from cp_kernels.plan.balance import in_rank_order
+from cp_kernels.plan.cost import CostModel, Sizes
+from cp_kernels.plan.mask import Mask
+from cp_kernels.plan.ring import RingPlan
+from tests.choices import Choice
 from tests.ranks import make_mesh, run_ranks
 
 
@@ -67,7 +75,7 @@ def test_flat_over_steps():
 def ring_peaks(world):
     sharding = Sharding.contiguous(64 * world, make_mesh(world))
     step(sharding)  # opens the group
-    return [peak_bytes(sharding, head_dim=128, training=training) for training in (False, True)]
+    return [peak_bytes(sharding, head_dim=128, training=training, schedule="ring") for training in (False, True)]
 
 
 def test_flat_over_ranks():
@@ -75,6 +83,66 @@ def test_flat_over_ranks():
     forward, training = zip(*(run_ranks(world, ring_peaks, world)[0] for world in (2, 4, 5, 8)), strict=True)
     assert forward[0] <= forward[1] == forward[3]
     assert training[0] <= training[1] <= training[2] == training[3]
+
+
+class Hoarder:
+    """A transport that never lets go of what it receives into, as torch's allocator does while a GPU lags behind."""
+
+    rank = 0
+
+    def __init__(self, hoards=True):
+        self.hoards, self.storages, self.abandoned = hoards, {}, 0
+
+    def exchange(self, sends, receives):
+        for _, tensor in receives:
+            tensor.zero_()
+            if self.hoards:
+                self.storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        self.abandoned += 1
+        return Transfer([self], [tensor for _, tensor in (*sends, *receives)], (), on_stream=True)
+
+    def wait(self):
+        self.abandoned -= 1
+
+
+def run_alone(transport, ring, choice, dtype=torch.float32):
+    """Rank 0's forward and backward, with 64 tokens and 4 heads of 32."""
+    grid = Grid(ring=ring, ring_group="alone")
+    x = torch.randn(1, 64, 4, 32, dtype=dtype, requires_grad=True)
+    with choice.forced(), network.using(grid, network.Network(transport, None, hardware.CPU)), Meter() as meter:
+        cp_kernels.attention(x, x, x, sharding=Sharding.contiguous(64 * ring, grid)).backward(x)
+    return meter.peak_bytes, 2 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    ("choice", "peers"), [(Choice(), 2 + 2 + 1), (Choice(width=2), 4 + 4 + 2), (Choice(2, 2, 4), (6 + 6 + 4) / 4)]
+)
+def test_receive_buffers_are_reused(choice, peers):
+    """Forward's and backward's K/V and the dK/dV have a few buffers each, however long the ring is."""
+    for ring in (9, 33):
+        transport = Hoarder()
+        _, keys_and_values = run_alone(transport, ring, choice)
+        assert sum(storage.nbytes() for storage in transport.storages.values()) == peers * keys_and_values
+
+
+@pytest.mark.parametrize("choice", [Choice(), Choice(4, 2), Choice(2, 1, 2), Choice(4, 2, 4)], ids=str)
+def test_the_cost_models_bound_holds(choice):
+    peak, keys_and_values = run_alone(Hoarder(hoards=False), 8, choice)
+    layout, staging = in_rank_order([64] * 8), choice.staging(8, 4)
+    schedule = RingPlan(layout, layout, Mask(), 0).schedule(staging.widths, backward=True)
+    bound = CostModel(hardware.CPU, backward=True).ring_bytes(schedule, staging, Sizes(1, 4, 4, 32, 32, 4))
+    results = 2 * keys_and_values
+    assert bound / 2 <= peak <= bound + results
+
+
+def test_a_failure_leaves_no_buffer_to_a_transfer_on_a_stream():
+    transport = Hoarder()
+    with (
+        mock.patch("cp_kernels.blocks.aten.cpu_flash.KERNEL.run_forward", side_effect=torch.OutOfMemoryError),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        run_alone(transport, 8, Choice(4, 2))
+    assert transport.storages and not transport.abandoned
 
 
 @pytest.mark.parametrize("options", [{"causal": True}, {"window": (400, 0)}, {"softcap": 5.0}], ids=str)
@@ -90,7 +158,7 @@ def ulysses_peaks():
     sharding, peaks = Sharding.contiguous(64, make_mesh(1, 2)), []
     step(sharding)  # opens the group
     for groups in (2, 16):
-        with mock.patch.multiple(ulysses, _PIPELINE_FROM=0, _MOST_GROUPS=groups), Meter() as meter:
+        with Choice(ulysses_groups=groups).forced(), Meter() as meter:
             x = torch.randn(1, 32, 32, 128, requires_grad=True)
             cp_kernels.attention(x, x, x, sharding=sharding).sum().backward()
         peaks.append(meter.peak_bytes / x.nbytes)

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from cp_kernels.parallel.transport import Group
+from cp_kernels.parallel.transport import GroupTransport
 from tests import cases
 from tests.ranks import run_ranks
 
@@ -18,7 +18,7 @@ def check_group():
     torch.cuda.set_device(rank)
     name = dist.new_group(backend="nccl").group_name
     for device in (torch.device("cuda", rank), torch.device("cpu")):  # CPU tensors go through the GPU
-        group = Group(name, device)
+        group = GroupTransport(name, device)
         assert group.wire.type == "cuda"
         of_rank = [torch.arange(world * 4, device=device).bfloat16() + 16 * peer for peer in range(world)]
         own, behind = of_rank[rank], of_rank[rank - 1]
@@ -37,6 +37,29 @@ def test_group():
     run_ranks(min(torch.cuda.device_count(), 4), check_group)
 
 
+def check_a_host_that_runs_ahead():
+    rank, world = dist.get_rank(), dist.get_world_size()
+    torch.cuda.set_device(rank)
+    group = GroupTransport(dist.new_group(backend="nccl").group_name, torch.device("cuda", rank))
+
+    def layer(value):
+        sent = torch.full((1 << 22,), value, device="cuda")
+        arrived = torch.empty_like(sent)
+        group.exchange([((rank + 1) % world, sent)], [((rank - 1) % world, arrived)]).wait()
+        return (arrived == value).all()
+
+    assert layer(0.0)
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda._sleep(10**9)  # the GPU starts no transfer until the host has posted them all
+    right = [layer(float(value)) for value in range(16)]
+    assert torch.cuda.memory_reserved() == reserved
+    assert all(right)
+
+
+def test_a_host_that_runs_ahead_reserves_no_more_memory():
+    run_ranks(min(torch.cuda.device_count(), 4), check_a_host_that_runs_ahead)
+
+
 def check_attention():
     world, names = dist.get_world_size(), ("ring", "ulysses")
     torch.cuda.set_device(dist.get_rank())
@@ -44,7 +67,8 @@ def check_attention():
         backends = dict.fromkeys(names, "nccl")
         mesh = init_device_mesh("cuda", (ring, world // ring), mesh_dim_names=names, backend_override=backends)
         for case in (*cases.LENGTHS, *cases.HEADS, *cases.POSITIONS, cases.EVERYTHING):
-            cases.check_case(case.but(device="cuda", block="native"), mesh)
+            for schedule in ("ring", "staged"):
+                cases.check_case(case.but(device="cuda", block="native", schedule=schedule), mesh)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")

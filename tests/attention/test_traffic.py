@@ -1,19 +1,21 @@
 """What is sent, and in what order."""
 
-from unittest import mock
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import cp_kernels
 from cp_kernels import Sharding
-from cp_kernels.parallel import ulysses
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.records import PackedField, Records, TokenCounts
-from cp_kernels.parallel.transport import Group
+from cp_kernels.parallel.payload import Payload
+from cp_kernels.parallel.pipeline import arriving
+from cp_kernels.parallel.records import Records, TokenCounts, packed_fields
+from cp_kernels.parallel.transport import GroupTransport, untracked
 from cp_kernels.plan.heads import assign_heads
 from tests import cases
-from tests.cases import Case, check_case
+from tests.cases import Case, check_case, run_case
+from tests.choices import IN_GROUPS, Choice
 from tests.nccl_rules import Batch, Collective, recording, replay
 from tests.ranks import make_mesh, run_ranks
 
@@ -27,11 +29,13 @@ AWKWARD = [
 
 
 def record_awkward_calls(world):
-    with recording() as queue, mock.patch.object(ulysses, "_PIPELINE_FROM", 0):
+    with recording() as queue:
         for ring in (ring for ring in range(1, world + 1) if world % ring == 0):
             mesh = make_mesh(ring, world // ring)
             for case in AWKWARD:
-                check_case(case, mesh)
+                for choice in (Choice(ulysses_groups=4), IN_GROUPS) if ring > 1 else (IN_GROUPS,):
+                    with choice.forced():
+                        check_case(case, mesh)
     return queue
 
 
@@ -88,15 +92,53 @@ def test_only_what_is_needed_is_sent():
     run_ranks(4, check_only_what_is_needed_is_sent)
 
 
+def sent_bytes(case, mesh, choice=None):
+    with recording() as queue, choice.forced() if choice else nullcontext():
+        run_case(case, mesh)
+    batches = sum(size for entry in queue if isinstance(entry, Batch) for _, size in entry.sends)
+    return batches + sum(sum(entry.sent or ()) for entry in queue if isinstance(entry, Collective))
+
+
+def check_no_schedule_sends_more():
+    for mesh in (make_mesh(4, 1), make_mesh(1, 4)):
+        for case in (*AWKWARD[:-1], Case(heads=16, kv_heads=4, key_mask="bool", bias=(False, False))):
+            case = case.but(return_lse=False)  # whose few bytes a token are padded in each group
+            one_at_a_time = sent_bytes(case, mesh, Choice())
+            assert sent_bytes(case.but(schedule="staged"), mesh) == one_at_a_time
+            assert sent_bytes(case, mesh, IN_GROUPS) == one_at_a_time
+
+
+def test_no_schedule_sends_more_than_one_peer_at_a_time():
+    run_ranks(4, check_no_schedule_sends_more)
+
+
+def check_stages_of_eight():
+    with recording() as queue:
+        forward, backward = traffic(make_mesh(ring=8), schedule="staged")
+    assert [entry.kind for entry in queue if isinstance(entry, Collective)] == ["all_reduce"] * 2  # the first call's
+    peers = [[len({peer for peer, _ in batch.receives}) for batch in batches] for batches in (forward, backward)]
+    assert peers == [[3, 4], [3, 4, 3, 4]]
+
+
+def test_a_staged_ring_of_eight_takes_three_peers_and_then_four():
+    run_ranks(8, check_stages_of_eight)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool])
+def test_an_untracked_tensor_is_the_same_memory_in_a_foreign_storage(dtype):
+    rows = torch.zeros(2, 9, 4, dtype=dtype, requires_grad=dtype.is_floating_point)[1, 3:]
+    alias = untracked(rows)
+    assert (alias.data_ptr(), alias.shape, alias.dtype) == (rows.data_ptr(), rows.shape, dtype)
+    assert alias.is_contiguous() and not alias.untyped_storage().resizable()  # it has no allocator
+
+
 def check_exchanged_tensor():
     grid = Grid.of(make_mesh(ulysses=2))
     whole = torch.arange(2 * 7 * 3 * 2.0).view(2, 7, 3, 2)
-    group, ops = Group(grid.ulysses_group, whole.device), cp_kernels.ops.select_ops("auto", whole.device)
-    payload = [PackedField(whole.tensor_split(2, dim=1)[grid.rank])]
-    records = Records(payload, assign_heads(3, 3, 2, 1)[0], TokenCounts((4, 3), (4, 3)), group, ops)
-    buffer, (transfer,) = records.to_heads()
-    transfer.wait()
-    assert torch.equal(records.views(buffer)[0], whole.tensor_split(2, dim=2)[grid.rank])
+    transport, ops = GroupTransport(grid.ulysses_group, whole.device), cp_kernels.ops.select_ops("auto", whole.device)
+    fields = packed_fields(Payload(query=whole.tensor_split(2, dim=1)[grid.rank]), assign_heads(3, 3, 2, 1)[0])
+    (received,) = arriving([Records(fields, TokenCounts((4, 3), (4, 3)), transport, ops)])
+    assert torch.equal(received.query, whole.tensor_split(2, dim=2)[grid.rank])
 
 
 def test_the_exchanged_tensor_is_every_token_of_a_ranks_heads():

@@ -9,10 +9,11 @@ import pytest
 
 from bench import step
 from bench.__main__ import main
-from bench.model import predict
+from bench.prediction import predict, with_rates
 from bench.problem import Shape
 from bench.results import TIME, UNAVAILABLE, Report
 from bench.settings import Rates
+from cp_kernels.plan.hardware import CPU
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["--device", "cpu", "--rounds", "1", "--skip", "compile", "flex", "triton"]
@@ -51,13 +52,32 @@ def test_kernels_and_blocks_and_their_plots_from_saved_results(bench, tmp_path):
 
 @pytest.mark.parametrize("world", [3, 8])
 def test_replay_is_exact_and_does_the_arithmetic_of_its_single_call(bench, world):
-    rows = values(bench(f"replay --tokens 32 --heads 2 --ranks {world}")[f"replay-{world}"])
+    tables = bench(f"replay --tokens 32 --heads 4 --ranks {world}")
+    rows = values(tables[f"replay-{world}"]) | values(tables[f"replay-ulysses-{world}"])
     cases = {case for case, _ in rows}
-    assert len(cases) == 4
+    assert {case.split(", ")[0] for case in cases} == {"full", "causal", "causal GQA", "documents", "Flux"}
+    assert len(cases) == 10
     for case in cases:
-        replayed, single = rows[case, "replay, block=native"], rows[case, "single, block=native"]
-        assert replayed["error"] < 1e-5
-        assert replayed["GFLOP"] == pytest.approx(single["GFLOP"], rel=1 / 32)  # the diagonals differ
+        replays = {name: row for (other, name), row in rows.items() if other == case and name.startswith("replay")}
+        assert {"replay", "replay, without copies"} <= set(replays)
+        assert "Flux" in case or {"replay, schedule=ring", "replay, schedule=staged"} <= set(replays)
+        assert all(row["error"] < 1e-5 and row["% of single"] > 0 for row in replays.values())
+        if "documents" not in case:  # whose share is of whole heads
+            assert replays["replay, block=native"]["GFLOP"] == pytest.approx(
+                rows[case, "single, block=native"]["GFLOP"], rel=1 / 32
+            )  # the diagonals differ
+
+
+def test_stages(bench):
+    tables = bench("stages --tokens 64")
+    outputs = {key: list(row.values()) for key, row in values(tables["stages-outputs-8"]).items()}
+    assert outputs == {
+        ("full", "schedule=ring"): [8, 8],
+        ("full", "schedule=staged"): [3, 3],
+        ("causal", "schedule=ring"): [6.25, 8],
+        ("causal", "schedule=staged"): [3, 3.5],
+    }
+    assert len(values(tables["stages-documents-8"])) == 3 * 2 * 2
 
 
 def test_a_wrong_kernel_is_a_failed_row_and_a_failed_run(monkeypatch, capsys):
@@ -100,7 +120,7 @@ def test_attention_under_torchrun(tmp_path):
     subprocess.run(command, cwd=ROOT, check=True)
     (table,) = Report.load(tmp_path / "report.json").tables
     timed = {key for key, row in values(table).items() if TIME in row}
-    assert timed == {("ring 2", "torch")} | {
+    assert timed == {("ring 2", "torch"), ("ring 2", "cp_kernels, schedule=ring")} | {
         (split, name) for split in ("ring 2", "Ulysses 2") for name in ("cp_kernels", "floor")
     }
     assert table.notes[0].startswith("Fastest split here: ")
@@ -118,10 +138,11 @@ def test_scale_and_its_check_behind_a_slow_link(bench):
 @pytest.mark.parametrize(("ring", "ulysses", "tensors_sent"), [(4, 1, 3 * 2 * 3), (1, 4, 8 * 3 / 4)])
 def test_a_prediction_tends_to_the_arithmetic_or_to_the_bytes(ring, ulysses, tensors_sent):
     shape = Shape(4096, 4096, 8, 8)
-    free_link = predict(shape, ring, ulysses, 2, Rates(1, 1e12, 1e12))
+    ideal = CPU._replace(call_seconds=0, message_seconds=0, memory_rate=1e30)
+    free_link = predict(shape, ring, ulysses, 2, with_rates(ideal, Rates(1, 1e12, 1e12), ring, ulysses))
     assert free_link.seconds == pytest.approx(14 * 1024 * 4096 * 8 * 128 / 1e12)
     assert free_link.seconds == pytest.approx(free_link.floor_seconds)
-    free_arithmetic = predict(shape, ring, ulysses, 2, Rates(1e12, 8, 8))
+    free_arithmetic = predict(shape, ring, ulysses, 2, with_rates(ideal, Rates(1e12, 8, 8), ring, ulysses))
     assert free_arithmetic.seconds == pytest.approx(tensors_sent * 1024 * 8 * 128 * 2 / 1e9)
 
 

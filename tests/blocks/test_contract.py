@@ -21,7 +21,7 @@ from tests.ranks import make_mesh, run_ranks
 CPU = torch.device("cpu")
 
 
-def check_stand_ins(ring, ulysses, names):
+def check_stand_ins(ring, ulysses, names, schedule=None):
     mesh = make_mesh(ring, ulysses)
     for name in names:
         block = stand_ins.block_name(name)
@@ -30,7 +30,7 @@ def check_stand_ins(ring, ulysses, names):
             some_cases = [*cases.KEY_MASKS, *suite.FLASH_ONLY_SOFTCAP]
         with stand_ins.standing_in(name) as calls:
             for index, case in enumerate(some_cases):
-                case = case.but(block=block, dtype=(torch.float16, torch.bfloat16)[index % 2])
+                case = case.but(block=block, schedule=schedule, dtype=(torch.float16, torch.bfloat16)[index % 2])
                 suite.check_or_refused(case, mesh, has_softcap=block == "native" or name.startswith("flash-attn"))
         assert len(set(calls)) >= 2, f"{name} did not run both ways"
 
@@ -42,6 +42,10 @@ def test_adapter_on_one_device(name):
 
 def test_adapters_on_a_mesh():
     run_ranks(4, check_stand_ins, 2, 2, stand_ins.NAMES)
+
+
+def test_adapters_in_stages():
+    run_ranks(3, check_stand_ins, 3, 1, stand_ins.NAMES, "staged")
 
 
 def test_plain_torch_block():
@@ -71,7 +75,13 @@ def fewer_programs(case):
         (1, 1, cases.ALL),
         (3, 1, [cases.POSITIONS[1], cases.POSITIONS[-1], cases.KEY_MASKS[7], cases.SCORES[7], cases.LENGTHS[3]]),
         (2, 2, [cases.EVERYTHING.but(heads=3, kv_heads=1, dtype=torch.bfloat16), cases.POSITIONS[5]]),
+        (
+            3,
+            1,
+            [case.but(schedule="staged") for case in (cases.POSITIONS[1], cases.EVERYTHING.but(heads=2, kv_heads=1))],
+        ),
         pytest.param(3, 1, cases.ALL, marks=pytest.mark.slow),
+        pytest.param(3, 1, [case.but(schedule="staged") for case in cases.ALL], marks=pytest.mark.slow),
         pytest.param(2, 2, cases.ALL, marks=pytest.mark.slow),
     ],
 )

@@ -50,6 +50,11 @@ def test_block_on_a_mesh(block):
     run_ranks(4, check_all, 2, 2, in_16_bits(some_cases, block))
 
 
+@pytest.mark.parametrize("block", ["cudnn", "flash", "native", "triton"])
+def test_block_in_stages(block):
+    run_ranks(4, check_all, 4, 1, in_16_bits([case.but(schedule="staged") for case in suite.LARGE[:4]], block))
+
+
 @pytest.mark.parametrize("ops", ["triton", "cuda", "torch"])
 def test_fp32_on_a_ring(ops):
     run_ranks(3, check_all, 3, 1, [case.but(block="native", ops=ops) for case in (*suite.LARGE[:3], cases.EVERYTHING)])

@@ -2,7 +2,7 @@
 
 import torch
 
-from cp_kernels.ops.contract import MAX_TERMS
+from cp_kernels.plan.pieces import MAX_TERMS
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 LAYOUTS = ("contiguous", "heads_first", "row_slice", "fused", "misaligned", "reversed", "stepped")

@@ -10,17 +10,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cp_kernels.blocks import chunked
-from cp_kernels.blocks.contract import Keys, Merged, Scoring
+from cp_kernels.blocks.contract import Scoring
 from cp_kernels.diagnostics.reference import visible_pairs
 from cp_kernels.ops import select_ops
 from cp_kernels.parallel.ring import Ring
+from cp_kernels.parallel.runner import Inputs, Kernels
 from cp_kernels.parallel.transport import Transfer
-from cp_kernels.plan import balance, cost
+from cp_kernels.plan import balance
 from cp_kernels.plan.cut import cut
-from cp_kernels.plan.heads import assign_heads, regular_parts
+from cp_kernels.plan.heads import assign_heads, first_uses, last_uses, regular_parts
 from cp_kernels.plan.mask import UNBOUNDED, Mask
-from cp_kernels.plan.ring import plan_ring
+from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import coalesce, count, ring_layout, select, shares
+from cp_kernels.plan.stages import growing_widths
+from cp_kernels.plan.work import CausalWork
+from tests.choices import Choice
 from tests.nccl_rules import Batch, replay
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -54,15 +58,22 @@ def problems(draw):
     return draw(layouts(length, world)), draw(layouts(keys, world)), mask, visible
 
 
-@seeded
-@given(problems(), st.integers(1, 5), st.sampled_from(["forward", "backward"]))
-def test_each_visible_pair_is_covered_once_and_no_hidden_one(problem, band_rows, direction):
+choices = st.builds(Choice, st.integers(1, 7), st.integers(1, 3), st.integers(1, 3))
+
+
+@settings(seeded, max_examples=250)
+@given(problems(), st.integers(1, 5), st.booleans(), choices)
+def test_each_visible_pair_is_covered_once_and_no_hidden_one(problem, band_rows, backward, choice):
     queries, keys, mask, visible = problem
+    assert mask.pairs(*visible.shape) == visible.sum()
     covered = np.zeros(visible.shape, dtype=int)
     for rank in range(len(queries)):
         rows = positions(queries[rank])
-        for step in getattr(plan_ring(queries, keys, mask, rank), direction).steps:
-            assert step.positions == select(keys[(rank - step.distance) % len(keys)], step.rows)
+        for step in RingPlan(queries, keys, mask, rank).schedule(choice.staging(len(keys), 1).widths, backward).steps:
+            routes = step.sources if step.width else [(rank, [step.own_rows])]
+            assert positions(step.positions) == [
+                at for peer, some in routes for at in positions(select(keys[peer], some))
+            ]
             columns, used = positions(step.positions), set()
             for block in (part for whole in step.blocks for part in cut(whole, band_rows)):
                 is_band = block.queries <= band_rows and block.queries <= block.keys <= 3 * band_rows
@@ -77,13 +88,13 @@ def test_each_visible_pair_is_covered_once_and_no_hidden_one(problem, band_rows,
                 for pair in pairs:
                     covered[pair] += 1
                 used |= {key for _, key in pairs}
-            assert not step.distance or used == set(columns), "keys were sent that no query sees"
+            assert not step.width or used == set(columns), "keys were sent that no query sees"
     assert (covered == visible).all()
 
 
 @settings(seeded, max_examples=80)
-@given(problems())
-def test_every_send_has_its_receive_under_nccls_rules(problem):
+@given(problems(), choices, st.integers(1, 2))
+def test_every_send_has_its_receive_under_nccls_rules(problem, choice, batch):
     queries, keys, mask, _ = problem
     queues = [[] for _ in queries]
     for rank, queue in enumerate(queues):
@@ -93,13 +104,15 @@ def test_every_send_has_its_receive_under_nccls_rules(problem):
             return Transfer((), (), ())
 
         # The real loop, with no transport. K, V and the mask differ in size, so that a swap shows.
-        group = SimpleNamespace(rank=rank, size=len(queries), exchange=exchange)
-        query, key, value = (torch.zeros(1, count(x[rank]), 1, d) for x, d in ((queries, 1), (keys, 1), (keys, 53)))
-        own = Keys(key, value, torch.ones(1, 1, key.shape[1], dtype=torch.bool))
-        plan, ops = plan_ring(queries, keys, mask, rank), select_ops("torch", key.device)
-        ring = Ring(plan, group, chunked.KERNEL, Scoring(1), ops, query.dtype)
-        out, lse = ring.forward(query, own, None)
-        ring.backward(query, own, Merged(out, out, lse))
+        query, key, value = (
+            torch.zeros(batch, count(x[rank]), 3, dim) for x, dim in ((queries, 1), (keys, 1), (keys, 53))
+        )
+        inputs = Inputs(query, key, value, key_mask=torch.ones(batch, 1, key.shape[1], dtype=torch.bool))
+        kernels = Kernels(chunked.KERNEL, select_ops("torch", key.device), Scoring(1), query.dtype)
+        transport, plan = SimpleNamespace(rank=rank, exchange=exchange), RingPlan(queries, keys, mask, rank)
+        ring = Ring(plan, transport, kernels, lambda *_: choice.staging(len(keys), 3))
+        results = ring.forward(inputs)
+        ring.backward(inputs, results, results.out)
     replay(queues)
 
 
@@ -109,7 +122,9 @@ def test_the_zigzag_takes_one_launch_a_step():
     assert layout[1] == ((512, 1024), (3072, 3584))
     for rank in range(4):
         local, *remote = (
-            [*cut(block, 1)] for step in plan_ring(layout, layout, causal, rank).forward.steps for block in step.blocks
+            [*cut(block, 1)]
+            for step in RingPlan(layout, layout, causal, rank).schedule((1, 1, 1)).steps
+            for block in step.blocks
         )
         assert [block.is_causal for block in local] == [True]
         assert [[block.is_full for block in blocks] for blocks in remote] == [[True]] * 3
@@ -117,7 +132,18 @@ def test_the_zigzag_takes_one_launch_a_step():
 
 def test_no_mask_takes_one_launch_whatever_the_order():
     layout = (((0, 2), (7, 9), (2, 4), (9, 12)), ((4, 7), (12, 15)))
-    assert [len(step.blocks) for step in plan_ring(layout, layout, Mask(), 0).forward.steps] == [1, 1]
+    assert [len(step.blocks) for step in RingPlan(layout, layout, Mask(), 0).schedule((1,)).steps] == [1, 1]
+
+
+@pytest.mark.parametrize("ring", [8, 13, 64])
+@pytest.mark.parametrize("ulysses", [1, 2])
+def test_a_wide_step_of_the_zigzag_is_at_most_two_rectangles(ring, ulysses):
+    causal = Mask(right=0)
+    layout = ring_layout(balance.balanced(512 * ring, ring, ulysses, causal), ulysses)
+    for rank in range(ring):
+        _, *remote = RingPlan(layout, layout, causal, rank).schedule(growing_widths(ring - 1, 3, False)).steps
+        assert all(block.is_full for step in remote for block in step.blocks)
+        assert sum(len(step.blocks) for step in remote) <= len(remote) + 1
 
 
 @seeded
@@ -137,7 +163,7 @@ def test_work_counts_visible_pairs(documents, left, data):
     length = documents[-1]
     runs = data.draw(layouts(length, 2))[0]
     visible = visible_pairs(length, length, True, (left, None), documents)
-    work = cost.CausalWork(Mask(UNBOUNDED if left is None else left, 0, documents))
+    work = CausalWork(Mask(UNBOUNDED if left is None else left, 0, documents))
     assert work.of(runs) == visible[positions(runs)].sum()
 
 
@@ -163,30 +189,20 @@ def test_packed_work_is_even(seed):
 
 
 @seeded
-@given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 9), st.integers(1, 4))
-def test_heads_are_assigned_once_with_the_kv_heads_that_they_use(kv_heads, per_kv, ranks, groups):
-    pairs, sent = [], Counter()
-    for group in assign_heads(kv_heads * per_kv, kv_heads, ranks, groups):
+@given(st.integers(1, 12), st.integers(1, 8), st.integers(1, 9), st.integers(1, 4), st.booleans())
+def test_heads_are_assigned_once_with_the_kv_heads_that_they_use(kv_heads, per_kv, ranks, groups, split_kv):
+    pairs, sent, returned = [], Counter(), Counter()
+    assignment = assign_heads(kv_heads * per_kv, kv_heads, ranks, groups, split_kv)
+    assert len(assignment) <= groups
+    for group, first, last in zip(assignment, first_uses(assignment), last_uses(assignment), strict=True):
         for rank, own in enumerate(group):
-            sent.update((rank, head) for head in range(*own.kv))
+            sent.update((rank, head) for head in range(*first[rank].kv))
+            assert all(sent[rank, head] and not returned[rank, head] for head in range(*own.kv))
+            returned.update((rank, head) for head in range(*last[rank].kv))
             for part in regular_parts(own, per_kv):
                 ratio, remainder = divmod(count([part.query]), count([part.kv]))
                 assert remainder == 0
                 first_query, first_kv = own.query[0] + part.query[0], own.kv[0] + part.kv[0]
                 pairs += [(first_query + i, first_kv + i // ratio) for i in range(count([part.query]))]
     assert sorted(pairs) == [(head, head // per_kv) for head in range(kv_heads * per_kv)]
-    assert set(sent.values()) == {1}
-
-
-@pytest.mark.parametrize(
-    ("world", "heads", "kv_heads", "per_node", "degrees"),
-    [
-        (8, 24, 24, 8, (1, 8)),
-        (16, 32, 8, 8, (2, 8)),
-        (8, 32, 2, 8, (4, 2)),
-        (2, 3, 3, 2, (2, 1)),
-        (8, 12, 12, 8, (2, 4)),
-    ],
-)
-def test_choice_of_degrees(world, heads, kv_heads, per_node, degrees):
-    assert cost.choose_degrees(world, heads, kv_heads, per_node) == degrees
+    assert set(sent.values()) == {1} and returned == sent

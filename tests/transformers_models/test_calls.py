@@ -1,7 +1,9 @@
 """The ways in which a model is called, with and without parallelism."""
 
+import logging
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -133,3 +135,19 @@ def _automatic_degrees():
 
 def test_degrees_follow_the_heads():
     assert run_ranks(2, _automatic_degrees)[0] == [(1, 2), (2, 1)]
+
+
+def _schedule():
+    reference, ids = build(), tokens()
+    model = cp_kernels.parallelize(build(), ring=3, schedule="staged")
+    logger = logging.getLogger("cp_kernels")
+    logger.setLevel(logging.DEBUG)
+    with mock.patch.object(logger, "handle") as handle:
+        check_logits(model, reference, input_ids=ids)
+    assert {call.args[0].schedule for call in handle.call_args_list} == {"staged (own keys, then 2 peers)"}
+    with pytest.raises(ValueError, match="schedule is 'wide'"):
+        cp_kernels.parallelize(build(), schedule="wide")
+
+
+def test_the_schedule_reaches_every_layer():
+    run_ranks(3, _schedule)

@@ -40,7 +40,7 @@ def cp_triton_attention(
     options: dict[str, Any] = {"causal": is_causal, "scale": scale, "return_lse": return_lse}
     queries = keys = None
     if isinstance(_parallel_config, Site):
-        options.update(block=_parallel_config.context.parallelism.block, ops=_parallel_config.context.parallelism.ops)
+        options.update(_parallel_config.context.parallelism.options)
         queries, keys = _tokens_at(_parallel_config, query, key)
         if is_causal and _parallel_config.context.sharded_call() is not None:
             if queries is None or keys is None:

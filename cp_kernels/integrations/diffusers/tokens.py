@@ -9,7 +9,7 @@ from torch import Tensor
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.runs import share
-from cp_kernels.runtime.library import needs_dispatcher
+from cp_kernels.runtime.compat import needs_dispatcher
 
 
 def rows_held(length: int, world: int, rank: int) -> int:

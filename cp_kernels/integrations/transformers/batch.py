@@ -86,8 +86,7 @@ def shard_inputs(
         key_mask=None if padding is None else batch.split(padding.to(tokens.device, torch.bool)),
         cu_seqlens=documents,
         sharding=batch.sharding,
-        block=parallelism.block,
-        ops=parallelism.ops,
+        options=parallelism.options,
     )
     return batch, inputs
 

@@ -27,8 +27,7 @@ class LayerMask:
     window: tuple[int, int] | None = None
     cu_seqlens: Tensor | None = None
     sharding: Sharding | None = None
-    block: str | None = None
-    ops: str | None = None
+    options: dict[str, Any] | None = None  # as given to `parallelize`
 
     ndim = 4  # so transformers takes it for a prepared mask, and hands it to `build_mask` as it is
 
@@ -111,8 +110,7 @@ def _options(mask: LayerMask, module: nn.Module) -> dict[str, Any]:
         "window": mask.window,
         "cu_seqlens": mask.cu_seqlens,
         "key_mask": mask.key_mask,
-        "block": mask.block,
-        "ops": mask.ops,
+        **(mask.options or {}),
     }
 
 

@@ -1,0 +1,62 @@
+"""The options of `attention`. A field of `Options` is all that declares one.
+
+Its annotation gives its type in the op's schema, and the function that checks what the user passed. The ranks' check of
+each other's arguments compares every field.
+"""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+from cp_kernels import ops
+from cp_kernels.blocks import registry
+from cp_kernels.plan.choice import SCHEDULES
+
+Reader = Callable[[str, Any], Any]  # from an option's name and what was passed, to its value
+
+
+def _positive(name: str, number: float | None) -> float | None:
+    if number is not None and not (isinstance(number, (int, float)) and 0 < number < math.inf):
+        raise ValueError(f"{name} is {number!r}; it must be a positive, finite Python number, or None")
+    return None if number is None else float(number)
+
+
+def _flag(name: str, value: object) -> bool:
+    return bool(value)
+
+
+def _one_of(names: Sequence[str], variable: str) -> Reader:
+    def read(name: str, value: str | None) -> str:
+        if value is None:
+            name, value = variable, os.environ.get(variable) or "auto"
+        if value == "auto" or value in names:
+            return value
+        typed = value.strip().lower() or "auto" if name == variable else value
+        if typed != "auto" and typed not in names:
+            raise ValueError(f"{name} is {value!r}; it must be one of auto, {', '.join(names)}")
+        return typed
+
+    return read
+
+
+class Options(NamedTuple):
+    scale: Annotated[float | None, _positive]
+    softcap: Annotated[float | None, _positive]
+    return_lse: Annotated[bool, _flag]
+    block: Annotated[str, _one_of(registry.NAMES, "CP_KERNELS_BLOCK")]
+    ops: Annotated[str, _one_of(ops.NAMES, "CP_KERNELS_OPS")]
+    schedule: Annotated[str, _one_of(SCHEDULES, "CP_KERNELS_SCHEDULE")]
+
+
+_READERS: dict[str, Reader] = {
+    name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()
+}
+
+
+def read_option(name: str, value: object) -> Any:
+    return _READERS[name](name, value)
+
+
+def read_options(**given: object) -> Options:
+    return Options(*[read(name, given[name]) for name, read in _READERS.items()])
