@@ -143,8 +143,9 @@ def _time(run: Callable[[], object], repeats: int, device: torch.device) -> floa
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     from_all_ranks(None)  # a barrier
-    if repeats > 1:
-        run()  # gives a GPU work to do while the first timed call is launched
+    # A GPU must be busy while the first timed call is launched, or the host's lead-in counts as its time.
+    if repeats > 1 or device.type == "cuda":
+        run()
     if device.type != "cuda":
         began = time.perf_counter()
         for _ in range(repeats):

@@ -1,12 +1,13 @@
 """The harness: nothing wrong is timed, and one contender's trouble is its own."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 from bench.problem import MASKS, STEP, Inexact, Problem, Shape
-from bench.race import Outcome, Trial, Unavailable, WrongPeer, race
+from bench.race import Outcome, Trial, Unavailable, WrongPeer, _time, race
 from bench.results import FAILED, TIME, UNAVAILABLE, WRONG
 from bench.settings import Settings
 from cp_kernels.diagnostics.reference import reference_attention, visible_pairs
@@ -80,3 +81,12 @@ def test_a_ratio_compares_the_samples_of_one_round():
     ours, theirs = Outcome(samples=[1, 1, 3]), Outcome(samples=[2, 6, 6])  # the machine slows down in the second round
     assert ours.time_over(theirs) == 0.5
     assert math.isnan(ours.time_over(Outcome()))
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_a_gpu_is_busy_when_its_timer_starts(repeats):
+    log = []
+    event = mock.Mock(record=lambda: log.append("event"), elapsed_time=lambda stop: 1.0)
+    with mock.patch.multiple(torch.cuda, Event=lambda **_: event, synchronize=lambda device: log.append("idle")):
+        _time(lambda: log.append("run"), repeats, torch.device("cuda"))
+    assert log == ["idle", "run", "event", *["run"] * repeats, "event"]
