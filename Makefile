@@ -3,12 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 PINS ?= requirements-dev.txt
 BIN := $(VENV)/bin
+# Four ranks, since the ring's schedules differ only from three on; but one for each GPU where there are two or three.
+DEMO_RANKS ?= $(shell $(BIN)/python -c "import torch; n = torch.cuda.device_count(); print(n if n in (2, 3) else 4)")
 READY := $(VENV)/.installed
 
 .PHONY: demo test test-slow test-versions soak lint bench gpu-report
 
 demo: $(READY)
-	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/demo.py
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(DEMO_RANKS) examples/demo.py
 
 test: $(READY)
 	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal --durations 5

@@ -1,9 +1,9 @@
-"""Train a small QwenImage as Ulysses and as a ring, and compare each with the unsharded model.
+"""Train a small QwenImage as Ulysses and as a ring under both schedules, and compare each with the unsharded model.
 
-    torchrun --standalone --nproc-per-node 2 examples/demo.py
+    torchrun --standalone --nproc-per-node 4 examples/demo.py
 
-With a GPU for each rank it uses NCCL, and otherwise gloo on the CPU. To run the Triton kernels on a CPU, set
-TRITON_INTERPRET=1 CP_KERNELS_OPS=triton.
+On a ring of two, the schedules are the same. With a GPU for each rank it uses NCCL, and otherwise gloo on the CPU.
+To run the Triton kernels on a CPU, set TRITON_INTERPRET=1 CP_KERNELS_OPS=triton.
 """
 
 import logging
@@ -18,6 +18,7 @@ from diffusers import ContextParallelConfig, QwenImageTransformer2DModel
 import cp_kernels
 
 STEPS = 3
+RUNS = [("ulysses", "ulysses_degree", "auto"), ("ring", "ring_degree", "ring"), ("staged", "ring_degree", "staged")]
 # flash-attention's rule: against a precise reference, at most this many times the error of plain torch in bf16.
 OUTPUT_LIMIT, GRADIENT_LIMIT = 2, 3
 
@@ -26,10 +27,12 @@ class KernelLog(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.kernels: set[str] = set()
+        self.schedules: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         if hasattr(record, "block"):
             self.kernels.add(f"block={record.block} ops={vars(record)['ops']}")
+            self.schedules.add(vars(record)["schedule"])
 
 
 def build_model(device: torch.device, dtype: torch.dtype) -> QwenImageTransformer2DModel:
@@ -86,11 +89,13 @@ def main() -> int:
     say(f"unsharded  output {plain_errors[0]:.2e}  gradients {plain_errors[1:].max():.2e}")
 
     passed = True
-    for name in ("ulysses", "ring"):
+    for name, degree, schedule in RUNS:
+        os.environ["CP_KERNELS_SCHEDULE"] = schedule  # cp_kernels.parallelize takes it as an argument
         log.kernels.clear()
+        log.schedules.clear()
         model = build_model(device, torch.bfloat16)
         model.set_attention_backend("cp_triton")
-        model.enable_parallelism(config=ContextParallelConfig(**{f"{name}_degree": world}))
+        model.enable_parallelism(config=ContextParallelConfig(**{degree: world}))
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
         losses = []
         for index in range(STEPS):
@@ -106,6 +111,7 @@ def main() -> int:
         say(f"{name:<9}  output {found[0]:.2e}  gradients {found[1:].max():.2e}  {'ok' if ok else 'TOO LARGE'}")
         say(f"           output {ratios[0]:.2f}x the unsharded error (limit {OUTPUT_LIMIT}x),", end=" ")
         say(f"worst gradient {ratios[1:].max():.2f}x (limit {GRADIENT_LIMIT}x)")
+        say(f"           schedule: {', '.join(sorted(log.schedules))}")
         say(f"           kernels: {', '.join(sorted(log.kernels))}; loss {' -> '.join(losses)}")
     dist.destroy_process_group()
     return 0 if passed else 1

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -37,15 +38,18 @@ def test_the_demo_under_torchrun_with_the_triton_kernels():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     environment = {"TRITON_INTERPRET": "1", "CP_KERNELS_OPS": "triton", "CUDA_VISIBLE_DEVICES": ""}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
-    command = [*torchrun, "--nproc-per-node=2", ROOT / "examples" / "demo.py"]
+    command = [*torchrun, "--nproc-per-node=3", ROOT / "examples" / "demo.py"]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("ops=triton") == result.stdout.count(" ok\n") == 2
+    assert result.stdout.count("ops=triton") == result.stdout.count(" ok\n") == 3
 
 
 def test_the_demo():
-    status, printed = run_ranks(2, _run, "demo.py")[0]
-    assert status == 0 and printed.count(" ok\n") == 2
+    status, printed = run_ranks(4, _run, "demo.py")[0]
+    assert status == 0 and printed.count(" ok\n") == printed.count("block=native (CPU flash) ops=cpp") == 3
+    ulysses, *rings = re.findall("schedule: (.*)", printed)
+    assert ulysses.startswith("Ulysses")
+    assert rings == ["ring (own keys, then 1 + 1 + 1 peers)", "staged (own keys, then 3 peers)"]
 
 
 def _demo_without_the_padding_mask():
@@ -55,7 +59,7 @@ def _demo_without_the_padding_mask():
 
 def test_the_demo_fails_when_attention_is_wrong():
     status, printed = run_ranks(2, _demo_without_the_padding_mask)[0]
-    assert status == 1 and printed.count("TOO LARGE") == 2
+    assert status == 1 and printed.count("TOO LARGE") == 3
 
 
 def _save_a_tiny_pipeline(folder):
