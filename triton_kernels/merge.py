@@ -89,7 +89,7 @@ def merge_kernel(
 
 @triton.jit
 def _load_lses(addresses: tl.tuple, strides: tl.tuple, rows: tl.tuple, exists: tl.tensor) -> tl.tuple:
-    lses = ()
+    lses: tl.tuple = ()
     for i in tl.static_range(len(addresses)):
         lses += (tl.load(addresses[i].to(tl.pointer_type(tl.float32)) + row_offsets(strides[i], rows), exists),)
     return lses

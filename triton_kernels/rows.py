@@ -91,7 +91,7 @@ def load_tiles(
     pointers: tl.tuple, strides: tl.tuple, rows: tl.tuple, columns: tl.tensor, mask: tl.tensor, VECTORS: tl.constexpr
 ) -> tl.tuple:
     """Each term's tile in its own dtype. Loading is apart from converting, so that all loads are in flight together."""
-    tiles = ()
+    tiles: tl.tuple = ()
     for i in tl.static_range(len(pointers)):
         tiles += (tl.load(pointers[i] + tile_offsets(strides[i], rows, columns, VECTORS), mask),)
     return tiles

@@ -105,7 +105,7 @@ CP_INLINE void prefetch_ahead(const Element* row, int64_t dim) {
 
 template <typename DenseRow, bool kMerge, typename Total, typename Block, typename Result>
 CP_INLINE void add_pair(const Pass& pass, const Group& group, int64_t first_column, int64_t columns) {
-  const auto& [total, block, result, _] = pass;
+  const auto [total, block, result, _] = pass;  // a copy, which the compiler knows that no store changes
   int64_t total_at = total.start(group, first_column), block_at = block.start(group, first_column);
   int64_t result_at = result.start(group, first_column);
   for (int i = 0; i < group.size; ++i) {
