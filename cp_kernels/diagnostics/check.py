@@ -22,7 +22,7 @@ from cp_kernels.plan import hardware
 PASSED, FAILED, UNAVAILABLE = "passed", "failed", "unavailable"
 TIMEOUT = timedelta(minutes=2)
 _BATCH, _HEADS, _KV_HEADS, _HEAD_DIM = 2, 4, 2, 64
-_FREE_CALLS = hardware.CPU._replace(call_seconds=0, message_seconds=0)  # then even a small call is split into groups
+_FREE_CALLS = hardware.CPU._replace(latency=0, call_seconds=0, message_seconds=0)  # so even small calls are split
 
 
 class Result(NamedTuple):

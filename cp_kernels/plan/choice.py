@@ -64,15 +64,15 @@ def _choose_staging(schedule: str, work: Workload, sizes: Sizes, hardware: Hardw
     if schedule == "staged":
         return _all_in_flight(growing_widths(work.ring - 1, max(growth, _LEAST_GROWTH), backward))
 
-    def needed_bytes(staging: Staging) -> float:
-        """Whatever the mask, a rank may need all of its peers' keys."""
-        return model.ring_bytes(plan.schedule(staging.widths, backward), staging, sizes) / work.used
+    def fits(staging: Staging) -> bool:
+        """One peer at a time always does. Whatever the mask, a rank may need all of its peers' keys."""
+        if staging._replace(head_groups=1) == Staging.ring(work.ring):
+            return True
+        return model.ring_bytes(plan.schedule(staging.widths, backward), staging, sizes) <= hardware.budget * work.used
 
-    budget = max(hardware.budget, needed_bytes(Staging.ring(work.ring)))
     seconds = {
         staging: model.ring_seconds(plan.schedule(staging.widths, backward), staging, sizes)
-        for staging in _candidates(work.ring - 1, sizes.kv_heads, growth, backward)
-        if needed_bytes(staging) <= budget
+        for staging in filter(fits, _candidates(work.ring - 1, sizes.kv_heads, growth, backward))
     }
 
     def complexity(staging: Staging) -> tuple[bool, int, int, int]:

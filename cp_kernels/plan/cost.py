@@ -76,7 +76,8 @@ class CostModel:
                 clock += computing[group][stage.step]
                 if stage.awaits is not None:
                     clock = max(clock, arrivals[stage.awaits])
-        return max(clock, link) + self._moved_bytes(schedule, staging, sizes) / hardware.memory_rate
+        posting = _messages(schedule, sizes) * len(groups) * (1 + self.backward) * hardware.message_seconds
+        return max(clock, link) + posting + self._moved_bytes(schedule, staging, sizes) / hardware.memory_rate
 
     def ring_bytes(self, schedule: Schedule, staging: Staging, sizes: Sizes) -> int:
         """A bound on the buffers and the partial results that a ring holds at a time, beyond its results."""
@@ -104,7 +105,7 @@ class CostModel:
         inputs = [queries * group.query_bytes + keys * group.key_value_bytes for group in groups]
         outputs = [queries * group.out_bytes for group in groups]
         inward, outward = (
-            [hardware.call_seconds + size * (1 - 1 / ranks) / hardware.ulysses_rate for size in side]
+            [hardware.latency + size * (1 - 1 / ranks) / hardware.ulysses_rate for size in side]
             for side in ((outputs, inputs) if self.backward else (inputs, outputs))
         )
         clock, arrived, link = 0.0, inward[0], inward[0]
@@ -113,8 +114,9 @@ class CostModel:
             arrived = link = max(link, clock) + sum(inward[index + 1 : index + 2])
             clock += attend(sizes.with_heads(group[0])) if count([group[0].query]) else 0
             link = max(link, clock) + outward[index]
+        posting = 2 * len(assignment) * hardware.message_seconds
         # Each byte is read and written twice: when it is packed or unpacked, and when it is sent.
-        return link + 4 * (sum(inputs) + sum(outputs)) / hardware.memory_rate
+        return link + posting + 4 * (sum(inputs) + sum(outputs)) / hardware.memory_rate
 
     def ulysses_bytes(self, assignment: HeadAssignment, queries: int, keys: int, sizes: Sizes) -> int:
         """A bound on what is saved for backward, and on two groups' send and receive buffers."""
@@ -135,9 +137,8 @@ class CostModel:
         """Of a step's K/V, or of their gradients."""
         if not (step.sources or step.targets):
             return 0.0
-        messages = 2 * (len(step.sources) + len(step.targets)) * (sizes.batch if step.width > 1 else 1)
         size = max(step.keys, step.sent_keys) * sizes.key_value_bytes
-        return self.hardware.call_seconds + messages * self.hardware.message_seconds + size / self.hardware.ring_rate
+        return self.hardware.latency + size / self.hardware.ring_rate
 
     def _moved_bytes(self, schedule: Schedule, staging: Staging, sizes: Sizes) -> float:
         """What the device reads and writes outside the block kernel: messages, merges, sums, and joining heads."""
@@ -157,6 +158,12 @@ class CostModel:
 def _head_groups(sizes: Sizes, staging: Staging) -> list[Sizes]:
     per_kv = sizes.heads // sizes.kv_heads
     return [sizes._replace(heads=n * per_kv, kv_heads=n) for n in shares(sizes.kv_heads, staging.head_groups)]
+
+
+def _messages(schedule: Schedule, sizes: Sizes) -> int:
+    """The sends and receives of one group's K and V."""
+    routes = (len(step.sources + step.targets) * (sizes.batch if step.width > 1 else 1) for step in schedule.steps)
+    return 2 * sum(routes)
 
 
 def _in_turns(rows: list[int], buffers: int) -> int:

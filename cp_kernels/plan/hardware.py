@@ -16,22 +16,24 @@ class Hardware(NamedTuple):
     memory_rate: float  # bytes a second
     ring_rate: float  # bytes a second that a rank sends
     ulysses_rate: float
-    call_seconds: float  # what one more kernel call, or batch of messages, costs beyond its work
-    message_seconds: float
-    budget: float  # bytes; the buffers of one peer at a time are allowed even if they need more
+    latency: float  # seconds, for a batch of messages or an all-to-all
+    call_seconds: float  # what one more kernel call takes of the device's time, beyond its work
+    message_seconds: float  # and what one more message does
+    budget: float  # bytes, for the buffers and partial results of several peers at a time
 
 
-# Assumed on gigabit Ethernet. On a faster link the groups of heads that this leads to cost next to nothing.
+# Assumed on gigabit Ethernet. That leads to a few groups of heads, which cost a faster link little.
 CPU = Hardware(
-    flop_rate=120e9,
-    fp32_flop_rate=120e9,
+    flop_rate=80e9,
+    fp32_flop_rate=80e9,
     multiprocessors=1,
     tile=1,
-    memory_rate=10 * _GB,
-    ring_rate=0.1 * _GB,
-    ulysses_rate=0.1 * _GB,
-    call_seconds=500e-6,
-    message_seconds=50e-6,
+    memory_rate=8 * _GB,
+    ring_rate=0.09 * _GB,
+    ulysses_rate=0.09 * _GB,
+    latency=500e-6,
+    call_seconds=1e-3,
+    message_seconds=300e-6,
     budget=0,
 )
 
@@ -59,6 +61,7 @@ def gpu(capability: tuple[int, int], multiprocessors: int, memory: int) -> Hardw
         memory_rate=memory_rate,
         ring_rate=link_rate,
         ulysses_rate=link_rate,
+        latency=20e-6,
         call_seconds=20e-6,
         message_seconds=2e-6,
         budget=memory // _BUDGET_SHARE,

@@ -138,7 +138,7 @@ def test_scale_and_its_check_behind_a_slow_link(bench):
 @pytest.mark.parametrize(("ring", "ulysses", "tensors_sent"), [(4, 1, 3 * 2 * 3), (1, 4, 8 * 3 / 4)])
 def test_a_prediction_tends_to_the_arithmetic_or_to_the_bytes(ring, ulysses, tensors_sent):
     shape = Shape(4096, 4096, 8, 8)
-    ideal = CPU._replace(call_seconds=0, message_seconds=0, memory_rate=1e30)
+    ideal = CPU._replace(latency=0, call_seconds=0, message_seconds=0, memory_rate=1e30)
     free_link = predict(shape, ring, ulysses, 2, with_rates(ideal, Rates(1, 1e12, 1e12), ring, ulysses))
     assert free_link.seconds == pytest.approx(14 * 1024 * 4096 * 8 * 128 / 1e12)
     assert free_link.seconds == pytest.approx(free_link.floor_seconds)
