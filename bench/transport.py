@@ -14,7 +14,7 @@ from cp_kernels.plan.heads import split_heads
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Layout, Run, Runs, count, select, with_rows
 from cp_kernels.plan.schedule import Route
-from cp_kernels.plan.stages import Staging, stages
+from cp_kernels.plan.stages import Staging, stages, turns_of
 
 
 class StandIn:
@@ -87,8 +87,11 @@ class ScriptedRing(StandIn):
 
     def _script(self, staging: Staging, backward: bool) -> Iterator[_Batch]:
         _, _, kv_heads, dim = self._wholes[0].shape
-        steps = [step for step in self._plan.schedule(staging.widths, backward).steps if step.width]
-        turns = [(heads.kv, step) for heads in split_heads(kv_heads, kv_heads, staging.head_groups) for step in steps]
+        groups, schedule = (
+            split_heads(kv_heads, kv_heads, staging.head_groups),
+            self._plan.schedule(staging.widths, backward),
+        )
+        turns = [(groups[group].kv, step) for group, step in turns_of(schedule, len(groups))]
         for fetched, returned in (
             batch for group in stages(staging, backward) for stage in group for batch in stage.batches
         ):

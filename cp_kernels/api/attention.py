@@ -96,7 +96,7 @@ def attention(  # type: ignore[misc]
         )
         return inputs, read_mask(causal, window, cu_seqlens), options, attention_op.needs_gradient(inputs)
 
-    if (validation.always_check_agreement() or sharding is None) and grid.world > 1:
+    if grid.world > 1 and (validation.always_check_agreement() or sharding is None):
         read_together = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together
         spec = read_together(read, query, grid, sharding, kv_sharding)
     else:

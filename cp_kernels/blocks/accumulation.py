@@ -12,31 +12,30 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops import FusedOps
-from cp_kernels.plan.runs import Depths
+from cp_kernels.plan.runs import Depths, Run
 
-Partial = tuple[Tensor, Tensor]  # out and lse, over some of the keys
+Partial = tuple[Tensor, Tensor]  # out, and lse as (batch, rows, heads), over some of the keys
 Term = TypeVar("Term")
 
 
 class _Accumulator(ABC, Generic[Term]):
     """Rows that get the same terms form a span: one entry of `depths`."""
 
+    _result: Tensor | None = None
+    _total: Tensor | None = None
+
     def __init__(self, like: Tensor, shape: tuple[int, ...], depths: Depths, ops: FusedOps, most_terms: int) -> None:
         """The result has `shape`, with its rows on dim 1, and `like`'s dtype and device."""
         self.like, self.shape, self.depths, self.ops, self.most_terms = like, shape, depths, ops, most_terms
         self._awaited = [depth for _, _, depth in depths]
-        self._all_awaited, self._deepest = sum(self._awaited), max(self._awaited, default=0)
+        self._all_awaited = sum(self._awaited)
         self._held: dict[int, list[Term]] = {}  # by span
-        self._result: Tensor | None = None
-        self._total: Tensor | None = None
 
     @abstractmethod
-    def _combine(self, terms: list[Term], rows: slice, done: bool) -> Term: ...
+    def _combine(self, terms: list[Term], start: int, stop: int, done: bool) -> Term: ...
 
-    def _spans(self, start: int, rows: int) -> list[tuple[int, slice]]:
-        """The spans that a block covers, each with its rows in the block."""
-        covered = range(bisect_left(self.depths, (start,)), bisect_left(self.depths, (start + rows,)))
-        return [(span, slice(self.depths[span][0] - start, self.depths[span][1] - start)) for span in covered]
+    def _spans(self, start: int, rows: int) -> range:
+        return range(bisect_left(self.depths, (start,)), bisect_left(self.depths, (start + rows,)))
 
     def _hold(self, span: int, term: Term) -> None:
         terms = self._held.setdefault(span, [])
@@ -45,63 +44,58 @@ class _Accumulator(ABC, Generic[Term]):
         self._all_awaited -= 1
         if len(terms) == self.most_terms or not self._awaited[span]:
             self._reduce(span)
-        if not self._all_awaited:
-            self._total = None
 
     def _reduce(self, span: int) -> None:
-        done = not self._awaited[span]
-        total = self._combine(self._held.pop(span), slice(*self.depths[span][:2]), done)
+        (start, stop, _), done = self.depths[span], not self._awaited[span]
+        total = self._combine(self._held.pop(span), start, stop, done)
         if not done:
             self._held[span] = [total]
+        elif not self._all_awaited:
+            self._total = None
 
     def _reuse_as_result(self, block: Tensor) -> None:
         """A term that looks like the result is overwritten with it, unless it would idle beside an fp32 total."""
-        fits = self._result is None and block.shape == self.shape and block.dtype == self.like.dtype
-        needs_total = block.dtype != torch.float32 and self._deepest > self.most_terms
-        if fits and not needs_total and block.is_contiguous():
-            self._result = block
+        if self._result is None and block.shape == self.shape and block.dtype == self.like.dtype:
+            needs_total = block.dtype != torch.float32 and max(self._awaited, default=0) > self.most_terms
+            self._result = block if block.is_contiguous() and not needs_total else None
 
-    def _destination(self, rows: slice, done: bool) -> Tensor:
+    def _destination(self, start: int, stop: int, done: bool) -> Tensor:
         if done or self.like.dtype == torch.float32:
-            return rows_of(self._whole_result(), rows)
+            return rows_of(self._whole_result(), start, stop)
         if self._total is None:
             self._total = self.like.new_empty(self.shape, dtype=torch.float32)
-        return rows_of(self._total, rows)
+        return rows_of(self._total, start, stop)
 
     def _whole_result(self) -> Tensor:
         if self._result is None:
             self._result = self.like.new_empty(self.shape)
         return self._result
 
-    def _unreached(self) -> list[slice]:
+    def _unreached(self) -> list[Run]:
         assert not self._all_awaited, "the plan promised more blocks"
-        return [slice(start, stop) for start, stop, depth in self.depths if depth == 0]
+        return [(start, stop) for start, stop, depth in self.depths if depth == 0]
 
 
 class RowSum(_Accumulator[Tensor]):
     """The sum of gradient blocks."""
 
-    def __init__(
-        self,
-        like: Tensor,
-        shape: tuple[int, ...],
-        depths: Depths,
-        ops: FusedOps,
-        most_terms: int,
-        result: Tensor | None = None,
-    ) -> None:
+    def __init__(self, like: Tensor, shape: tuple[int, ...], depths: Depths, ops: FusedOps, most_terms: int) -> None:
         super().__init__(like, shape, depths, ops, most_terms)
-        self._result = result
         self._borrowing: set[int] = set()  # spans
+
+    def into(self, result: Tensor) -> "RowSum":
+        self._result = result
+        return self
 
     def add(self, start: int, block: Tensor, borrowed: bool = False) -> None:
         """It takes over the block. A borrowed one is only read, and only until `release`."""
         if not borrowed:
             self._reuse_as_result(block)
-        for span, rows in self._spans(start, block.shape[1]):
+        for span in self._spans(start, block.shape[1]):
+            first, stop, _ = self.depths[span]
             if borrowed:
                 self._borrowing.add(span)
-            self._hold(span, rows_of(block, rows))
+            self._hold(span, rows_of(block, first - start, stop - start))
 
     def release(self) -> None:
         for span in sorted(self._borrowing):
@@ -109,15 +103,15 @@ class RowSum(_Accumulator[Tensor]):
 
     def finish(self) -> Tensor:
         for rows in self._unreached():
-            self._destination(rows, done=True).zero_()
+            self._destination(*rows, done=True).zero_()
         return self._whole_result()
 
     def _reduce(self, span: int) -> None:
         self._borrowing.discard(span)
         super()._reduce(span)
 
-    def _combine(self, terms: list[Tensor], rows: slice, done: bool) -> Tensor:
-        total = self._destination(rows, done)
+    def _combine(self, terms: list[Tensor], start: int, stop: int, done: bool) -> Tensor:
+        total = self._destination(start, stop, done)
         if len(terms) > 1:
             self.ops.accumulate(terms, total)
         elif total is not terms[0]:
@@ -136,35 +130,39 @@ class RowMerge(_Accumulator[Partial]):
         # while only one receive buffer exists.
         in_pairs = self.most_terms == 2 and self.like.dtype != torch.float32
         self._reuse_as_result(out)
-        for span, rows in self._spans(start, out.shape[1]):
-            self._hold(span, (rows_of(out, rows), rows_of(lse, rows, dim=2)))
-            is_first = self._awaited[span] == self.depths[span][2] - 1
-            if in_pairs and is_first and self._awaited[span] > 2:
+        lse = lse.mT
+        for span in self._spans(start, out.shape[1]):
+            first, stop, depth = self.depths[span]
+            self._hold(span, (rows_of(out, first - start, stop - start), rows_of(lse, first - start, stop - start)))
+            if in_pairs and self._awaited[span] == depth - 1 > 2:
                 self._reduce(span)
 
-    def finish(self) -> Partial:
+    def finish(self) -> tuple[Tensor, Tensor]:
+        """out, and lse as (batch, heads, rows)."""
         for rows in self._unreached():
-            self._destination(rows, done=True).zero_()
-            self._lse_rows(rows).fill_(-torch.inf)
-        return self._whole_result(), self._lse_rows(slice(0, self.shape[1]))
+            self._destination(*rows, done=True).zero_()
+            rows_of(self._whole_lse(), *rows).fill_(-torch.inf)
+        return self._whole_result(), self._whole_lse().mT
 
-    def _combine(self, terms: list[Partial], rows: slice, done: bool) -> Partial:
+    def _combine(self, terms: list[Partial], start: int, stop: int, done: bool) -> Partial:
+        outs, lses = zip(*terms, strict=True)
         # lse is never updated in place: all of the threads that share a row read it.
-        out, lse = (
-            self._destination(rows, done),
-            self._lse_rows(rows) if done else terms[0][1].new_empty(terms[0][1].shape),
-        )
-        self.ops.merge([term[0] for term in terms], [term[1].mT for term in terms], out, lse.mT)
+        lse = rows_of(self._whole_lse(), start, stop) if done else self._empty_lse(stop - start)
+        out = self._destination(start, stop, done)
+        self.ops.merge(outs, lses, out, lse)
         return out, lse
 
-    def _lse_rows(self, rows: slice) -> Tensor:
+    def _whole_lse(self) -> Tensor:
         if self._lse is None:
-            batch, queries, heads, _ = self.shape
-            self._lse = self.like.new_empty((batch, heads, queries), dtype=torch.float32)
-        return rows_of(self._lse, rows, dim=2)
+            self._lse = self._empty_lse(self.shape[1])
+        return self._lse
+
+    def _empty_lse(self, rows: int) -> Tensor:
+        """It lies as block kernels have it, with the rows last."""
+        batch, _, heads, _ = self.shape
+        return self.like.new_empty_strided((batch, rows, heads), (heads * rows, 1, rows), dtype=torch.float32)
 
 
-def rows_of(tensor: Tensor, rows: slice, dim: int = 1) -> Tensor:
+def rows_of(tensor: Tensor, start: int, stop: int, dim: int = 1) -> Tensor:
     """A view costs microseconds, and most blocks are whole."""
-    length = rows.stop - rows.start
-    return tensor if length == tensor.shape[dim] else tensor.narrow(dim, rows.start, length)
+    return tensor if stop - start == tensor.shape[dim] else tensor.narrow(dim, start, stop - start)

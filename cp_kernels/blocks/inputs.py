@@ -26,15 +26,15 @@ class BlockInputs(NamedTuple):
 
     @staticmethod
     def of(query: Tensor, keys: Keys, block: Block, scoring: Scoring) -> "BlockInputs":
-        rows, columns = slice(block.q_start, block.q_stop), slice(block.k_start, block.k_stop)
-        corner = block.k_start - block.q_start
+        q_start, q_stop, k_start, k_stop, lower, upper = block
+        corner = k_start - q_start
         return BlockInputs(
-            rows_of(query, rows),
-            rows_of(keys.key, columns),
-            rows_of(keys.value, columns),
-            None if keys.mask is None else keys.mask[:, :, columns],
-            None if keys.bias is None else keys.bias[:, :, rows, columns],
-            Block(0, block.queries, 0, block.keys, block.lower - corner, block.upper - corner),
+            rows_of(query, q_start, q_stop),
+            rows_of(keys.key, k_start, k_stop),
+            rows_of(keys.value, k_start, k_stop),
+            None if keys.mask is None else rows_of(keys.mask, k_start, k_stop, dim=2),
+            None if keys.bias is None else keys.bias[:, :, q_start:q_stop, k_start:k_stop],
+            Block(0, q_stop - q_start, 0, k_stop - k_start, lower - corner, upper - corner),
             scoring,
         )
 
@@ -77,8 +77,10 @@ class BlockInputs(NamedTuple):
 
 
 def merged_rows(merged: Merged, block: Block) -> Merged:
-    rows = slice(block.q_start, block.q_stop)
-    return Merged(rows_of(merged.out, rows), rows_of(merged.dout, rows), rows_of(merged.lse, rows, dim=2))
+    (out, dout, lse), start, stop = merged, block.q_start, block.q_stop
+    if stop - start == out.shape[1]:
+        return merged
+    return Merged(rows_of(out, start, stop), rows_of(dout, start, stop), rows_of(lse, start, stop, dim=2))
 
 
 def hide_lowest(additive: Tensor) -> Tensor:

@@ -53,13 +53,11 @@ class KernelOps(FusedOps):
             self._launch_copy(jobs.rows.on(self._common_device(slots)), addresses, jobs.tiles)
 
     def _common_device(self, tensors: Sequence[Tensor]) -> torch.device:
-        device = tensors[0].device
-        if device.type != self._device_type or any(tensor.device != device for tensor in tensors):
-            devices = ", ".join(str(tensor.device) for tensor in tensors)
-            raise ValueError(
-                f"ops={self.name!r} needs all tensors on one {self._device_type} device, but got {devices}"
-            )
-        return device
+        devices = [tensor.device for tensor in tensors]
+        if devices.count(devices[0]) != len(devices) or devices[0].type != self._device_type:
+            got = ", ".join(map(str, devices))
+            raise ValueError(f"ops={self.name!r} needs all tensors on one {self._device_type} device, but got {got}")
+        return devices[0]
 
     @abstractmethod
     def _launch_merge(

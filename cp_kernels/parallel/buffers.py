@@ -8,28 +8,26 @@ from cp_kernels.parallel.payload import Payload
 
 
 class ReceiveBuffers:
-    """Turn t gets buffer t % count. The caller sees to it that the device is done with turn t - count by then."""
+    """For K and V, or their gradients. Turn t gets buffer t % count, so the device must be done with turn t - count."""
 
-    def __init__(self, largest: Payload, rows: Sequence[int], count: int) -> None:
-        """`rows` are each turn's. No turn has more heads than `largest`."""
-        self.count, self._largest, self._rows = count, largest, rows
-        self._buffers: dict[int, Payload] = {}
+    def __init__(self, key: Tensor, value: Tensor, rows: Sequence[int], count: int) -> None:
+        """`rows` are each turn's. No turn has more heads than `key` and `value`."""
+        self.count, self._like, self._rows = count, (key, value), rows
+        self._buffers: dict[int, list[Tensor]] = {}
 
-    def take(self, turn: int, like: Payload) -> Payload:
-        """Dense tensors of the turn's rows, or none if it has none. A buffer lives from its first turn to its last."""
+    def take(self, turn: int, heads: int) -> Payload:
+        """Dense tensors for a turn that has rows. A buffer lives from its first such turn to its last."""
         index, rows = turn % self.count, self._rows[turn]
-        if not rows:
-            return Payload()
-        buffer = self._buffers.pop(index, None) or self._allocate(max(self._rows[turn :: self.count]))
-        if any(self._rows[turn + self.count :: self.count]):
-            self._buffers[index] = buffer
-        return Payload(*[None if x is None else _front(flat, x, rows) for flat, x in zip(buffer, like, strict=True)])
+        later = max(self._rows[turn + self.count :: self.count], default=0)
+        buffers = self._buffers.pop(index, None) or [
+            x.new_empty((x.shape[0], max(rows, later), *x.shape[2:])) for x in self._like
+        ]
+        if later:
+            self._buffers[index] = buffers
+        key, value = buffers if buffers[0].shape[1:3] == (rows, heads) else (_front(x, rows, heads) for x in buffers)
+        return Payload(key=key, value=value)
 
-    def _allocate(self, rows: int) -> Payload:
-        return self._largest.map(lambda x: x.new_empty(x.shape[0] * rows * x.shape[2] * x.shape[3]))
 
-
-def _front(flat: Tensor | None, like: Tensor, rows: int) -> Tensor:
-    assert flat is not None
-    batch, _, heads, dim = like.shape
-    return flat.as_strided((batch, rows, heads, dim), (rows * heads * dim, heads * dim, dim, 1))
+def _front(buffer: Tensor, rows: int, heads: int) -> Tensor:
+    batch, _, _, dim = buffer.shape
+    return buffer.as_strided((batch, rows, heads, dim), (rows * heads * dim, heads * dim, dim, 1))

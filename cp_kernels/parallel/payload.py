@@ -1,12 +1,16 @@
 """What travels between ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from cp_kernels.blocks.accumulation import rows_of
 from cp_kernels.blocks.contract import Keys
 from cp_kernels.parallel.runner import Inputs
+from cp_kernels.parallel.transport import Message
+from cp_kernels.plan.runs import count
+from cp_kernels.plan.schedule import Route, Step
 
 
 class Payload(NamedTuple):
@@ -46,3 +50,21 @@ class Payload(NamedTuple):
 def tokens_first(x: Tensor) -> Tensor:
     """(batch, heads, tokens) as (batch, tokens, heads, 1)."""
     return x.mT[..., None]
+
+
+def messages(step: Step, routes: Sequence[Route], payload: Payload) -> list[Message]:
+    """For a ring's routes, whose rows lie end to end in the payload's dense tensors.
+
+    Some rows of a batch of several are not contiguous, so a wide step sends each batch entry by itself.
+    """
+    if step.width == 1:
+        return [(route.peer, x) for route in routes for x in payload if x is not None]
+    found, start = [], 0
+    for peer, rows in routes:
+        stop = start + count(rows)
+        for x in payload:
+            if x is not None:
+                part = rows_of(x, start, stop)
+                found += [(peer, entry) for entry in (part.unbind() if part.shape[0] > 1 else (part,))]
+        start = stop
+    return found

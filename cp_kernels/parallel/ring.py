@@ -8,7 +8,8 @@ from torch import Tensor
 
 from cp_kernels.blocks.contract import Keys, Merged
 from cp_kernels.blocks.sinks import sink_gradient
-from cp_kernels.parallel.exchange import KeyGradients, RingExchange
+from cp_kernels.parallel.exchange import RingExchange
+from cp_kernels.parallel.key_gradients import KeyGradients
 from cp_kernels.parallel.runner import Gradients, Inputs, Kernels, Results, join_heads
 from cp_kernels.parallel.transport import Transport
 from cp_kernels.plan.heads import Heads, split_heads
@@ -29,10 +30,10 @@ class Ring:
         staging, groups = self._staging(inputs, backward=False)
         schedule, parts = self.plan.schedule(staging.widths), [inputs.some_heads(heads) for heads in groups]
         outs, lses = [], []
-        with RingExchange(self.transport, schedule, staging, parts, ops) as exchange:
+        with RingExchange(self.transport, schedule, staging.depth, parts, ops) as exchange:
             for part, its_stages in zip(parts, stages(staging, False), strict=True):
-                query, value_dim = part.query.to(out_dtype), part.value.shape[3]
-                attend = kernel.start_forward(schedule, query, value_dim, part.sinks, scoring, ops)
+                query = part.query if part.query.dtype == out_dtype else part.query.to(out_dtype)
+                attend = kernel.start_forward(schedule, query, part.value.shape[3], part.sinks, scoring, ops)
                 for stage in its_stages:
                     step = schedule.steps[stage.step]
                     exchange.send(stage)
@@ -49,23 +50,24 @@ class Ring:
         staging, groups = self._staging(inputs, backward=True)
         schedule, parts = self.plan.schedule(staging.widths, True), [inputs.some_heads(heads) for heads in groups]
         merged = Merged(results.unrounded, dout, results.lse)
-        totals = [KeyGradients(part, self.plan.key_gradients, ops, schedule.most_terms) for part in parts]
+        gradients = KeyGradients(schedule, staging.depth, parts, self.plan.key_gradients, ops)
         dqs = []
-        with RingExchange(self.transport, schedule, staging, parts, ops, totals) as exchange:
+        with RingExchange(self.transport, schedule, staging.depth, parts, ops, gradients) as exchange:
             for heads, part, its_stages in zip(groups, parts, stages(staging, True), strict=True):
                 attend = kernel.start_backward(schedule, part.query, _some_heads(merged, heads), scoring, ops)
                 for stage in its_stages:
                     step = schedule.steps[stage.step]
                     exchange.send(stage)
                     if step.blocks:
-                        exchange.add(stage, *attend.step(stage.step, _with_bias(exchange.keys(stage), part.bias, step)))
+                        gradients.add(
+                            stage, *attend.step(stage.step, _with_bias(exchange.keys(stage), part.bias, step))
+                        )
                     exchange.wait(stage)
                 dqs.append(attend.finish())
                 del attend  # and its accumulator
             dqs = [join_heads(dqs)]  # while the last dK/dV travel
-        dks, dvs = zip(*[total.finish() for total in totals], strict=True)
-        dsinks = None if inputs.sinks is None else sink_gradient(inputs.sinks, merged)
-        return Gradients(dqs[0], join_heads(dks), join_heads(dvs), dsinks)
+        dk, dv = gradients.finish()
+        return Gradients(dqs[0], dk, dv, None if inputs.sinks is None else sink_gradient(inputs.sinks, merged))
 
     def describe(self, inputs: Inputs) -> str:
         if self.transport is None:

@@ -14,7 +14,7 @@ from cp_kernels.blocks.accumulation import RowSum
 from cp_kernels.ops import FusedOps
 from cp_kernels.parallel.payload import Payload, tokens_first
 from cp_kernels.parallel.pipeline import PendingOutputs, arriving
-from cp_kernels.parallel.records import Records, TokenCounts, most_received_bytes, packed_fields
+from cp_kernels.parallel.records import Records, TokenCounts, most_received_bytes, records_of
 from cp_kernels.parallel.runner import Gradients, Inputs, Kernels, Results, Runner, join_heads
 from cp_kernels.parallel.transport import Transport
 from cp_kernels.plan.heads import (
@@ -27,7 +27,7 @@ from cp_kernels.plan.heads import (
     separate_copies,
 )
 from cp_kernels.plan.pieces import MAX_TERMS
-from cp_kernels.plan.runs import Run, consecutive, count, depths, share
+from cp_kernels.plan.runs import Run, count, depths, share
 
 
 def saved_like(inputs: Inputs, gathered: Sequence[int], ranks: int, rank: int, dtype: torch.dtype) -> list[Tensor]:
@@ -118,15 +118,12 @@ class Ulysses:
         return self.assignment[group][self.transport.rank]
 
     def _records(self, payload: Payload, assignment: HeadAssignment) -> list[Records]:
-        return [
-            Records(packed_fields(payload, assigned, is_first=not group), self.tokens, self.transport, self.kernels.ops)
-            for group, assigned in enumerate(assignment)
-        ]
+        return records_of(payload, assignment, self.tokens, self.transport, self.kernels.ops)
 
     def _room_for(self, inputs: Inputs, groups: Sequence[Records]) -> Tensor:
         ranks, rank = len(self.tokens.queries), self.transport.rank
         records = _empty_records(inputs, [sum(self.tokens.queries), sum(self.tokens.keys)], ranks, rank)
-        if spare := len(records) - sum(group.size for group in groups):
+        if spare := records.shape[0] - sum(group.size for group in groups):
             records[-spare:].zero_()  # an op's results must not hold stray bytes
         return records
 
@@ -180,7 +177,7 @@ class Ulysses:
         batch, tokens, _, dim = gradients.shape
         result = gradients.new_empty((batch, tokens, kv_heads, dim))
         by_head, terms = result.transpose(1, 2), depths((original for _, original in copies), kv_heads)
-        total = RowSum(result, by_head.shape, terms, self.kernels.ops, MAX_TERMS, result=by_head)
+        total = RowSum(result, by_head.shape, terms, self.kernels.ops, MAX_TERMS).into(by_head)
         for copy, (first, _) in copies:
             total.add(first, gradients[:, :, slice(*copy)].transpose(1, 2))
         total.finish()
@@ -218,7 +215,8 @@ class _GradientCollector:
 
 
 def _buffers(records: Tensor, groups: Sequence[Records]) -> list[Tensor]:
-    return [records[start:stop] for start, stop in consecutive(group.size for group in groups)]
+    sizes = [group.size for group in groups]
+    return list(records.split_with_sizes([*sizes, records.shape[0] - sum(sizes)])[:-1])
 
 
 def _empty_records(inputs: Inputs, gathered: Sequence[int], ranks: int, rank: int) -> Tensor:

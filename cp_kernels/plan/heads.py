@@ -56,6 +56,7 @@ def first_uses(assignment: HeadAssignment) -> HeadAssignment:
     )
 
 
+@lru_cache(maxsize=64)
 def last_uses(assignment: HeadAssignment) -> HeadAssignment:
     """The same for dK/dV, which travel with the last."""
     return first_uses(assignment[::-1])[::-1]
@@ -67,6 +68,7 @@ def split_heads(heads: int, kv_heads: int, groups: int) -> tuple[Heads, ...]:
     return tuple(group[0] for group in assign_heads(heads, kv_heads, 1, groups))
 
 
+@lru_cache(maxsize=64)
 def regular_parts(heads: Heads, per_kv: int) -> list[Heads]:
     """At most three parts, in each of which every K/V head serves equally many query heads, as kernels require.
 
@@ -79,6 +81,7 @@ def regular_parts(heads: Heads, per_kv: int) -> list[Heads]:
     return [Heads((q0 - q_start, q1 - q_start), (k0 - kv_start, k1 - kv_start)) for (q0, q1), (k0, k1) in parts]
 
 
+@lru_cache(maxsize=64)
 def separate_copies(assigned: HeadAssignment) -> tuple[HeadAssignment, list[tuple[Run, Run]]]:
     """The same assignment, as if no K/V head were shared between ranks; and each (copy, original) of K/V heads."""
     originals = [heads.kv for group in assigned for heads in group]

@@ -47,7 +47,6 @@ def most_record_bytes(field: Field, rank: int) -> int:
     return count([field.heads[rank]]) * aligned(field.batch * field.head_bytes, _SECTOR)
 
 
-@lru_cache(maxsize=256)
 def plan_exchange(fields: tuple[Field, ...], tokens: tuple[int, ...], rank: int) -> Exchange:
     sizes = [tokens[rank] * record_bytes(fields, peer) for peer in range(len(tokens))]
     pieces = [

@@ -3,6 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from cp_kernels.plan.schedule import Schedule, Step
+
 
 class Staging(NamedTuple):
     """How a ring divides its work in one direction. All of its ranks must have the same."""
@@ -54,6 +56,11 @@ def stages(staging: Staging, backward: bool) -> tuple[tuple[Stage, ...], ...]:
             posted = due
         groups.append(tuple(found))
     return tuple(groups)
+
+
+def turns_of(schedule: Schedule, head_groups: int) -> list[tuple[int, Step]]:
+    """Each turn's group of heads and its step."""
+    return [(group, step) for group in range(head_groups) for step in schedule.steps if step.width]
 
 
 def growing_widths(peers: int, growth: int, backward: bool) -> tuple[int, ...]:

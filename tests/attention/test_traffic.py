@@ -10,7 +10,7 @@ from cp_kernels import Sharding
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.payload import Payload
 from cp_kernels.parallel.pipeline import arriving
-from cp_kernels.parallel.records import Records, TokenCounts, packed_fields
+from cp_kernels.parallel.records import TokenCounts, records_of
 from cp_kernels.parallel.transport import GroupTransport, untracked
 from cp_kernels.plan.heads import assign_heads
 from tests import cases
@@ -136,8 +136,8 @@ def check_exchanged_tensor():
     grid = Grid.of(make_mesh(ulysses=2))
     whole = torch.arange(2 * 7 * 3 * 2.0).view(2, 7, 3, 2)
     transport, ops = GroupTransport(grid.ulysses_group, whole.device), cp_kernels.ops.select_ops("auto", whole.device)
-    fields = packed_fields(Payload(query=whole.tensor_split(2, dim=1)[grid.rank]), assign_heads(3, 3, 2, 1)[0])
-    (received,) = arriving([Records(fields, TokenCounts((4, 3), (4, 3)), transport, ops)])
+    payload = Payload(query=whole.tensor_split(2, dim=1)[grid.rank])
+    (received,) = arriving(records_of(payload, assign_heads(3, 3, 2, 1), TokenCounts((4, 3), (4, 3)), transport, ops))
     assert torch.equal(received.query, whole.tensor_split(2, dim=2)[grid.rank])
 
 
