@@ -52,7 +52,7 @@ def predict(
 
     def chosen(plan: RingPlan, model: CostModel, sizes: Sizes) -> tuple[Schedule, Staging, Sizes]:
         staging = choose_staging("auto", work, sizes, assumed, model.backward)
-        return plan.schedule(staging.widths, model.backward), staging, sizes
+        return plan.schedule(staging, model.backward), staging, sizes
 
     def seconds(plan: RingPlan, model: CostModel) -> float:
         def attend(sizes: Sizes) -> float:

@@ -89,7 +89,7 @@ class ScriptedRing(StandIn):
         _, _, kv_heads, dim = self._wholes[0].shape
         groups, schedule = (
             split_heads(kv_heads, kv_heads, staging.head_groups),
-            self._plan.schedule(staging.widths, backward),
+            self._plan.schedule(staging, backward),
         )
         turns = [(groups[group].kv, step) for group, step in turns_of(schedule, len(groups))]
         for fetched, returned in (

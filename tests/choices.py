@@ -13,10 +13,11 @@ class Choice(NamedTuple):
     depth: int = 1
     ring_groups: int = 1
     ulysses_groups: int = 1
+    key_parts: int = 1  # if the width is 1
 
     def staging(self, ring, kv_heads):
         widths = tuple(min(self.width, ring - 1 - start) for start in range(0, ring - 1, self.width))
-        return Staging(widths, self.depth, min(self.ring_groups, kv_heads))
+        return Staging(widths, self.depth, min(self.ring_groups, kv_heads), self.key_parts if self.width == 1 else 1)
 
     def forced(self):
         def choose_staging(schedule, work, sizes, hardware, backward):

@@ -55,7 +55,7 @@ def check_with_a_wrong_backward_on_rank_1():
         mock.patch.multiple(
             "cp_kernels.diagnostics.check",
             ops=mock.Mock(NAMES=()),
-            select=mock.Mock(NAMES=("native",), FAMILIES={"native": [cpu_flash.KERNEL]}),
+            registry=mock.Mock(NAMES=("native",), FAMILIES={"native": [cpu_flash.KERNEL]}),
         ),
     ):
         return list(run_checks(torch.device("cpu")))

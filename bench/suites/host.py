@@ -71,7 +71,7 @@ def _planning(tokens: int, settings: Settings) -> Table:
         def plan() -> list[Schedule]:
             runs = layout()
             ring = RingPlan(runs, runs, mask, rank)
-            return [ring.schedule(Staging.ring(_PLAN_RANKS).widths, backward) for backward in (False, True)]
+            return [ring.schedule(Staging.ring(_PLAN_RANKS), backward) for backward in (False, True)]
 
         def check() -> float:
             planned = sum(block.pairs for step in plan()[0].steps for block in step.blocks)

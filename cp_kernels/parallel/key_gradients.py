@@ -10,18 +10,18 @@ from cp_kernels.parallel.buffers import ReceiveBuffers
 from cp_kernels.parallel.payload import Payload, messages
 from cp_kernels.parallel.runner import Inputs, join_heads
 from cp_kernels.parallel.transport import Message
-from cp_kernels.plan.runs import Depths
 from cp_kernels.plan.schedule import Schedule, Step
 from cp_kernels.plan.stages import Stage, turns_of
 
 
 class KeyGradients:
-    """`parts` are this rank's inputs for each group of heads, and `depths` the number of terms that each key gets."""
+    """`parts` are this rank's inputs for each group of heads."""
 
-    def __init__(self, schedule: Schedule, depth: int, parts: Sequence[Inputs], depths: Depths, ops: FusedOps) -> None:
+    def __init__(self, schedule: Schedule, depth: int, parts: Sequence[Inputs], ops: FusedOps) -> None:
         self._steps, self._turns = schedule.steps, turns_of(schedule, len(parts))
         self._sums = [
-            [RowSum(x, x.shape, depths, ops, schedule.most_terms) for x in (part.key, part.value)] for part in parts
+            [RowSum(x, x.shape, schedule.key_gradients, ops, schedule.most_terms) for x in (part.key, part.value)]
+            for part in parts
         ]
         self._buffers = ReceiveBuffers(parts[0].key, parts[0].value, [step.sent_keys for _, step in self._turns], depth)
         self._lent: dict[int, int] = {}  # by buffer, the group whose sums may still read it

@@ -28,7 +28,7 @@ class Ring:
     def forward(self, inputs: Inputs) -> Results:
         kernel, ops, scoring, out_dtype = self.kernels
         staging, groups = self._staging(inputs, backward=False)
-        schedule, parts = self.plan.schedule(staging.widths), [inputs.some_heads(heads) for heads in groups]
+        schedule, parts = self.plan.schedule(staging), [inputs.some_heads(heads) for heads in groups]
         outs, lses = [], []
         with RingExchange(self.transport, schedule, staging.depth, parts, ops) as exchange:
             for part, its_stages in zip(parts, stages(staging, False), strict=True):
@@ -48,9 +48,9 @@ class Ring:
     def backward(self, inputs: Inputs, results: Results, dout: Tensor) -> Gradients:
         kernel, ops, scoring, _ = self.kernels
         staging, groups = self._staging(inputs, backward=True)
-        schedule, parts = self.plan.schedule(staging.widths, True), [inputs.some_heads(heads) for heads in groups]
+        schedule, parts = self.plan.schedule(staging, True), [inputs.some_heads(heads) for heads in groups]
         merged = Merged(results.unrounded, dout, results.lse)
-        gradients = KeyGradients(schedule, staging.depth, parts, self.plan.key_gradients, ops)
+        gradients = KeyGradients(schedule, staging.depth, parts, ops)
         dqs = []
         with RingExchange(self.transport, schedule, staging.depth, parts, ops, gradients) as exchange:
             for heads, part, its_stages in zip(groups, parts, stages(staging, True), strict=True):
@@ -75,7 +75,8 @@ class Ring:
         staging, _ = self._staging(inputs, backward=False)
         name = "ring" if staging == Staging.ring(self.plan.size) else "staged"
         groups = f", for each of {staging.head_groups} groups of heads" if staging.head_groups > 1 else ""
-        return f"{name} (own keys, then {' + '.join(map(str, staging.widths))} peers{groups})"
+        parts = f" in {staging.key_parts} parts" if staging.key_parts > 1 else ""
+        return f"{name} (own keys, then {' + '.join(map(str, staging.widths))} peers{parts}{groups})"
 
     def _staging(self, inputs: Inputs, backward: bool) -> tuple[Staging, tuple[Heads, ...]]:
         staging = self.choose_staging(inputs, backward)

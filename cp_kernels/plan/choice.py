@@ -21,6 +21,7 @@ from cp_kernels.plan.stages import Staging, growing_widths
 SCHEDULES = ("ring", "staged")
 MOST_ULYSSES_GROUPS = 4
 _RING_HEAD_GROUPS = (1, 2, 4, 8)
+_KEY_PARTS = (1, 2)
 _BOUNDED_WIDTHS = (4, 2)  # for a long ring whose keys do not all fit the budget
 _LEAST_GROWTH = 3  # of "staged", however slow the link
 _WORTHWHILE = 1.01  # a choice that is predicted to gain less than this is not worth its extra calls
@@ -66,19 +67,19 @@ def _choose_staging(schedule: str, work: Workload, sizes: Sizes, hardware: Hardw
 
     def fits(staging: Staging) -> bool:
         """One peer at a time always does. Whatever the mask, a rank may need all of its peers' keys."""
-        if staging._replace(head_groups=1) == Staging.ring(work.ring):
+        if staging.widths == Staging.ring(work.ring).widths and staging.depth <= staging.key_parts:
             return True
-        return model.ring_bytes(plan.schedule(staging.widths, backward), staging, sizes) <= hardware.budget * work.used
+        return model.ring_bytes(plan.schedule(staging, backward), staging, sizes) <= hardware.budget * work.used
 
     seconds = {
-        staging: model.ring_seconds(plan.schedule(staging.widths, backward), staging, sizes)
+        staging: model.ring_seconds(plan.schedule(staging, backward), staging, sizes)
         for staging in filter(fits, _candidates(work.ring - 1, sizes.kv_heads, growth, backward))
     }
 
     def complexity(staging: Staging) -> tuple[bool, int, int, int]:
         # Under a mask the ranks' work may differ from step to step. With all K/V in flight, none waits for another.
-        may_wait = work.used < 1 and staging.depth < len(staging.widths)
-        return may_wait, staging.head_groups, len(staging.widths), staging.depth
+        may_wait = work.used < 1 and staging.depth < staging.remote_steps
+        return may_wait, staging.head_groups, staging.remote_steps, staging.depth
 
     limit = _WORTHWHILE * min(seconds.values())
     return min((staging for staging in seconds if seconds[staging] <= limit), key=complexity)
@@ -127,7 +128,7 @@ def _seconds(
 
     def attend(group: Sizes) -> float:
         staging = choose_staging(schedule, work, group, hardware, backward)
-        return model.ring_seconds(plan.schedule(staging.widths, backward), staging, group)
+        return model.ring_seconds(plan.schedule(staging, backward), staging, group)
 
     return model.ulysses_seconds(assignment, work.queries, work.keys, sizes, attend)
 
@@ -152,7 +153,7 @@ def _all_in_flight(widths: tuple[int, ...]) -> Staging:
 
 
 def _candidates(peers: int, kv_heads: int, growth: int, backward: bool) -> Iterator[Staging]:
-    shapes = [Staging.ring(peers + 1)]
+    shapes = [Staging((1,) * peers, depth=parts, key_parts=parts) for parts in _KEY_PARTS]
     shapes += [_all_in_flight(growing_widths(peers, each, backward)) for each in (max(growth, 1), _LEAST_GROWTH)]
     shapes += [
         Staging(tuple(min(width, peers - start) for start in range(0, peers, width))) for width in _BOUNDED_WIDTHS

@@ -3,12 +3,22 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain
 
 from cp_kernels.plan.block import Block, join
 from cp_kernels.plan.mask import Mask
-from cp_kernels.plan.runs import Depths, Layout, Runs, coalesce, consecutive, count, depths, select, union, with_rows
+from cp_kernels.plan.runs import (
+    Layout,
+    Runs,
+    coalesce,
+    consecutive,
+    count,
+    select,
+    shares,
+    union,
+    with_rows,
+)
 from cp_kernels.plan.schedule import Route, Schedule, Step
+from cp_kernels.plan.stages import Staging
 
 _KEY_TILE = 128  # a split at a multiple of the kernels' tiles leaves no ragged one
 
@@ -37,23 +47,17 @@ class RingPlan:
                 targets=(Route(target, sent),) if sent else (),
             )
             self._by_distance.append(step)
-        self._schedules: dict[tuple[tuple[int, ...], bool], Schedule] = {}
+        self._schedules: dict[tuple[tuple[int, ...], int, bool], Schedule] = {}
 
-    def schedule(self, widths: tuple[int, ...], backward: bool = False) -> Schedule:
-        """This rank's own keys, then those of `widths[0]` peers, and so on. The widths add up to all the peers."""
-        backward = backward and self.size > 1
-        if (widths, backward) not in self._schedules:
-            first, *last = self._local_halves if backward else (self._local,)
-            remote = [_as_one(self._by_distance[start:stop]) for start, stop in consecutive(widths)]
-            self._schedules[widths, backward] = Schedule(self.queries, (first, *remote, *last))
-        return self._schedules[widths, backward]
-
-    @cached_property
-    def key_gradients(self) -> Depths:
-        """How many terms of dK/dV each of this rank's keys gets."""
-        local = self._local_halves if self.size > 1 else (self._local,)
-        sent = (route.rows for step in self._by_distance for route in step.targets)
-        return depths(chain((step.own_rows for step in local if step.blocks), *sent), self._local.keys)
+    def schedule(self, staging: Staging, backward: bool = False) -> Schedule:
+        """This rank's own keys, then those of `staging.widths[0]` peers, and so on."""
+        name = staging.widths, staging.key_parts, backward and self.size > 1
+        if name not in self._schedules:
+            first, *last = self._local_halves if name[2] else (self._local,)
+            steps = (_as_one(self._by_distance[start:stop]) for start, stop in consecutive(staging.widths))
+            remote = [part for step in steps for part in _in_parts(step, staging.key_parts)]
+            self._schedules[name] = Schedule(self.queries, (first, *remote, *last))
+        return self._schedules[name]
 
     @cached_property
     def only_block(self) -> Block | None:
@@ -89,6 +93,29 @@ def _as_one(steps: Sequence[Step]) -> Step:
         sources=tuple(route for step in needed for route in step.sources),
         targets=tuple(route for step in steps for route in step.targets),
     )
+
+
+def _in_parts(step: Step, parts: int) -> list[Step]:
+    """One peer's step as several. Both ends of a route cut its rows alike."""
+    if parts == 1:
+        return [step]
+    assert step.width == 1
+
+    def part_of(routes: tuple[Route, ...], index: int) -> tuple[Route, ...]:
+        cut = ((peer, select(rows, [consecutive(shares(count(rows), parts))[index]])) for peer, rows in routes)
+        return tuple(Route(peer, rows) for peer, rows in cut if rows)
+
+    some = (_some_keys(step, *keys) for keys in consecutive(shares(step.keys, parts)))
+    return [
+        Step(
+            each.blocks,
+            each.positions,
+            width=1,
+            sources=part_of(step.sources, index),
+            targets=part_of(step.targets, index),
+        )
+        for index, each in enumerate(some)
+    ]
 
 
 def _key_rows(blocks: list[Block]) -> Runs:

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.pieces import MAX_TERMS
-from cp_kernels.plan.runs import Run, Runs, count
+from cp_kernels.plan.runs import Depths, Run, Runs, count, depths
 
 
 class Route(NamedTuple):
@@ -48,6 +49,15 @@ class Schedule:
         return sum(step.keys for step in self.steps if not step.width)
 
     @cached_property
+    def key_gradients(self) -> Depths:
+        """How many terms of dK/dV each of this rank's keys gets."""
+        computed = (step.own_rows for step in self.steps if step.blocks and not step.width)
+        return depths(chain(computed, *(route.rows for step in self.steps for route in step.targets)), self.own_keys)
+
+    @cached_property
     def most_terms(self) -> int:
         """How many partial results of a row may wait to be added at once. Wide steps spend memory to save passes."""
-        return MAX_TERMS if any(step.width > 1 for step in self.steps) else 2
+        if any(step.width > 1 for step in self.steps):
+            return MAX_TERMS
+        # In a forward pass, three 16-bit outputs take less room than two and an fp32 total.
+        return 3 if len(self.steps) == 3 and self.steps[-1].width else 2

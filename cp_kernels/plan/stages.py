@@ -12,6 +12,11 @@ class Staging(NamedTuple):
     widths: tuple[int, ...]  # the number of peers in each step after a rank's own keys
     depth: int = 1  # how many stages' K/V travel ahead of the one that computes, and how many stages' dK/dV behind it
     head_groups: int = 1  # each group of K/V heads takes all the steps in turn
+    key_parts: int = 1  # with one peer at a time, the steps that its keys are cut into, so that the first starts early
+
+    @property
+    def remote_steps(self) -> int:
+        return len(self.widths) * self.key_parts
 
     @staticmethod
     def ring(size: int) -> "Staging":
@@ -40,7 +45,7 @@ def stages(staging: Staging, backward: bool) -> tuple[tuple[Stage, ...], ...]:
     Before a stage computes, the K/V of the stages ahead are posted, a batch for each, and with the last of them the
     dK/dV of the stage before.
     """
-    remote = len(staging.widths)
+    remote = staging.remote_steps
     steps = 1 + remote + (backward and remote > 0)
     groups, posted = [], 0
     for group in range(staging.head_groups):

@@ -54,7 +54,7 @@ def calls(draw, world):
     if "triton" in (case.block, case.ops):
         case = case.but(batch=1, heads=case.heads // kv_heads, kv_heads=1)
     ring = draw(st.sampled_from([ring for ring in range(1, world + 1) if world % ring == 0]))
-    return ring, draw(st.none() | st.builds(Choice, *[st.integers(1, 4)] * 4)), case
+    return ring, draw(st.none() | st.builds(Choice, *[st.integers(1, 4)] * 5)), case
 
 
 def check_calls(world, drawn):

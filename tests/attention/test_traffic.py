@@ -105,7 +105,7 @@ def check_no_schedule_sends_more():
             case = case.but(return_lse=False)  # whose few bytes a token are padded in each group
             one_at_a_time = sent_bytes(case, mesh, Choice())
             assert sent_bytes(case.but(schedule="staged"), mesh) == one_at_a_time
-            assert sent_bytes(case, mesh, IN_GROUPS) == one_at_a_time
+            assert sent_bytes(case, mesh, IN_GROUPS) == sent_bytes(case, mesh, Choice(key_parts=3)) == one_at_a_time
 
 
 def test_no_schedule_sends_more_than_one_peer_at_a_time():

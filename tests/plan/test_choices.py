@@ -70,7 +70,7 @@ def test_auto_keeps_to_its_budget_even_if_every_key_travels(ring, tokens, sizes,
     layout, model = in_rank_order([tokens] * ring), CostModel(device, backward)
     plan = RingPlan(layout, layout, FULL, 0)
     chosen, least = (
-        model.ring_bytes(plan.schedule(staging.widths, backward), staging, sizes)
+        model.ring_bytes(plan.schedule(staging, backward), staging, sizes)
         for staging in (
             choose_staging("auto", workload(ring, tokens, mask), sizes, device, backward),
             Staging.ring(ring),
@@ -88,11 +88,11 @@ def test_auto_cuts_by_heads_to_fit_its_budget():
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_on_a_cpu_only_a_large_call_is_cut_by_heads(backward):
+def test_on_a_cpu_only_a_large_call_starts_on_part_of_a_message(backward):
     small, large = (
         choose_staging("auto", workload(2, n), Sizes(1, 8, 8, 128, 128, 4), CPU, backward) for n in (8, 1024)
     )
-    assert small == Staging.ring(2) and large.head_groups > 1
+    assert small == Staging.ring(2) and large.head_groups * large.key_parts > 1
 
 
 def waves(heads, tokens):

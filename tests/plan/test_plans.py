@@ -22,7 +22,7 @@ from cp_kernels.plan.heads import assign_heads, first_uses, last_uses, regular_p
 from cp_kernels.plan.mask import UNBOUNDED, Mask
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import coalesce, count, ring_layout, select, shares
-from cp_kernels.plan.stages import growing_widths
+from cp_kernels.plan.stages import Staging, growing_widths
 from cp_kernels.plan.work import CausalWork
 from tests.choices import Choice
 from tests.nccl_rules import Batch, replay
@@ -58,7 +58,7 @@ def problems(draw):
     return draw(layouts(length, world)), draw(layouts(keys, world)), mask, visible
 
 
-choices = st.builds(Choice, st.integers(1, 7), st.integers(1, 3), st.integers(1, 3))
+choices = st.builds(Choice, st.just(1) | st.integers(1, 7), *[st.integers(1, 3)] * 4)
 
 
 @settings(seeded, max_examples=250)
@@ -69,7 +69,7 @@ def test_each_visible_pair_is_covered_once_and_no_hidden_one(problem, band_rows,
     covered = np.zeros(visible.shape, dtype=int)
     for rank in range(len(queries)):
         rows = positions(queries[rank])
-        for step in RingPlan(queries, keys, mask, rank).schedule(choice.staging(len(keys), 1).widths, backward).steps:
+        for step in RingPlan(queries, keys, mask, rank).schedule(choice.staging(len(keys), 1), backward).steps:
             routes = step.sources if step.width else [(rank, [step.own_rows])]
             assert positions(step.positions) == [
                 at for peer, some in routes for at in positions(select(keys[peer], some))
@@ -123,7 +123,7 @@ def test_the_zigzag_takes_one_launch_a_step():
     for rank in range(4):
         local, *remote = (
             [*cut(block, 1)]
-            for step in RingPlan(layout, layout, causal, rank).schedule((1, 1, 1)).steps
+            for step in RingPlan(layout, layout, causal, rank).schedule(Staging.ring(4)).steps
             for block in step.blocks
         )
         assert [block.is_causal for block in local] == [True]
@@ -132,7 +132,7 @@ def test_the_zigzag_takes_one_launch_a_step():
 
 def test_no_mask_takes_one_launch_whatever_the_order():
     layout = (((0, 2), (7, 9), (2, 4), (9, 12)), ((4, 7), (12, 15)))
-    assert [len(step.blocks) for step in RingPlan(layout, layout, Mask(), 0).schedule((1,)).steps] == [1, 1]
+    assert [len(step.blocks) for step in RingPlan(layout, layout, Mask(), 0).schedule(Staging.ring(2)).steps] == [1, 1]
 
 
 @pytest.mark.parametrize("ring", [8, 13, 64])
@@ -141,7 +141,7 @@ def test_a_wide_step_of_the_zigzag_is_at_most_two_rectangles(ring, ulysses):
     causal = Mask(right=0)
     layout = ring_layout(balance.balanced(512 * ring, ring, ulysses, causal), ulysses)
     for rank in range(ring):
-        _, *remote = RingPlan(layout, layout, causal, rank).schedule(growing_widths(ring - 1, 3, False)).steps
+        _, *remote = RingPlan(layout, layout, causal, rank).schedule(Staging(growing_widths(ring - 1, 3, False))).steps
         assert all(block.is_full for step in remote for block in step.blocks)
         assert sum(len(step.blocks) for step in remote) <= len(remote) + 1
 
