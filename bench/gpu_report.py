@@ -59,14 +59,14 @@ def stages(gpus: int) -> list[list[Part]]:
         [Part("tests", tests, 240), Part("check", ["-m", "cp_kernels.cli", "check", "--json"], 240)],
         benchmark("kernels", 90, "kernels"),
         benchmark("blocks", 150, "blocks"),
-        benchmark("replay-8", 90, "replay", "--ranks", "8"),
-        benchmark("replay-64", 90, "replay", "--ranks", "64", "--skip", "native"),  # it would double the time
+        benchmark("replay-8", 150, "replay", "--ranks", "8"),
         benchmark("host", 45, "host"),
     ]
     if gpus > 1:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={gpus}"]
         found.append([Part("attention", [*torchrun, "-m", "--", "bench", "attention"], 150, is_benchmark=True)])
-    return found
+    # Last, since it is the longest and the first to be left out. The contenders that it skips would triple its time.
+    return [*found, benchmark("replay-64", 120, "replay", "--ranks", "64", "--skip", "block=", "SDPA", "=staged")]
 
 
 def run(chosen: Sequence[Sequence[Part]], output: Path, seconds: float = _SECONDS) -> bool:

@@ -1,8 +1,8 @@
 """Networks with nobody at the other end: they deliver what the other ranks would have sent."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from itertools import cycle
 from typing import NamedTuple
 
@@ -43,75 +43,81 @@ class StandIn:
         return Transfer([] if self._stream is None else [self._stream.record_event()], [*targets, *sent], ())
 
 
-class _Batch(NamedTuple):
-    arriving: list[Message]
-    returned: list[tuple[Runs, Run]]  # the positions and heads of each dK and dV that leaves, as the last messages
+class WholeKeys:
+    """A whole sequence's K and V, for a batch of one, and dense copies of the parts that a rank is sent."""
+
+    def __init__(self, key: Tensor, value: Tensor, layout: Layout, rank: int) -> None:
+        self.tensors, self.layout = (key, value), layout
+        self.noise = torch.randn_like(key[:, : count(layout[rank])]).flatten()
+        self._parts: dict[tuple[Route, Run], list[Tensor]] = {}
+
+    def part(self, route: Route, heads: Run) -> list[Tensor]:
+        if (route, heads) not in self._parts:
+            positions = select(self.layout[route.peer], route.rows)
+            self._parts[route, heads] = [take(x[:, :, slice(*heads)], positions).contiguous() for x in self.tensors]
+        return self._parts[route, heads]
+
+
+class _Returned(NamedTuple):
+    """Where a message of dK or dV belongs."""
+
+    tensor: int
+    positions: Runs
+    heads: Run
 
 
 class ScriptedRing(StandIn):
-    """For a batch of one. K/V arrive from the whole `key` and `value`, and dK/dV from noise."""
+    """K/V arrive from the whole sequence's, and dK/dV from noise."""
 
-    def __init__(
-        self, plan: RingPlan, layout: Layout, rank: int, key: Tensor, value: Tensor, stagings: Sequence[Staging]
-    ) -> None:
+    def __init__(self, plan: RingPlan, rank: int, whole: WholeKeys, stagings: Sequence[Staging]) -> None:
         """`stagings` are forward's and, if each forward is followed by one, backward's."""
-        super().__init__(rank, key.device)
-        self._plan, self._layout, self._wholes = plan, layout, (key, value)
-        self._noise = torch.randn_like(key[:, : count(layout[rank])]).flatten()
-        self._rows = cache(self._dense_rows)
-        self._due = cycle([batch for index, each in enumerate(stagings) for batch in self._script(each, index == 1)])
+        super().__init__(rank, whole.noise.device)
+        self._whole = whole
         self._collected: Sequence[Tensor] = ()
+        arriving: defaultdict[int, list[Tensor]] = defaultdict(list)  # by peer, in order
+        leaving: defaultdict[int, list[_Returned | None]] = defaultdict(list)
+        _, _, kv_heads, dim = whole.tensors[0].shape
+        for staging, backward in zip(stagings, (False, True), strict=False):
+            groups = split_heads(kv_heads, kv_heads, staging.head_groups)
+            turns = [
+                (groups[group].kv, step) for group, step in turns_of(plan.schedule(staging, backward), len(groups))
+            ]
+            for batch in (batch for group in stages(staging, backward) for stage in group for batch in stage.batches):
+                if batch.fetched is not None:
+                    heads, step = turns[batch.fetched]
+                    for route in step.sources:
+                        arriving[route.peer] += whole.part(route, heads)
+                    for route in step.targets:
+                        leaving[route.peer] += [None, None]
+                if batch.returned is not None:
+                    heads, step = turns[batch.returned]
+                    for peer, rows in step.targets:
+                        shape = torch.Size((1, count(rows), count([heads]), dim))
+                        arriving[peer] += [whole.noise[: shape.numel()].view(shape)] * 2
+                    for peer, rows in step.sources:
+                        leaving[peer] += [_Returned(x, select(whole.layout[peer], rows), heads) for x in range(2)]
+        self._arriving = {peer: cycle(messages) for peer, messages in arriving.items()}
+        self._leaving = {peer: cycle(messages) for peer, messages in leaving.items()}
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
-        batch = next(self._due)
-        if [(peer, x.shape) for peer, x in receives] != [(peer, x.shape) for peer, x in batch.arriving]:
+        targets, sources = [x for _, x in receives], [next(self._arriving[peer]) for peer, _ in receives]
+        if [x.shape for x in targets] != [x.shape for x in sources]:
             raise AssertionError("the ring posted other receives than its plan calls for")
-        if self._collected:
-            gradients = iter(sends[len(sends) - 2 * len(batch.returned) :])
-            for positions, heads in batch.returned:
-                for whole in self._collected:
-                    put(whole[:, :, slice(*heads)], positions, next(gradients)[1])
-        targets, sources, sent = ([x for _, x in messages] for messages in (receives, batch.arriving, sends))
-        return self._deliver(targets, sources, sent)
+        for peer, sent in sends:
+            if (returned := next(self._leaving[peer])) and self._collected:
+                put(self._collected[returned.tensor][:, :, slice(*returned.heads)], returned.positions, sent)
+        return self._deliver(targets, sources, [x for _, x in sends])
 
     @contextmanager
     def collecting_gradients(self) -> Iterator[Sequence[Tensor]]:
         """The dK and dV that this rank sends to their owners, in global order. Those that arrive are zeros."""
-        self._collected = [torch.zeros_like(x) for x in self._wholes]
-        self._noise.zero_()
+        self._collected = [torch.zeros_like(x) for x in self._whole.tensors]
+        self._whole.noise.zero_()
         try:
             yield self._collected
         finally:
             self._collected = ()
-            self._noise.normal_()
-
-    def _script(self, staging: Staging, backward: bool) -> Iterator[_Batch]:
-        _, _, kv_heads, dim = self._wholes[0].shape
-        groups, schedule = (
-            split_heads(kv_heads, kv_heads, staging.head_groups),
-            self._plan.schedule(staging, backward),
-        )
-        turns = [(groups[group].kv, step) for group, step in turns_of(schedule, len(groups))]
-        for fetched, returned in (
-            batch for group in stages(staging, backward) for stage in group for batch in stage.batches
-        ):
-            batch, sends = _Batch([], []), False
-            if fetched is not None:
-                heads, step = turns[fetched]
-                batch.arriving.extend((route.peer, x) for route in step.sources for x in self._rows(route, heads))
-                sends = bool(step.targets)
-            if returned is not None:
-                heads, step = turns[returned]
-                for peer, rows in step.targets:
-                    shape = torch.Size((1, count(rows), count([heads]), dim))
-                    batch.arriving.extend([(peer, self._noise[: shape.numel()].view(shape))] * 2)
-                batch.returned.extend((select(self._layout[peer], rows), heads) for peer, rows in step.sources)
-            if sends or batch.arriving or batch.returned:
-                yield batch
-
-    def _dense_rows(self, route: Route, heads: Run) -> list[Tensor]:
-        positions = select(self._layout[route.peer], route.rows)
-        return [take(x[:, :, slice(*heads)], positions).contiguous() for x in self._wholes]
+            self._whole.noise.normal_()
 
 
 class RecordedUlysses(StandIn):

@@ -17,7 +17,7 @@ from bench.race import Contender, Trial, race
 from bench.results import Row, Table
 from bench.settings import Settings, dtype_name
 from bench.suites.attention import MODELS
-from bench.transport import RecordedUlysses, ScriptedRing, StandIn, put, take
+from bench.transport import RecordedUlysses, ScriptedRing, StandIn, WholeKeys, put, take
 from cp_kernels.blocks.registry import NAMES
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.network import Network, device_hardware, using
@@ -33,7 +33,8 @@ _NOTES = [
     "% of single: the replay's TFLOP/s over those of one call to the same kernel. The replay's time includes copying "
     "what the other ranks would have sent into the receive buffers, except 'without copies', which is checked with "
     "them and then timed on whatever those buffers hold.",
-    'Rows that name no block or no schedule take "auto".',
+    'Rows that name no block or no schedule take "auto", which plans for links within a node.',
+    "The copies run at the memory's speed, so a slow link does not show, nor the multiprocessors that NCCL takes.",
 ]
 _RING_NOTE = (
     "full: the single call is this rank's queries against all keys. causal: the ranks are balanced, and the single "
@@ -111,6 +112,7 @@ def _rows(
                 alone = outcomes[entry.replace("replay", "single") if "block=" in entry else "single"]
                 derived["% of single"] = 100 * alone.time_over(outcome) * flop / single.flop(direction)
             yield outcome.row(case, entry, derived)
+        del outcomes, outcome  # and their tensors, before the next race makes its own
 
 
 class _RingRank:
@@ -127,6 +129,7 @@ class _RingRank:
         mask = Mask(right=0 if causal else UNBOUNDED, documents=tuple(documents or Mask().documents))
         self.plan = RingPlan(self.layout, self.layout, mask, self.grid.rank)
         self.work = Workload.of(self.layout, self.layout, mask)
+        self.whole = WholeKeys(self.problem.key, self.problem.value, self.layout, self.grid.rank)
 
     def flop(self, direction: str) -> float:
         return self.problem.flop(direction)
@@ -138,7 +141,7 @@ class _RingRank:
         sizes = Sizes(1, shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim, problem.dtype.itemsize)
         directions = (False,) if direction == FORWARD else (False, True)
         stagings = [choose_staging(schedule, self.work, sizes, hardware, backward) for backward in directions]
-        ring = ScriptedRing(self.plan, self.layout, self.grid.rank, problem.key, problem.value, stagings)
+        ring = ScriptedRing(self.plan, self.grid.rank, self.whole, stagings)
 
         attend = partial(cp_kernels.attention, sharding=self.sharding, block=block, schedule=schedule, **shape.options)
         key, value = (take(x, runs) for x in (problem.key, problem.value))
