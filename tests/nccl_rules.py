@@ -49,6 +49,8 @@ def recording():
 
 
 def replay(queues):
+    for sends in (entry.sends for queue in queues for entry in queue if isinstance(entry, Batch)):
+        assert len(sends) <= 32 or len(dict(sends)) == len(sends), "NCCL may cut this batch, and reorder its parts"
     queues = [[Batch(*map(list, entry)) if isinstance(entry, Batch) else entry for entry in queue] for queue in queues]
     while any(queues):
         progress = [_advance(rank, queues) for rank in range(len(queues)) if queues[rank]]

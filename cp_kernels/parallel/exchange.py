@@ -1,6 +1,6 @@
 """A ring's batches of messages: when they are posted, and when they are waited for."""
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
 from cp_kernels.blocks.accumulation import rows_of
@@ -12,6 +12,10 @@ from cp_kernels.parallel.runner import Inputs
 from cp_kernels.parallel.transport import Message, Transfer, Transport
 from cp_kernels.plan.schedule import Schedule
 from cp_kernels.plan.stages import Batch, Stage, turns_of
+
+# NCCL cuts a large group into several kernels. Before 2.29.7, ranks that cut at different places can then take their
+# peers in different orders, and deadlock. With one message for each peer, there is only one order.
+_MOST_SENDS = 32
 
 
 class RingExchange:
@@ -32,7 +36,8 @@ class RingExchange:
         self._transport, self._steps, self._parts, self._gradients = transport, schedule.steps, parts, gradients
         self._in_flight: deque[tuple[Batch, Transfer]] = deque()
         if transport is not None:
-            self._fetch = KeyFetch(turns_of(schedule, len(parts)), depth, parts, ops)
+            self._turns = turns_of(schedule, len(parts))
+            self._fetch = KeyFetch(self._turns, depth, parts, ops)
 
     def __enter__(self) -> "RingExchange":
         return self
@@ -60,8 +65,8 @@ class RingExchange:
                     self._gradients.make_room()
                 sends += self._gradients.sends(batch.returned)
                 receives += self._gradients.receives(batch.returned)
-            if self._transport is not None and (sends or receives):
-                self._in_flight.append((batch, self._transport.exchange(sends, receives)))
+            if sends or receives:
+                self._post(batch, sends, receives)
 
     def keys(self, stage: Stage) -> Keys:
         """Without the bias."""
@@ -78,8 +83,34 @@ class RingExchange:
             for _ in range(fetched.index(stage.awaits) + 1 if stage.awaits in fetched else 0):
                 self._wait_for_oldest()
 
+    def _post(self, batch: Batch, sends: list[Message], receives: list[Message]) -> None:
+        assert self._transport is not None
+        if self._most_sends(batch) > _MOST_SENDS:
+            *earlier, (sends, receives) = _one_for_each_peer(sends, receives)
+            for sides in earlier:
+                self._in_flight.append((Batch(None, None), self._transport.exchange(*sides)))
+        self._in_flight.append((batch, self._transport.exchange(sends, receives)))
+
+    def _most_sends(self, batch: Batch) -> int:
+        """That any rank may have, so that all of them come to the same number."""
+        first = self._parts[0]
+        fetched, returned = (0 if turn is None else self._turns[turn][1].width for turn in batch)
+        entries = first.key.shape[0] if max(fetched, returned) > 1 else 1
+        return entries * (fetched * (2 if first.key_mask is None else 3) + returned * 2)
+
     def _wait_for_oldest(self) -> None:
         batch = self._in_flight[0][0]
         self._in_flight.popleft()[1].wait()  # and let go of what it sent, before a sum allocates anything
         if batch.returned is not None and self._gradients is not None:
             self._gradients.arrived(batch.returned)
+
+
+def _one_for_each_peer(sends: list[Message], receives: list[Message]) -> list[tuple[list[Message], list[Message]]]:
+    """The n-th message between two ranks goes in the n-th batch of both."""
+    batches: defaultdict[int, tuple[list[Message], list[Message]]] = defaultdict(lambda: ([], []))
+    for side, messages in enumerate((sends, receives)):
+        earlier: Counter[int] = Counter()
+        for peer, tensor in messages:
+            batches[earlier[peer]][side].append((peer, tensor))
+            earlier[peer] += 1
+    return list(batches.values())

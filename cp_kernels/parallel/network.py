@@ -60,7 +60,8 @@ def device_hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
         return hardware.CPU
     gpu = torch.cuda.get_device_properties(device)
-    return hardware.gpu((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.total_memory)
+    capability = None if torch.version.hip else (gpu.major, gpu.minor)  # AMD numbers its own differently
+    return hardware.gpu(capability, gpu.multi_processor_count, gpu.total_memory)
 
 
 def _own_hardware(device: torch.device, ring: GroupTransport | None, ulysses: GroupTransport | None) -> Hardware:

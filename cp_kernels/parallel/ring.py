@@ -65,9 +65,10 @@ class Ring:
                     exchange.wait(stage)
                 dqs.append(attend.finish())
                 del attend  # and its accumulator
-            dqs = [join_heads(dqs)]  # while the last dK/dV travel
+            dq = join_heads(dqs)  # while the last dK/dV travel
+            del dqs
         dk, dv = gradients.finish()
-        return Gradients(dqs[0], dk, dv, None if inputs.sinks is None else sink_gradient(inputs.sinks, merged))
+        return Gradients(dq, dk, dv, None if inputs.sinks is None else sink_gradient(inputs.sinks, merged))
 
     def describe(self, inputs: Inputs) -> str:
         if self.transport is None:

@@ -41,7 +41,7 @@ NETWORK_RATE = 50 * _GB  # InfiniBand, with an adapter for each GPU
 HOST_RATE = 2 * _GB  # GPU tensors that travel through the host
 
 # By compute capability: a multiprocessor's attention FLOP/s, the memory's rate, and the links' within a node.
-_GPUS = {
+_GPUS: dict[tuple[int, int] | None, tuple[float, float, float]] = {
     (8, 0): (1.9e12, 1700 * _GB, 200 * _GB),
     (9, 0): (4.7e12, 3000 * _GB, 300 * _GB),
     (10, 0): (8.5e12, 7000 * _GB, 600 * _GB),
@@ -50,7 +50,7 @@ _GPUS = {
 _OTHER_GPU = (1.2e12, 900 * _GB, 20 * _GB)  # on PCIe
 
 
-def gpu(capability: tuple[int, int], multiprocessors: int, memory: int) -> Hardware:
+def gpu(capability: tuple[int, int] | None, multiprocessors: int, memory: int) -> Hardware:
     """With all its peers in the same node."""
     flop_rate, memory_rate, link_rate = _GPUS.get(capability, _OTHER_GPU)
     return Hardware(

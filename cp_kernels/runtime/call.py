@@ -142,12 +142,14 @@ def _layout(layout: bytes | int, world: int) -> Layout:
 
 
 def _ring(spec: Spec, plan: _Plan, network: Network, kernels: Kernels) -> Ring:
-    schedule = spec.options.schedule
+    schedule, hardware = spec.options.schedule, network.hardware
+    if spec.inputs.bias is not None:  # a step copies its columns of the bias, which dwarf its keys
+        hardware = hardware._replace(budget=0)
 
     def choose(inputs: Inputs, backward: bool) -> Staging:
         if network.ring is None:
             return Staging.ring(1)
-        return choose_staging(schedule, plan.work, _sizes(inputs), network.hardware, backward)
+        return choose_staging(schedule, plan.work, _sizes(inputs), hardware, backward)
 
     return Ring(plan.ring, network.ring, kernels, choose)
 

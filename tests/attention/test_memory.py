@@ -181,3 +181,12 @@ def check_ulysses_lets_go_of_its_inputs():
 
 def test_ulysses_lets_go_of_its_inputs():
     run_ranks(2, check_ulysses_lets_go_of_its_inputs)
+
+
+def test_auto_takes_one_peer_at_a_time_with_a_bias(caplog):
+    grid, x = Grid(ring=4, ring_group="alone"), torch.randn(1, 16, 2, 16)
+    fast_links = network.Network(Hoarder(hoards=False), None, hardware.H100)
+    with network.using(grid, fast_links), caplog.at_level("DEBUG", logger="cp_kernels"):
+        for bias in (None, torch.zeros(1, 1, 16, 64)):
+            cp_kernels.attention(x, x, x, sharding=Sharding.contiguous(64, grid), bias=bias)
+    assert [record.schedule.split()[0] for record in caplog.records] == ["staged", "ring"]

@@ -24,6 +24,7 @@ AWKWARD = [
     Case(length=29, kv_length=11, causal=True, heads=9, kv_heads=3),
     Case(length=41, window=(2, 0), key_mask="bool"),
     Case(length=41, causal=True, layout="shuffled", cu_seqlens=(0, 9, 10, 41)),
+    Case(length=17, batch=9, heads=2, causal=True, layout="shuffled", key_mask="bool"),  # many messages in a wide step
     cases.EVERYTHING,
 ]
 
@@ -50,6 +51,8 @@ def test_traffic_obeys_nccl(world):
 def test_the_replay_catches_what_gloo_forgives():
     with pytest.raises(AssertionError, match="deadlock"):
         replay([[Batch([(1 - rank, 4)], []), Batch([], [(1 - rank, 4)])] for rank in range(2)])
+    with pytest.raises(AssertionError, match="may cut this batch"):
+        replay([[Batch([(1, 4)] * 33, [])], [Batch([], [(0, 4)] * 33)]])
     with pytest.raises(AssertionError, match="sizes differ"):
         replay([[Batch([(1, 4), (1, 8)], [])], [Batch([], [(0, 8), (0, 4)])]])
     with pytest.raises(AssertionError, match="deadlock"):

@@ -93,7 +93,7 @@ def test_each_visible_pair_is_covered_once_and_no_hidden_one(problem, band_rows,
 
 
 @settings(seeded, max_examples=80)
-@given(problems(), choices, st.integers(1, 2))
+@given(problems(), choices, st.sampled_from([1, 2, 6]))
 def test_every_send_has_its_receive_under_nccls_rules(problem, choice, batch):
     queries, keys, mask, _ = problem
     queues = [[] for _ in queries]
