@@ -7,14 +7,18 @@ Read in torch 2.13's meta kernels and in PyTorch's `MHA.cpp` (commit 01d4728), `
   so they must come in the same layout every time;
 - the bias is 4-D, in the query's dtype, and aten expands it over batch and queries with strides of 0;
 - causality is top-left, and head sizes are multiples of 8.
+
+Backward pads or cuts the blocks that `cudnn_faults` names.
 """
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
+from torch.nn.functional import pad
 
-from cp_kernels.blocks import vendor
-from cp_kernels.blocks.contract import KernelRequest, Merged
+from cp_kernels.blocks import cudnn_faults, vendor
+from cp_kernels.blocks.accumulation import rows_of
+from cp_kernels.blocks.contract import HIDDEN_BELOW, KernelRequest, Merged
 from cp_kernels.blocks.inputs import BlockInputs, aligned_bias
 
 aten = torch.ops.aten
@@ -48,24 +52,65 @@ class CudnnKernel(vendor.VendorKernel):
         return out.transpose(1, 2), inputs.mark_empty_rows(lse[..., 0], mask)
 
     def run_backward(self, inputs: BlockInputs, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:
-        unused_seed = merged.lse.new_empty((), dtype=torch.int64)  # read only for dropout
-        dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward.default(
-            merged.dout.transpose(1, 2),
-            *inputs.heads_first(),
-            merged.out.transpose(1, 2),
-            merged.lse[..., None],
-            unused_seed,
-            unused_seed,
-            _bias(inputs, inputs.additive_mask()),
-            None,
-            None,
-            inputs.block.queries,
-            inputs.block.keys,
-            0.0,
-            inputs.block.is_causal,
-            scale=inputs.scoring.scale,
+        block, mask = inputs.block, inputs.additive_mask()
+        fault = cudnn_faults.fault_on(inputs.query.device)
+        parts = cudnn_faults.safe_parts(fault, block.queries, block.keys, block.is_causal, mask is not None)
+        if not parts:
+            return _backward(inputs, merged, mask)
+        # A padded query has no gradient, and weights of zero.
+        rows = parts[0].padded_queries
+        inputs = inputs._replace(query=_padded(inputs.query, rows))
+        merged = Merged(
+            _padded(merged.out, rows), _padded(merged.dout, rows), _padded(merged.lse, rows, dim=2, value=-HIDDEN_BELOW)
         )
-        return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+        dqs, dks, dvs = zip(*(_backward_of_part(inputs, merged, mask, part) for part in parts), strict=True)
+        if len(parts) == 1:
+            return dqs[0], dks[0], dvs[0]
+        return dqs[0].add_(dqs[1]), torch.cat(dks, dim=1), torch.cat(dvs, dim=1)
+
+
+def _backward_of_part(
+    inputs: BlockInputs, merged: Merged, mask: Tensor | None, part: cudnn_faults.Part
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The queries come padded. The gradients leave without any padding."""
+    keys = part.k_stop - part.k_start
+    key, value = (_padded(rows_of(x, part.k_start, part.k_stop), part.padded_keys) for x in (inputs.key, inputs.value))
+    if mask is not None:
+        mask = rows_of(mask, part.k_start, part.k_stop, dim=3)
+    elif part.padded_keys > keys and not inputs.block.is_causal:
+        mask = merged.lse.new_zeros(1, 1, 1, keys)
+    if mask is not None:
+        mask = _padded(mask, part.padded_keys, dim=3, value=-torch.inf)
+        mask = mask if mask.shape[2] == 1 else _padded(mask, part.padded_queries, dim=2)
+    dq, dk, dv = _backward(inputs._replace(key=key, value=value), merged, mask)
+    return rows_of(dq, 0, inputs.block.queries), rows_of(dk, 0, keys), rows_of(dv, 0, keys)
+
+
+def _backward(inputs: BlockInputs, merged: Merged, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The lengths are the tensors', which may not be the block's."""
+    unused_seed = merged.lse.new_empty((), dtype=torch.int64)  # read only for dropout
+    dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward.default(
+        merged.dout.transpose(1, 2),
+        *inputs.heads_first(),
+        merged.out.transpose(1, 2),
+        merged.lse[..., None],
+        unused_seed,
+        unused_seed,
+        _bias(inputs, mask),
+        None,
+        None,
+        inputs.query.shape[1],
+        inputs.key.shape[1],
+        0.0,
+        inputs.block.is_causal,
+        scale=inputs.scoring.scale,
+    )
+    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+
+
+def _padded(x: Tensor, length: int, dim: int = 1, value: float = 0.0) -> Tensor:
+    missing = length - x.shape[dim]
+    return pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, missing), value=value) if missing else x
 
 
 def _bias(inputs: BlockInputs, mask: Tensor | None) -> Tensor | None:

@@ -38,7 +38,7 @@ class VendorKernel(BlockwiseKernel):
         return aligned(head_dim, 8), aligned(value_dim, 8)
 
     def is_too_thin(self, block: Block) -> bool:
-        """Such a block goes to plain torch: cuDNN rejects one key, and flash reshapes for one query."""
+        """It goes to plain torch. cuDNN rejects one key; for one query it can give NaN, and flash reshapes."""
         return block.queries == 1 or block.keys == 1
 
     def takes_view(self, x: Tensor) -> bool:

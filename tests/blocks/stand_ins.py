@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch.library import _scoped_library
 
-from cp_kernels.blocks import registry, vendor
+from cp_kernels.blocks import cudnn_faults, registry, vendor
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.blocks.flash import libraries
 from tests.blocks.flash_signatures import RELEASES
@@ -21,7 +21,19 @@ def block_name(name):
 
 
 @contextmanager
-def standing_in(name):
+def on_machine(cudnn_version=92000, capability=(9, 0), rocm=False):
+    """What torch reports of the GPU and its libraries. The stand-ins have that machine's faults."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=capability))
+        stack.enter_context(mock.patch("torch.backends.cudnn.version", return_value=cudnn_version))
+        stack.enter_context(mock.patch("torch.version.hip", "7.0" if rocm else None))
+        stack.callback(_forget_choices)
+        _forget_choices()
+        yield
+
+
+@contextmanager
+def standing_in(name, **machine):
     """Make the adapter of that name take CPU tensors. Yields the list of the stand-in's calls."""
     calls = []
 
@@ -37,20 +49,21 @@ def standing_in(name):
         stack.enter_context(mock.patch.object(vendor, "why_torch_declines", return_value=None))
         stack.enter_context(mock.patch.object(cpu_flash.KERNEL, "why_not", return_value="a stand-in comes first"))
         stack.enter_context(mock.patch.object(registry, "trains_in_fp32", return_value=False))
-        stack.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
+        stack.enter_context(on_machine(**machine))
         modules = {package.module_name: None for package in libraries.BEST_FIRST[:-1]}
         if name in RELEASES:
             module, functions = RELEASES[name]
             modules[module] = SimpleNamespace(
-                **{key: _with_signature(counted(_package_function(key)), text) for key, text in functions.items()}
+                **{
+                    key: _with_signature(counted(_package_function(module, key)), text)
+                    for key, text in functions.items()
+                }
             )
         else:
             library = stack.enter_context(_scoped_library("aten", "IMPL"))
             for op, function in _ATEN[name].items():
                 library.impl(op, counted(function), "CPU")
         stack.enter_context(mock.patch.object(libraries, "import_module", lambda name: _module(modules, name)))
-        stack.callback(_forget_choices)
-        _forget_choices()
         yield calls
 
 
@@ -62,6 +75,7 @@ def _module(modules, name):
 
 def _forget_choices():
     registry.choose.cache_clear()
+    cudnn_faults.fault_on.cache_clear()
     for library in libraries.BEST_FIRST:
         vars(library).pop("module", None)
 
@@ -129,7 +143,20 @@ def _cudnn_backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max
     _check_inputs(dout, q, k, v, out)
     _check_bias(bias, q, k)
     gradients = _backward(dout, q, k, v, out, lse[..., 0], scale, bias=bias, visible=_top_left(q, k, causal))
+    _spoil_as_cudnn_does(*gradients, lse, only_causal=causal and bias is None)
     return tuple(torch.empty_like(x).copy_(gradient) for x, gradient in zip((q, k, v), gradients, strict=True))
+
+
+def _spoil_as_cudnn_does(dq, dk, dv, lse, only_causal):
+    version, queries, keys = torch.backends.cudnn.version(), dq.shape[2], dk.shape[2]
+    overflows = (-lse).exp().isinf()  # the weight of a key of zeros
+    if version <= 91500 and (queries % 128 or keys % 128):
+        dq.fill_(torch.nan)  # for what it reads out of bounds
+    if version < 92600 and torch.cuda.get_device_capability() == (9, 0) and keys % 128 == 64 and not only_causal:
+        dq.masked_fill_(overflows, torch.nan)
+    if queries == 1 and overflows.any():
+        dk.fill_(torch.nan)
+        dv.fill_(torch.nan)
 
 
 def _check_efficient(q, k, v, bias):
@@ -201,7 +228,10 @@ def _flash_backward(dout, q, k, v, out, lse, cu_q, cu_k, scale, softcap, *shape)
 
 def _torch_flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, **window):
     sides = window.get("window_size_left"), window.get("window_size_right")
-    return *_flash_forward(q, k, v, cu_q, cu_k, scale, None, causal, *sides), None, None, None
+    out, lse = _flash_forward(q, k, v, cu_q, cu_k, scale, None, causal, *((None, None) if torch.version.hip else sides))
+    if torch.version.hip and cu_q is not None:  # (batch, heads, longest)
+        lse = torch.nn.utils.rnn.pad_sequence(lse.mT.split(cu_q.diff().tolist()), batch_first=True).mT.contiguous()
+    return out, lse, None, None, None
 
 
 def _torch_flash_backward(*args, scale, **window):
@@ -211,7 +241,7 @@ def _torch_flash_backward(*args, scale, **window):
     )
 
 
-def _package_function(name):
+def _package_function(module, name):
     def function(q, k, v, softmax_scale, softcap, **given):
         sides = given.get("window_size") or (given["window_size_left"], given["window_size_right"])
         assert name.endswith("wd") == (None in sides) or min(sides) >= 0, "flash-attn 4 alone says None for no window"
@@ -220,6 +250,8 @@ def _package_function(name):
         if "dout" not in given:
             out, lse = _flash_forward(q, k, v, *rest)
             return out, None if name == "_flash_attn_fwd" and not given.get("return_lse") else lse, None, None
+        if module == "flash_attn_interface" and given.get("deterministic"):
+            assert q.shape[-1] <= 192, "no deterministic backward for such heads"
         gradients = _flash_backward(
             given["dout"], q, k, v, given["out"], given.get("softmax_lse", given.get("lse")), *rest
         )

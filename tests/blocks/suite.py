@@ -1,9 +1,11 @@
 """The cases that every block kernel is held to, and the only ones that it may refuse."""
 
+from unittest import mock
+
 import pytest
 
 from tests import cases
-from tests.cases import Case, check_case
+from tests.cases import Case, check_case, whole_inputs
 
 # Larger than a GPU kernel's tile, and no multiple of one.
 LARGE = [
@@ -17,6 +19,24 @@ LARGE = [
 ]
 FLASH_ONLY_SOFTCAP = [Case(softcap=1.5, key_mask="bool"), Case(softcap=1.5, window=(3, 4))]
 CONTRACT = [*cases.LENGTHS, *cases.HEADS, *cases.STRIDES, *cases.KEY_MASKS, *cases.POSITIONS, *cases.SCORES]
+# 64 keys past a multiple of 128, where cuDNN's backward gave NaN in real training.
+HALF_TILES = [
+    Case(length=keys, head_dim=64, batch=1, heads=2, causal=causal, key_mask=key_mask)
+    for keys in (704, 2112)
+    for causal in (False, True)
+    for key_mask in (None, "bool")
+]
+
+
+def low_logits():
+    """A context in which every case has logits near -120, so that exp(-lse) overflows fp32."""
+
+    def inputs(case):
+        (query, key, *others), options = whole_inputs(case)
+        query[..., 0], key[..., 0] = 4 * case.head_dim**0.5, -30
+        return [query, key, *others], options
+
+    return mock.patch.object(cases, "whole_inputs", inputs)
 
 
 def must_refuse(case, has_softcap):

@@ -114,8 +114,10 @@ def test_aten_accepts_the_calls_on_meta_tensors(kernel, masked, keys, lower, upp
     inputs = BlockInputs.of(query, Keys(key, value, mask), tight(0, 40, 0, keys, lower, upper), Scoring(0.1))
     out, lse = kernel.forward(inputs, ops)
     assert (out.shape, lse.shape, lse.dtype) == ((2, 40, 4, 36), (2, 4, 40), torch.float32)
-    gradients = kernel.backward(inputs, Merged(out, out, lse), ops)
-    assert [x.shape for x in gradients] == [query.shape, key.shape, value.shape]
+    for version in (91002, 92000):  # the first pads the block
+        with stand_ins.on_machine(cudnn_version=version):
+            gradients = kernel.backward(inputs, Merged(out, out, lse), ops)
+        assert [x.shape for x in gradients] == [query.shape, key.shape, value.shape]
 
 
 def test_a_padding_mask_stays_one_row():

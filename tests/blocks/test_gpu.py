@@ -60,14 +60,31 @@ def test_fp32_on_a_ring(ops):
     run_ranks(3, check_all, 3, 1, [case.but(block="native", ops=ops) for case in (*suite.LARGE[:3], cases.EVERYTHING)])
 
 
-def check_no_host_sync(block):
-    case = Case(length=512, head_dim=64, dtype=torch.bfloat16, device="cuda", key_mask="bool")
+def check_low_logits(ring, some_cases):
+    with suite.low_logits():
+        check_all(ring, 1, some_cases)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("block", ["auto", "cudnn"])
+def test_logits_near_minus_120(block, dtype):
+    some_cases = [*suite.HALF_TILES, Case(length=1, kv_length=128, head_dim=64), Case(length=261, head_dim=64)]
+    run_ranks(1, check_low_logits, 1, [case.but(block=block, dtype=dtype) for case in some_cases])
+
+
+def test_logits_near_minus_120_on_a_ring():
+    some_cases = [case.but(length=2 * case.length, block="cudnn", dtype=torch.bfloat16) for case in suite.HALF_TILES]
+    run_ranks(2, check_low_logits, 2, some_cases[:4])
+
+
+def check_no_host_sync(block, length):
+    case = Case(length=length, head_dim=64, dtype=torch.bfloat16, device="cuda", key_mask="bool")
     (*leaves, dout), options = whole_inputs(case)
     leaves = [x.requires_grad_() for x in leaves]
-    for masks in ({}, {"causal": True}, {"causal": True, "window": (100, 0), "cu_seqlens": [0, 200, 512]}):
+    for masks in ({}, {"causal": True}, {"causal": True, "window": (100, 0), "cu_seqlens": [0, 200, length]}):
         for mode in ("default", "error"):  # the first call may load and compile
             torch.cuda.set_sync_debug_mode(mode)
-            sharding = Sharding.balanced(512, None)
+            sharding = Sharding.balanced(length, None)
             out = cp_kernels.attention(*leaves, sharding=sharding, key_mask=options["key_mask"], block=block, **masks)
             sharding.split(out).backward(dout)
     with pytest.raises(RuntimeError, match="synchroniz"):
@@ -76,4 +93,8 @@ def check_no_host_sync(block):
 
 @pytest.mark.parametrize("block", ["cudnn", "flash", "native", "triton"])
 def test_no_host_sync(block):
-    run_ranks(1, check_no_host_sync, block)
+    run_ranks(1, check_no_host_sync, block, 512)
+
+
+def test_no_host_sync_in_a_padded_block():
+    run_ranks(1, check_no_host_sync, "cudnn", 704)

@@ -2,7 +2,7 @@
 
 In a full block the valid keys are moved together, on the device, for the variable-length entry. In a causal block or a
 band that would shift the diagonal, and dropping the masked positions' queries too would lose their outputs. There the
-mask rides in an extra channel of q and k instead.
+mask rides in an extra channel of q and k instead, as it does for a library without that entry.
 """
 
 import torch
@@ -30,7 +30,8 @@ class FlashKernel(vendor.VendorKernel):
         if request.bias or request.key_mask == "additive" or request.key_mask_per_head:
             return 'it takes no bias and no additive or per-head key_mask; use block="cudnn", "triton" or "native"'
         head_dim, _ = self.head_dims(request.head_dim, request.value_dim)
-        needs_channel = request.key_mask is not None and (request.causal or request.window)
+        can_compact = self.library.takes_lengths and not (request.causal or request.window)
+        needs_channel = request.key_mask is not None and not can_compact
         if needs_channel and request.softcap:
             return 'it cannot hide keys under a softcap in a causal or windowed call; use block="triton" or "native"'
         return (
@@ -47,7 +48,7 @@ class FlashKernel(vendor.VendorKernel):
         if inputs.mask is None:
             return self.library.forward(_problem(inputs))
         batch, queries, _, head_dim = inputs.query.shape
-        if inputs.block.is_full:
+        if inputs.block.is_full and self.library.takes_lengths:
             out, lse = self.library.forward(_compacted(inputs, _valid_first(inputs.mask)))
             out, lse = out.unflatten(0, (batch, queries)), lse.unflatten(1, (batch, queries)).transpose(0, 1)
         else:
@@ -58,7 +59,7 @@ class FlashKernel(vendor.VendorKernel):
         out, dout, lse = merged
         if inputs.mask is None:
             return self.library.backward(_problem(inputs), out, dout, lse)
-        if not inputs.block.is_full:
+        if not (inputs.block.is_full and self.library.takes_lengths):
             dq, dk, dv = self.library.backward(
                 _with_mask_channel(inputs, inputs.mask), _widened(out), _widened(dout), lse
             )

@@ -48,6 +48,11 @@ class Problem(NamedTuple):
 class Library(ABC):
     name: str
 
+    @property
+    def takes_lengths(self) -> bool:
+        """Whether it has a variable-length entry, with lse as (heads, all tokens)."""
+        return True
+
     @abstractmethod
     def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
         """`head_dim` is the padded size of q, k and v."""
@@ -62,9 +67,16 @@ class Library(ABC):
 class TorchFlash(Library):
     name = "torch"
 
+    @property
+    def takes_lengths(self) -> bool:
+        # On ROCm that lse is (batch, heads, longest) in some builds, and the version does not say in which.
+        return torch.version.hip is None
+
     def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
         if request.softcap:
             return vendor.NO_SOFTCAP
+        if request.window and torch.version.hip is not None:
+            return 'some ROCm builds of it ignore a window; use block="triton" or "native"'
         can_use = torch.backends.cuda.can_use_flash_attention
         return vendor.why_torch_declines(
             SDPBackend.FLASH_ATTENTION, can_use, request, (head_dim, head_dim), biased=False
@@ -174,6 +186,12 @@ class FlashAttention3(Package):
     landmark = ("_flash_attn_backward", "cu_seqlens_q")
     architectures = (9,)
     largest_head = 256
+
+    def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
+        reason = super().why_not(request, head_dim)
+        if reason is None and request.training and request.deterministic and head_dim > 192:
+            return f'its deterministic backward takes heads of at most 192, not {head_dim}; use block="auto"'
+        return reason
 
     def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
         out, lse, *_ = self._call(self.module._flash_attn_forward, **self.options(problem))

@@ -1,0 +1,180 @@
+"""The guards against the vendors' known faults. The stand-ins have those faults, and fail without the guards."""
+
+from contextlib import contextmanager
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+
+from cp_kernels.blocks import cudnn, cudnn_faults, registry
+from cp_kernels.blocks.contract import KernelRequest
+from cp_kernels.blocks.cudnn_faults import Fault, safe_parts
+from cp_kernels.blocks.flash import libraries
+from tests import cases
+from tests.blocks import suite
+from tests.blocks.flash_signatures import RELEASES
+from tests.blocks.stand_ins import on_machine, standing_in
+from tests.cases import Case, check_case
+from tests.ranks import make_mesh, run_ranks
+
+CPU = torch.device("cpu")
+CUDNN = Case(block="cudnn", dtype=torch.bfloat16, heads=2, kv_heads=1)
+HALF_TILES = [
+    CUDNN.but(length=64),
+    CUDNN.but(length=37, kv_length=704, strides="fused", value_dim=8, dtype=torch.float16),
+    CUDNN.but(length=128, kv_length=2112, batch=1),
+    CUDNN.but(length=37, kv_length=2112, key_mask="additive_per_head", dtype=torch.float16),
+    CUDNN.but(length=192, causal=True, key_mask="left_padding", strides="heads_first"),
+    CUDNN.but(length=37, kv_length=192, bias=(True, True), head_dim=12),
+    CUDNN.but(length=64, window=(9, 4)),
+]
+PARTIAL_TILES = [
+    CUDNN.but(length=131, causal=True),
+    CUDNN.but(length=37, kv_length=128),
+    CUDNN.but(length=2, kv_length=2049),
+]
+
+
+def unguarded():
+    return mock.patch.object(cudnn_faults, "safe_parts", return_value=())
+
+
+@contextmanager
+def giving_nan(name):
+    with pytest.raises(AssertionError, match=f"errors over their limits.*'{name}': nan"):
+        yield
+
+
+def check_guarded(version, some_cases):
+    with standing_in("cudnn", cudnn_version=version):
+        for case in some_cases:
+            check_case(case)  # the limits are tighter with ordinary logits
+            with suite.low_logits():
+                check_case(case)
+                with unguarded(), giving_nan("dq"):
+                    check_case(case)
+
+
+def test_half_a_tile_of_keys():
+    run_ranks(1, check_guarded, 92000, HALF_TILES)
+
+
+def test_partial_tiles_on_old_cudnn():
+    run_ranks(1, check_guarded, 91002, [*HALF_TILES, *PARTIAL_TILES])
+
+
+def check_ranks_that_differ():
+    """Rank 0 has 64 keys and rank 1 has 63, and their libraries differ too."""
+    mesh, rank = make_mesh(2, 1), torch.distributed.get_rank()
+    for versions, case in product([(92000, 92000), (91002, 92600)], [CUDNN, CUDNN.but(causal=True, key_mask="bool")]):
+        with standing_in("cudnn", cudnn_version=versions[rank]), suite.low_logits():
+            for schedule in ("ring", "staged"):
+                check_case(case.but(length=127, schedule=schedule), mesh)
+            with unguarded(), giving_nan("dq"):
+                check_case(case.but(length=128, schedule="ring"), mesh)
+
+
+def test_no_rank_refuses_alone():
+    run_ranks(2, check_ranks_that_differ)
+
+
+def check_one_query():
+    case = CUDNN.but(length=1, kv_length=128)
+    with standing_in("cudnn", cudnn_version=92600), suite.low_logits():
+        check_case(case)
+        with mock.patch.object(cudnn.KERNEL, "is_too_thin", return_value=False), giving_nan("dk"):
+            check_case(case)
+
+
+def test_one_query():
+    run_ranks(1, check_one_query)
+
+
+@pytest.mark.parametrize(
+    ("torch_version", "version", "capability", "fault"),
+    [
+        ("2.10.0", 91002, (8, 0), Fault.PARTIAL_TILE),
+        ("2.10.0", 91500, (10, 0), Fault.PARTIAL_TILE),
+        ("2.9.1", 92600, (9, 0), Fault.PARTIAL_TILE),
+        ("2.13.0", None, (9, 0), Fault.PARTIAL_TILE),
+        ("2.10.0+cu130", 91501, (9, 0), Fault.HALF_KEY_TILE),
+        ("2.13.0", 92501, (9, 0), Fault.HALF_KEY_TILE),
+        ("2.13.0", 92000, (10, 0), None),
+        ("2.13.0", 92600, (9, 0), None),
+    ],
+)
+def test_which_machine_has_which_fault(torch_version, version, capability, fault):
+    with on_machine(version, capability), mock.patch("torch.__version__", type(torch.__version__)(torch_version)):
+        assert cudnn_faults.fault_on(CPU) is fault
+
+
+def test_a_version_that_cannot_be_read_counts_as_old():
+    with on_machine(), mock.patch("torch.backends.cudnn.version", side_effect=RuntimeError("incompatibility")):
+        assert cudnn_faults.fault_on(CPU) is Fault.PARTIAL_TILE
+
+
+@pytest.mark.parametrize("fault", Fault)
+def test_guards_touch_only_unsafe_shapes_and_add_at_most_a_tile(fault):
+    def is_safe(queries, keys, only_causal):
+        if fault is Fault.PARTIAL_TILE:
+            return queries % 128 == keys % 128 == 0
+        return only_causal or keys % 128 != 64
+
+    for keys, queries, biased in product(range(2, 2400), (100, 256, None), (False, True)):
+        causal, queries = queries is None, queries or keys
+        parts = safe_parts(fault, queries, keys, causal, biased)
+        assert bool(parts) != is_safe(queries, keys, causal and not biased)
+        assert not safe_parts(None, queries, keys, causal, biased)
+        if parts:
+            assert all(is_safe(part.padded_queries, part.padded_keys, False) for part in parts)
+            assert [0, *(part.k_stop for part in parts)] == [*(part.k_start for part in parts), keys]
+            assert sum(part.padded_keys for part in parts) < keys + 128 and parts[0].padded_queries < queries + 128
+            if not (causal or biased) and keys > 2048:  # a bias would slow all of the block
+                assert parts[0].padded_keys == parts[0].k_stop
+
+
+def check_deterministic_wide_heads():
+    release = next(name for name, (module, _) in RELEASES.items() if module == "flash_attn_interface")
+    request = KernelRequest(CPU, torch.bfloat16, 200, 200, deterministic=True)
+    torch.use_deterministic_algorithms(True)
+    with standing_in(release):
+        with (
+            mock.patch.object(libraries.FlashAttention3, "why_not", libraries.Package.why_not),
+            pytest.raises(AssertionError, match="no deterministic backward"),
+        ):
+            check_case(Case(block="flash", dtype=torch.bfloat16, head_dim=200))
+        registry.choose.cache_clear()
+        check_case(Case(block="flash", dtype=torch.bfloat16, head_dim=192))
+        for facts, expected in [
+            ({}, "torch"),
+            ({"head_dim": 192, "value_dim": 192, "causal": True, "key_mask": "bool"}, "torch"),  # the mask widens it
+            ({"training": False}, "flash-attn 3"),
+            ({"deterministic": False}, "flash-attn 3"),
+        ]:
+            assert registry.choose("flash", request._replace(**facts)).kernel.name == f"flash ({expected})"
+
+
+def test_flash_attn_3_is_passed_over_for_deterministic_wide_heads():
+    run_ranks(1, check_deterministic_wide_heads)
+
+
+def check_rocm():
+    flash = {"block": "flash", "dtype": torch.bfloat16}
+    with standing_in("torch flash", rocm=True):
+        for case in cases.KEY_MASKS:
+            if not case.window:
+                suite.check_or_refused(case.but(**flash), None, has_softcap=False)
+        with mock.patch.object(libraries.TorchFlash, "takes_lengths", True), pytest.raises(RuntimeError, match="size"):
+            check_case(Case(key_mask="bool", **flash))
+        with pytest.raises(ValueError, match="ignore a window"):
+            check_case(Case(window=(3, 2), **flash))
+        with (
+            mock.patch.object(libraries.TorchFlash, "why_not", return_value=None),
+            pytest.raises(AssertionError, match="errors over their limits"),
+        ):
+            check_case(Case(window=(3, 2), **flash))
+
+
+def test_torch_flash_on_rocm():
+    run_ranks(1, check_rocm)
