@@ -36,6 +36,8 @@ class KernelRequest(NamedTuple):
     softcap: bool = False
     training: bool = True  # a backward pass may follow
     deterministic: bool = False  # torch.use_deterministic_algorithms is on
+    # Whether torch has cuDNN, flash and efficient attention on. Ranks may differ in this, so it only steers `auto`.
+    sdpa_flags: tuple[bool, bool, bool] = (True, True, True)
 
 
 class Scoring(NamedTuple):

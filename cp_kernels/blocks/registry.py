@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from cp_kernels.blocks import chunked, cudnn
+from cp_kernels.blocks import chunked, cudnn, sdpa_flags
 from cp_kernels.blocks.aten import cpu_flash, efficient
 from cp_kernels.blocks.contract import Kernel, KernelRequest
 from cp_kernels.blocks.flash import kernel as flash
@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 def choose(name: str, request: KernelRequest) -> Choice:
     passed_over: dict[str, str] = {}
     for kernel in _fastest_first(request) if name == "auto" else FAMILIES[name]:
-        reason = kernel.why_not(request)
+        reason = (sdpa_flags.why_switched_off(kernel, request) if name == "auto" else None) or kernel.why_not(request)
         if reason is None:
             return Choice(kernel, passed_over)
         passed_over[kernel.name] = reason

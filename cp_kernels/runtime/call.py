@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cp_kernels.blocks import registry
+from cp_kernels.blocks import registry, sdpa_flags
 from cp_kernels.blocks.blockwise import BlockwiseKernel
 from cp_kernels.blocks.contract import KernelRequest, Scoring
 from cp_kernels.blocks.inputs import hide_lowest
@@ -58,6 +58,7 @@ def choose_kernels(
         softcap=options.softcap is not None,
         training=training,
         deterministic=torch.are_deterministic_algorithms_enabled(),
+        sdpa_flags=sdpa_flags.read(),
     )
     return registry.choose(options.block, request), select_ops(options.ops, request.device)
 
