@@ -48,7 +48,7 @@ def predict(
     work = Workload.of(gathered, gathered, mask)
     sizes = Sizes(1, shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim, itemsize)
     assignment = choose_assignment("auto", work, sizes, assumed, ulysses) if ulysses > 1 else None
-    forward, backward = (CostModel(hardware, direction, longest_tile=2 if causal else 1) for direction in (False, True))
+    forward, backward = (CostModel(hardware, direction) for direction in (False, True))
 
     def chosen(plan: RingPlan, model: CostModel, sizes: Sizes) -> tuple[Schedule, Staging, Sizes]:
         staging = choose_staging("auto", work, sizes, assumed, model.backward)

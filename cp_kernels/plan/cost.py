@@ -46,14 +46,7 @@ class Sizes(NamedTuple):
 class CostModel:
     hardware: Hardware
     backward: bool = False
-    longest_tile: float = 1  # over the mean: 2 under causality
-
-    def waves(self, sizes: Sizes, queries: int) -> float:
-        """How many tiles the busiest multiprocessor takes in one kernel call."""
-        tiles = sizes.batch * sizes.heads * math.ceil(queries / self.hardware.tile)
-        mean = tiles / self.hardware.multiprocessors
-        # Equal tiles finish in whole waves. Short ones fill the end of a call, but it lasts as long as its longest.
-        return math.ceil(mean) if self.longest_tile == 1 else max(mean, self.longest_tile)
+    longest_tile: float = 1  # over the mean, where unmasked blocks stand for masked ones
 
     def pair_seconds(self, sizes: Sizes) -> float:
         """Of one head's (query, key) pair, on the whole device. Backward has five products for forward's two."""
@@ -128,10 +121,15 @@ class CostModel:
         """As one launch. Vendor kernels take one for each block, which is the same for all but documents."""
         if not step.blocks:
             return 0.0
+        hardware, pairs = self.hardware, sum(block.pairs for block in step.blocks)
         queries = max(block.q_stop for block in step.blocks) - min(block.q_start for block in step.blocks)
-        keys_a_query = sum(block.pairs for block in step.blocks) / queries
-        wave = self.hardware.multiprocessors * self.hardware.tile * keys_a_query * self.pair_seconds(sizes)
-        return self.hardware.call_seconds + self.waves(sizes, queries) * wave
+        rows, columns = (step.keys, queries) if self.backward else (queries, step.keys)  # a tile has some of the rows
+        tiles = sizes.batch * sizes.heads * math.ceil(rows / hardware.tile) / hardware.multiprocessors
+        longest = max(self.longest_tile, min(rows * columns / pairs, 2))
+        # Equal tiles finish in whole waves. Short ones fill the end of a call, but it lasts as long as its longest.
+        waves = math.ceil(tiles) if longest == 1 else max(tiles, longest)
+        wave_pairs = hardware.multiprocessors * hardware.tile * pairs / rows
+        return hardware.call_seconds + waves * wave_pairs * self.pair_seconds(sizes)
 
     def _message_seconds(self, step: Step, sizes: Sizes) -> float:
         """Of a step's K/V, or of their gradients."""

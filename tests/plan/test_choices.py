@@ -69,14 +69,9 @@ def test_auto_lets_no_rank_wait_for_another_on_documents(backward):
 def test_auto_keeps_to_its_budget_even_if_every_key_travels(ring, tokens, sizes, mask, device, backward):
     layout, model = in_rank_order([tokens] * ring), CostModel(device, backward)
     plan = RingPlan(layout, layout, FULL, 0)
-    chosen, least = (
-        model.ring_bytes(plan.schedule(staging, backward), staging, sizes)
-        for staging in (
-            choose_staging("auto", workload(ring, tokens, mask), sizes, device, backward),
-            Staging.ring(ring),
-        )
-    )
-    assert chosen <= max(device.budget, least)
+    staging = choose_staging("auto", workload(ring, tokens, mask), sizes, device, backward)
+    peers_in_flight = max(staging.widths) * staging.depth / staging.key_parts
+    assert peers_in_flight == 1 or model.ring_bytes(plan.schedule(staging, backward), staging, sizes) <= device.budget
 
 
 def test_auto_cuts_by_heads_to_fit_its_budget():
