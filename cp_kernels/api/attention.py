@@ -96,7 +96,7 @@ def attention(  # type: ignore[misc]
         )
         return inputs, read_mask(causal, window, cu_seqlens), options, attention_op.needs_gradient(inputs)
 
-    if grid.world > 1 and (validation.always_check_agreement() or sharding is None):
+    if grid.world > 1 and ((validation.always_check_agreement() and grid.checked) or sharding is None):
         read_together = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together
         spec = read_together(read, query, grid, sharding, kv_sharding)
     else:
@@ -159,7 +159,7 @@ def _check_fit(name: str, sharding: Sharding | None, tensor_name: str, tensor: T
         return
     if not isinstance(sharding, Sharding):
         raise TypeError(f"{name} is a {type(sharding).__name__}; it must be a cp_kernels.Sharding")
-    if sharding.grid is not grid and grid_fields(sharding.grid) != grid_fields(grid):
+    if not sharding.grid.is_same_mesh(grid):
         raise ValueError(f"{name} was built on another mesh than this call's; build it on the same one")
     if tensor.shape[1] != sharding.local_length:
         raise ValueError(

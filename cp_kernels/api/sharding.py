@@ -54,7 +54,7 @@ class Sharding:
         """The parts' sequences end to end. Each rank holds its tokens of the first part, then of the next."""
         if not parts or not all(isinstance(part, Sharding) for part in parts):
             raise TypeError(f"Sharding.cat got {[type(part).__name__ for part in parts]}; it needs Shardings")
-        if any(grid_fields(part.grid) != grid_fields(parts[0].grid) for part in parts):
+        if not all(part.grid.is_same_mesh(parts[0].grid) for part in parts):
             raise ValueError("Sharding.cat got shardings on different meshes; build them all on one")
         offsets = [0]
         for part in parts:

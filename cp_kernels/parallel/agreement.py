@@ -2,14 +2,27 @@
 
 import hashlib
 import json
+import os
+import struct
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from cp_kernels.parallel import transport
+from cp_kernels.parallel import differences, network, transport
+from cp_kernels.parallel.channel import channel_of
 from cp_kernels.parallel.mesh import Grid
 
 _ERROR = "error"
+_SUMMARY = struct.Struct("<8s2q")  # the facts' digest, and two lengths
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False, "": True}
+
+
+def is_enabled() -> bool:
+    value = os.environ.get("CP_KERNELS_CHECK", "")
+    if (enabled := _SWITCH.get(value.strip().lower())) is None:
+        raise ValueError(f"CP_KERNELS_CHECK is {value!r}; it must be 0 or 1")
+    return enabled
 
 
 def require_agreement(
@@ -17,13 +30,14 @@ def require_agreement(
 ) -> list[list[int]]:
     """Raise on every rank unless all have the same facts. Return each rank's `lengths`, which may differ.
 
-    This costs one small collective and a host sync. The facts themselves travel only when their digests differ.
+    This costs one small exchange between the hosts, or without their channel a collective and a host sync. The facts
+    themselves travel only when their digests differ.
     """
-    reports, all_lengths = _compare(grid, {name: repr(fact) for name, fact in facts.items()}, lengths)
+    reports, all_lengths = _compare(grid, differences.report_of(facts), lengths)
     if failures := [f"rank {rank}: {report[_ERROR]}" for rank, report in enumerate(reports) if _ERROR in report]:
         raise ValueError("another rank was given a bad argument. " + "; ".join(failures))
     if reports:
-        raise ValueError(f"the ranks disagree on {_differences(reports)}. {remedy}")
+        raise ValueError(f"the ranks disagree on {differences.describe(reports)}. {remedy}")
     return all_lengths
 
 
@@ -37,28 +51,22 @@ def gather_reports(grid: Grid, report: dict[str, str]) -> list[dict[str, str]]:
     return _compare(grid, report, (0, 0))[0] or [report] * grid.world
 
 
-def _compare(
-    grid: Grid, report: dict[str, str], lengths: tuple[int, int]
-) -> tuple[list[dict[str, str]], list[list[int]]]:
+def _compare(grid: Grid, report: Mapping[str, object], lengths: tuple[int, int]) -> tuple[list[Any], list[list[int]]]:
     """Every rank's report, or none if they are all the same; and every rank's lengths."""
     text = json.dumps(report).encode()
-    digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
-    summaries = transport.all_gather(torch.tensor([digest, len(text), *lengths], device="cpu"), grid).tolist()
+    digest = hashlib.blake2b(text, digest_size=8).digest()
+    summaries = list(_SUMMARY.iter_unpack(_all_gather(grid, _SUMMARY.pack(digest, *lengths))))
     reports = []
     if any(summary[0] != digest for summary in summaries):
-        padded = text.ljust(max(summary[1] for summary in summaries))
-        texts = transport.all_gather(torch.tensor(list(padded), dtype=torch.uint8, device="cpu"), grid).tolist()
-        reports = [json.loads(bytes(text)) for text in texts]
-    return reports, [summary[2:] for summary in summaries]
+        (size,) = max(struct.iter_unpack("<q", _all_gather(grid, struct.pack("<q", len(text)))))
+        texts = _all_gather(grid, text.ljust(size))
+        reports = [json.loads(texts[start : start + size]) for start in range(0, len(texts), size)]
+    return reports, [list(summary[1:]) for summary in summaries]
 
 
-def _differences(reports: list[dict[str, str]]) -> str:
-    found = []
-    for name in dict.fromkeys(name for report in reports for name in report):
-        holders: dict[str, list[int]] = {}
-        for rank, report in enumerate(reports):
-            holders.setdefault(report.get(name, "absent"), []).append(rank)
-        if len(holders) > 1:
-            values = ", ".join(f"{value[:120]} on ranks {ranks}" for value, ranks in holders.items())
-            found.append(f"{name} ({values})")
-    return " and ".join(found)
+def _all_gather(grid: Grid, own: bytes) -> bytes:
+    if not network.has_peers(grid):
+        return own * grid.world
+    if is_enabled() and (channel := channel_of(grid)):
+        return channel.all_gather(own, "the other ranks of its mesh to compare their arguments")
+    return transport.all_gather(torch.frombuffer(bytearray(own), dtype=torch.uint8), grid).numpy().tobytes()

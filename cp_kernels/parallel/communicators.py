@@ -44,7 +44,7 @@ def _new_mesh(world: dist.ProcessGroup, ring: int, ulysses: int) -> DeviceMesh:
     device_type = "cuda" if nccl else "cpu" if "cpu" in backends else next(iter(backends))
     if nccl:
         _prepare_gpu(world)
-    timeout = _timeout_of(world, device_type)
+    timeout = timeout_of(world, device_type)
     ranks = torch.arange(ring * ulysses, device="cpu").view(ring, ulysses)
     dims = {"ring": ranks.T, "ulysses": ranks}
     groups = [_own_group(rows.tolist(), f"cp_kernels_{name}", timeout, nccl) for name, rows in dims.items()]
@@ -59,7 +59,7 @@ def _prepare_gpu(world: dist.ProcessGroup) -> None:
         torch.cuda.synchronize(world.bound_device_id)
 
 
-def _timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta | None:
+def timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta | None:
     """None, which means torch's default, for a backend that does not say."""
     try:
         backend: Any = group._get_backend(torch.device(device_type))

@@ -1,6 +1,6 @@
 """A rank's place in the ring x Ulysses mesh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,6 +18,9 @@ class Grid:
     ulysses_rank: int = 0
     ring_group: str = ""
     ulysses_group: str = ""
+    # False: the caller has compared the ranks already, so calls skip their own check. It is the same mesh either way,
+    # so a cache whose values hold a grid needs this in its key.
+    checked: bool = field(default=True, compare=False)
 
     @property
     def world(self) -> int:
@@ -31,6 +34,13 @@ class Grid:
     def ulysses_peers(self) -> range:
         """The ranks whose tokens Ulysses gathers with this one's."""
         return range(self.ring_rank * self.ulysses, (self.ring_rank + 1) * self.ulysses)
+
+    def is_same_mesh(self, other: "Grid") -> bool:
+        """As `==`, in a form that the compiler can trace."""
+        return self is other or self._mesh() == other._mesh()
+
+    def _mesh(self) -> tuple[int, int, int, int, str, str]:
+        return self.ring, self.ulysses, self.ring_rank, self.ulysses_rank, self.ring_group, self.ulysses_group
 
     @staticmethod
     def of(mesh: "DeviceMesh | Grid | None") -> "Grid":

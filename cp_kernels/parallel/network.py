@@ -45,6 +45,11 @@ def connect(grid: Grid, device: torch.device) -> Network:
     return Network(ring, ulysses, agreed[grid, device])
 
 
+def has_peers(grid: Grid) -> bool:
+    """A network that was handed in has none."""
+    return grid.world > 1 and not (_handed_in and grid in _handed_in)
+
+
 @contextmanager
 def using(grid: Grid, network: Network) -> Iterator[None]:
     """Inside, attention on this grid runs on the given network. Keep forward and backward in one such context."""

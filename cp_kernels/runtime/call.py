@@ -71,7 +71,7 @@ def prepare(spec: Spec) -> Runner:
         keys: bytes | int = inputs.key.shape[1]
     else:
         keys = queries if placement.key_layout is placement.query_layout else layouts.as_bytes(placement.key_layout)
-    plan = _plan(queries, keys, mask.values(), *placement.place, placement.ring_group, placement.ulysses_group)
+    plan = _plan(queries, keys, mask.values(), *placement.place[:4], placement.ring_group, placement.ulysses_group)
     (kernel, passed_over), ops = choose_kernels(inputs, mask, options, training)
     scale = inputs.query.shape[3] ** -0.5 if options.scale is None else options.scale
     kernels = Kernels(kernel, ops, Scoring(scale, options.softcap), _out_dtype(spec))

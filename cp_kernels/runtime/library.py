@@ -18,12 +18,13 @@ _LIBRARY = torch.library.Library("cp_kernels", "FRAGMENT")
 
 
 def grid_fields(grid: Grid) -> GridFields:
-    return [grid.ring, grid.ulysses, grid.ring_rank, grid.ulysses_rank], grid.ring_group, grid.ulysses_group
+    place = [grid.ring, grid.ulysses, grid.ring_rank, grid.ulysses_rank, int(grid.checked)]
+    return place, grid.ring_group, grid.ulysses_group
 
 
 def grid_from(place: list[int], ring_group: str, ulysses_group: str) -> Grid:
-    ring, ulysses, ring_rank, ulysses_rank = place
-    return Grid(ring, ulysses, ring_rank, ulysses_rank, ring_group, ulysses_group)
+    ring, ulysses, ring_rank, ulysses_rank, checked = place
+    return Grid(ring, ulysses, ring_rank, ulysses_rank, ring_group, ulysses_group, bool(checked))
 
 
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, communicates: bool = False) -> Any:

@@ -1,0 +1,120 @@
+"""A mesh's channel between its ranks' hosts, on which they compare calls without waiting for a device.
+
+It is set up through the stores of the mesh's own groups, so no other rank takes part.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from cp_kernels.parallel.communicators import timeout_of
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.sockets import Link
+from cp_kernels.parallel.waiting import Waiting
+
+_WITHOUT_A_STORE = ("fake", "mpi")
+
+# By a group, so that it ends with the group: names are used again after destroy_process_group.
+_channels: WeakKeyDictionary[dist.ProcessGroup, dict[str, "Channel | None"]] = WeakKeyDictionary()
+_opening: WeakKeyDictionary[dist.ProcessGroup, threading.Lock] = WeakKeyDictionary()
+
+
+class Channel:
+    def __init__(self, links: Sequence[Link]) -> None:
+        self._links = links  # Ulysses, then the ring
+
+    def all_gather(self, own: bytes, what: str) -> bytes:
+        """The ranks' bytes end to end. All give as many. `what` is for the message if the others do not come."""
+        try:
+            with Waiting(what):
+                for link in self._links:
+                    own = link.all_gather(own)
+        except BaseException as error:
+            for link in self._links:  # what is half sent would be read as part of the next exchange
+                link.close()
+            if isinstance(error, OSError):
+                raise RuntimeError(
+                    f"cp_kernels gave up waiting for {what}: {error}. Another rank died, or did not make the call. "
+                    "Code that runs on the main process only belongs inside `with cp_kernels.unsharded(model):`"
+                ) from error
+            raise
+        return own
+
+
+def channel_of(grid: Grid) -> Channel | None:
+    """None on all ranks, if any could not connect. All of the mesh's ranks make their first call together."""
+    group = _resolve_process_group(grid.ring_group or grid.ulysses_group)  # type: ignore[arg-type]
+    known = _channels.setdefault(group, {})
+    if grid.ulysses_group not in known:
+        with _opening.setdefault(group, threading.Lock()):
+            if grid.ulysses_group not in known:
+                with Waiting(f"the other {grid.world - 1} of its mesh's ranks to make their first call"):
+                    known[grid.ulysses_group] = _open(grid)
+    return known[grid.ulysses_group]
+
+
+def _open(grid: Grid) -> Channel | None:
+    groups = [_resolve_process_group(name) for name in (grid.ulysses_group, grid.ring_group) if name]  # type: ignore[arg-type]
+    if (backend := dist.get_backend(groups[0])) in _WITHOUT_A_STORE:
+        reason = f"the backend is {backend}"
+    else:
+        meetings = [_Meeting(group) for group in groups]
+        for step in (_Meeting.listen, _Meeting.connect, _Meeting.accept):
+            if reason := _first_failure(step, meetings):
+                break
+        else:
+            return Channel([meeting.link for meeting in meetings])
+    warnings.warn(
+        f"cp_kernels has no channel between the ranks' hosts ({reason}), so calls with a sharding do not check that "
+        "the ranks agree. Set GLOO_SOCKET_IFNAME to an interface that all can reach, or CP_KERNELS_CHECK=0.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return None
+
+
+class _Meeting:
+    """One group's ranks, setting up their link."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._timeout = timeout_of(group, "cuda") or timeout_of(group, "cpu") or timedelta(minutes=30)
+        self.link = Link(group.rank(), group.size(), self._timeout.total_seconds())
+        # Groups that were split off one parent may share a store, and a store may outlive its group.
+        store = dist.PrefixStore(f"cp_kernels/{dist.get_global_rank(group, 0)}", group.get_group_store())
+        self._store = dist.PrefixStore(str(store.add(f"meetings of {group.rank()}", 1)), store)
+
+    def listen(self) -> None:
+        self._store.set(f"address of {self.link.rank}", self.link.listen())
+
+    def connect(self) -> None:
+        self.link.connect([self._store.get(f"address of {rank}").decode() for rank in self.link.targets])
+
+    def accept(self) -> None:
+        self.link.accept()
+
+    def share(self, step: str, failure: str) -> str:
+        """Wait for all ranks. If any had a failure, all get the same one."""
+        store = dist.PrefixStore(step, self._store)
+        if failure:
+            store.set("failure", failure)
+        if store.add("arrived", 1) == self.link.size:
+            store.set("result", "!" + (store.get("failure").decode() if store.check(["failure"]) else ""))
+        store.wait(["result"], self._timeout)
+        return store.get("result").decode()[1:]
+
+
+def _first_failure(step: Callable[[_Meeting], None], meetings: Sequence[_Meeting]) -> str:
+    failure = ""
+    try:
+        for meeting in meetings:
+            step(meeting)
+    except (OSError, ImportError) as error:
+        failure = f"rank {dist.get_rank()} could not {step.__name__}: {error}"
+    for meeting in meetings:
+        failure = meeting.share(step.__name__, failure)
+    return failure
