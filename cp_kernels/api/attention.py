@@ -11,11 +11,13 @@ from cp_kernels.api import validation
 from cp_kernels.api.mask import describe_mask, read_mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.parallel import agreement, transport
+from cp_kernels.parallel.differences import CALL
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.plan.balance import in_rank_order
-from cp_kernels.runtime import attention_op, layouts
+from cp_kernels.runtime import attention_op
 from cp_kernels.runtime.call import choose_kernels
+from cp_kernels.runtime.facts import layout_fact
 from cp_kernels.runtime.library import grid_fields
 from cp_kernels.runtime.options import Options, read_options
 from cp_kernels.runtime.spec import MaskSpec, Placement, Spec
@@ -96,11 +98,15 @@ def attention(  # type: ignore[misc]
         )
         return inputs, read_mask(causal, window, cu_seqlens), options, attention_op.needs_gradient(inputs)
 
-    if grid.world > 1 and ((validation.always_check_agreement() and grid.checked) or sharding is None):
+    if grid.world > 1 and sharding is None:
         read_together = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together
         spec = read_together(read, query, grid, sharding, kv_sharding)
     else:
-        spec = _placed(read(), grid, sharding, kv_sharding)
+        try:
+            spec = _placed(read(), grid, sharding, kv_sharding)
+        except Exception as error:
+            validation.share_refusal(grid, error)
+            raise
     out, lse = attention_op.run(spec)
     return (out, lse.mT.contiguous()) if return_lse else out
 
@@ -173,6 +179,7 @@ def _shared_facts(
 ) -> dict[str, object]:
     (query, key, value, sinks, key_mask, bias), mask, options, training = local
     return {
+        CALL: "attention's forward",
         "batch": query.shape[0],
         "heads": query.shape[2],
         "K/V heads": key.shape[2],
@@ -180,8 +187,8 @@ def _shared_facts(
         "value's head_dim": value.shape[3],
         "dtype": query.dtype,
         "device": query.device.type,
-        "sharding": sharding and layouts.layout_of(sharding._encoded, grid.world),
-        "kv_sharding": kv_sharding and layouts.layout_of(kv_sharding._encoded, grid.world),
+        "sharding": sharding and layout_fact(sharding._encoded, grid.world),
+        "kv_sharding": kv_sharding and layout_fact(kv_sharding._encoded, grid.world),
         **describe_mask(mask),
         "key_mask (dtype, heads)": None if key_mask is None else (key_mask.dtype, key_mask.shape[1]),
         "bias (dtype, batch, heads, keys)": None if bias is None else (bias.dtype, *bias.shape[:2], bias.shape[3]),

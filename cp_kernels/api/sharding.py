@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.api.mask import read_mask
+from cp_kernels.api.validation import share_refusal
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.runs import Layout, count, share
 from cp_kernels.runtime import layouts, redistribute
@@ -82,7 +83,11 @@ class Sharding:
 
     def gather(self, x: Tensor, dim: int = 1) -> Tensor:
         """The whole tensor, in order, on every rank. The gradient is summed over the ranks."""
-        dim = _checked_dim("gather", x, dim, self.local_length, "this rank's part")
+        try:
+            dim = _checked_dim("gather", x, dim, self.local_length, "this rank's part")
+        except Exception as error:
+            share_refusal(self.grid, error)
+            raise
         return redistribute.gather(x, dim, self.length, self._encoded, *grid_fields(self.grid))
 
     def positions(self, device: torch.device | str | None = None) -> Tensor:

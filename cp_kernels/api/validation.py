@@ -1,10 +1,10 @@
 """Checks of the public calls' tensors. Each error names the argument, what it got and what it needs."""
 
-import os
-
 import torch
 from torch import Tensor
 
+from cp_kernels.parallel import agreement
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.runtime import compat
 from cp_kernels.runtime.library import refuse_tangent
@@ -12,11 +12,10 @@ from cp_kernels.runtime.library import refuse_tangent
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def always_check_agreement() -> bool:
-    value = os.environ.get("CP_KERNELS_CHECK") or "0"
-    if value not in ("0", "1"):
-        raise ValueError(f"CP_KERNELS_CHECK is {value!r}; it must be 0 or 1")
-    return value == "1"
+def share_refusal(grid: Grid, error: Exception) -> None:
+    """The other ranks are waiting in their check of this call. Make it raise."""
+    if not torch.compiler.is_compiling() and agreement.checks(grid):
+        agreement.report_failure(grid, error)
 
 
 def read_inputs(

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,11 @@ def is_enabled() -> bool:
     return enabled
 
 
+def checks(grid: Grid) -> bool:
+    """Whether calls on this grid compare their arguments. All of its ranks ask together, and get one answer."""
+    return grid.checked and network.has_peers(grid) and is_enabled() and channel_of(grid) is not None
+
+
 def require_agreement(
     grid: Grid, facts: Mapping[str, object], remedy: str, lengths: tuple[int, int] = (0, 0)
 ) -> list[list[int]]:
@@ -33,7 +38,7 @@ def require_agreement(
     This costs one small exchange between the hosts, or without their channel a collective and a host sync. The facts
     themselves travel only when their digests differ.
     """
-    reports, all_lengths = _compare(grid, differences.report_of(facts), lengths)
+    reports, all_lengths = _compare(grid, facts, lengths, differences.report_of)
     if failures := [f"rank {rank}: {report[_ERROR]}" for rank, report in enumerate(reports) if _ERROR in report]:
         raise ValueError("another rank was given a bad argument. " + "; ".join(failures))
     if reports:
@@ -43,21 +48,23 @@ def require_agreement(
 
 def report_failure(grid: Grid, error: Exception) -> None:
     """Take this rank's part in the others' `require_agreement`, and make it raise."""
-    _compare(grid, {_ERROR: str(error)}, (0, 0))
+    _compare(grid, {_ERROR: str(error)}, (0, 0), dict)
 
 
 def gather_reports(grid: Grid, report: dict[str, str]) -> list[dict[str, str]]:
     """Every rank's report, in rank order."""
-    return _compare(grid, report, (0, 0))[0] or [report] * grid.world
+    return _compare(grid, report, (0, 0), dict)[0] or [report] * grid.world
 
 
-def _compare(grid: Grid, report: Mapping[str, object], lengths: tuple[int, int]) -> tuple[list[Any], list[list[int]]]:
+def _compare(
+    grid: Grid, facts: Mapping[str, object], lengths: tuple[int, int], report_of: Callable[[Any], object]
+) -> tuple[list[Any], list[list[int]]]:
     """Every rank's report, or none if they are all the same; and every rank's lengths."""
-    text = json.dumps(report).encode()
-    digest = hashlib.blake2b(text, digest_size=8).digest()
+    digest = hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()
     summaries = list(_SUMMARY.iter_unpack(_all_gather(grid, _SUMMARY.pack(digest, *lengths))))
     reports = []
     if any(summary[0] != digest for summary in summaries):
+        text = json.dumps(report_of(facts)).encode()
         (size,) = max(struct.iter_unpack("<q", _all_gather(grid, struct.pack("<q", len(text)))))
         texts = _all_gather(grid, text.ljust(size))
         reports = [json.loads(texts[start : start + size]) for start in range(0, len(texts), size)]

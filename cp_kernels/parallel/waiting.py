@@ -39,7 +39,7 @@ def _watch() -> None:
     while True:
         time.sleep(1)
         for wait, since in _waits.copy().items():
-            if (seconds := time.monotonic() - since) > PATIENCE and _waits.pop(wait, None):
+            if (seconds := time.monotonic() - since) > PATIENCE and _waits.pop(wait, None) is not None:
                 _logger.warning(
                     "cp_kernels: rank %s has waited %.0f s for %s, and waits on. Every rank of the mesh must make each "
                     "call, and its backward. Put code that runs on the main process only, such as validation, inside "

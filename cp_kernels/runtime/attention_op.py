@@ -26,6 +26,8 @@ def run(spec: Spec) -> tuple[Tensor, Tensor]:
         out, lse, _ = forward_op(*flatten(spec))
     else:
         direct = spec.inputs.query.shape[0] and not compat.needs_dispatcher(spec.inputs)
+        if direct:
+            call.agree(spec, "forward")
         out, lse, _ = _with_gradient(spec, call.prepare(spec) if direct else None, spec.training)
     return out, lse
 
@@ -69,6 +71,7 @@ class _Attention(torch.autograd.Function):
             )
         ctx.save_for_backward(out if stand_in is None else stand_in, lse, *inputs, *saved)
         ctx.rest_of_spec, ctx.runner = spec[1:], runner
+        ctx.shared = spec.placement.ring_group or spec.placement.ulysses_group
         ctx.mark_non_differentiable(lse, *saved)
         ctx.set_materialize_grads(False)
         return out, lse, *saved, stand_in
@@ -80,6 +83,8 @@ class _Attention(torch.autograd.Function):
         refuse_tangent("the upstream gradient", dout)
         inputs, saved = Inputs(*tensors[: len(Inputs._fields)]), tensors[len(Inputs._fields) :]
         if ctx.runner is not None and not torch.is_grad_enabled() and not compat.needs_dispatcher([dout]):
+            if ctx.shared:
+                call.agree(Spec(inputs, *ctx.rest_of_spec), "backward")
             return None, None, *_directly(_BACKWARD, call.backward, ctx.runner, inputs, Results(out, lse, saved), dout)
         arguments = dout, out, lse, saved, *flatten(Spec(inputs, *ctx.rest_of_spec))
         gradients = (
@@ -98,6 +103,7 @@ def _directly(name: str, body: Callable[..., _T], runner: Runner, inputs: Inputs
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
     spec = unflatten(arguments)
+    call.agree(spec, "forward")
     if spec.inputs.query.shape[0] == 0:
         return _empty_results(*arguments)
     out, lse, saved = compat.as_kernel(spec.inputs.query, call.forward, call.prepare(spec), spec.inputs)
@@ -106,6 +112,7 @@ def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
 
 def _backward_kernel(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
     spec = unflatten(arguments)
+    call.agree(spec, "backward")
     if spec.inputs.query.shape[0] == 0:
         return [x.zero_() for x in _empty_gradients(dout, out, lse, saved, *arguments)]
     results = Results(out, lse, saved)

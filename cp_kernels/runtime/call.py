@@ -12,6 +12,7 @@ from cp_kernels.blocks.blockwise import BlockwiseKernel
 from cp_kernels.blocks.contract import KernelRequest, Scoring
 from cp_kernels.blocks.inputs import hide_lowest
 from cp_kernels.ops import FusedOps, select_ops
+from cp_kernels.parallel import agreement
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.network import Network, connect
 from cp_kernels.parallel.records import TokenCounts
@@ -25,7 +26,7 @@ from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Layout, count, ring_layout
 from cp_kernels.plan.stages import Staging
-from cp_kernels.runtime import layouts
+from cp_kernels.runtime import facts, layouts
 from cp_kernels.runtime.options import Options
 from cp_kernels.runtime.spec import MaskSpec, Spec, decode_mask
 
@@ -61,6 +62,20 @@ def choose_kernels(
         sdpa_flags=sdpa_flags.read(),
     )
     return registry.choose(options.block, request), select_ops(options.ops, request.device)
+
+
+def agree(spec: Spec, direction: str) -> None:
+    """Raise on every rank unless all are about to run this pass, and can."""
+    if not (spec.placement.ring_group or spec.placement.ulysses_group):
+        return
+    if not agreement.checks(grid := spec.placement.grid):
+        return
+    try:
+        choose_kernels(spec.inputs, spec.mask, spec.options, spec.training)  # the one refusal that is a rank's own
+    except Exception as error:
+        agreement.report_failure(grid, error)
+        raise
+    agreement.require_agreement(grid, facts.attention_facts(spec, direction), facts.REMEDY)
 
 
 def prepare(spec: Spec) -> Runner:

@@ -11,9 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from cp_kernels.parallel import transport
+from cp_kernels.parallel import agreement, transport
+from cp_kernels.parallel.differences import CALL
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.runs import Layout, Runs, count, with_rows
+from cp_kernels.runtime import facts
 from cp_kernels.runtime.layouts import layout_of
 from cp_kernels.runtime.library import GRID_SCHEMA, define_gradient, define_op, grid_from, refuse_tangent
 
@@ -70,6 +72,16 @@ def _resized(x: Tensor, dim: int, size: int, *_: Any) -> Tensor:
 def _define(name: str, move: Callable[[Tensor, int, int, Layout, Grid], Tensor], communicates: bool = False) -> Any:
     def run(x: Tensor, dim: int, size: int, encoded: Tensor, *fields: Any) -> Tensor:
         grid = grid_from(*fields)
+        if communicates and agreement.checks(grid):
+            shared = {
+                CALL: "gather" if name == "gather" else "gather's backward",
+                "sharding": facts.layout_fact(encoded, grid.world),
+                "dim": dim,
+                "the other sizes": (*x.shape[:dim], *x.shape[dim + 1 :]),
+                "dtype": x.dtype,
+                "device": x.device.type,
+            }
+            agreement.require_agreement(grid, shared, facts.REMEDY)
         return move(x, dim, size, layout_of(encoded, grid.world), grid)
 
     schema = f"{name}(Tensor x, int dim, SymInt size, Tensor encoded, {GRID_SCHEMA}) -> Tensor"

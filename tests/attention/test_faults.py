@@ -147,11 +147,10 @@ DISAGREEMENTS = [
 ]
 
 
-def check_disagreements(always_check):
+def check_disagreements(with_a_sharding):
     mesh, odd_one = make_mesh(3), dist.get_rank() == 1
     common, faults = {"mesh": mesh}, DISAGREEMENTS
-    if always_check:
-        os.environ["CP_KERNELS_CHECK"] = "1"
+    if with_a_sharding:
         common["sharding"] = Sharding.contiguous(12, mesh)
         faults = [
             *faults,
@@ -165,9 +164,35 @@ def check_disagreements(always_check):
         check_case(Case(length=5), mesh)  # the group is still usable
 
 
-@pytest.mark.parametrize("always_check", [False, True])
-def test_a_difference_between_ranks_is_raised_on_all(always_check):
-    run_ranks(3, check_disagreements, always_check, timeout=60)
+@pytest.mark.parametrize("with_a_sharding", [False, True])
+def test_a_difference_between_ranks_is_raised_on_all(with_a_sharding):
+    run_ranks(3, check_disagreements, with_a_sharding, timeout=60)
+
+
+def check_drift():
+    mesh, rank = make_mesh(2), dist.get_rank()
+    sharding = Sharding.contiguous(8, mesh)
+    out = call(query=ones(2, 4, 4, 8, requires_grad=True), sharding=sharding)
+    with pytest.raises(ValueError, match=r"backward on ranks \[0\], attention's forward on ranks \[1\]"):
+        call(sharding=sharding) if rank else out.sum().backward()
+    with pytest.raises(ValueError, match="disagree on sharding"):
+        (Sharding.balanced(8, mesh) if rank else sharding).gather(ones(2, 4))
+    with pytest.raises(ValueError, match="must be this rank's part"):
+        sharding.gather(ones(2, 4 + rank))
+    with pytest.raises(ValueError, match=r"cu_seqlens .first at index 98: 0 on ranks \[0\], 1 on"):
+        call(sharding=sharding, cu_seqlens=[0] * 98 + [rank, 8])
+    check_case(Case(), mesh)
+
+    mesh = make_mesh(1, 2)
+    broken = mock.patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "missing"} if rank else {})
+    with broken, pytest.warns(RuntimeWarning, match="no channel.*rank 1 could not listen") as caught:
+        for layout in ("contiguous", "asked"):
+            check_case(Case(layout=layout), mesh)
+    assert len(caught) == 1
+
+
+def test_ranks_that_drift_apart_and_ranks_without_a_channel():
+    run_ranks(2, check_drift, timeout=20)
 
 
 def interrupted_by(action):
