@@ -3,11 +3,13 @@
 import operator
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cp_kernels.api.validation import describe
 from cp_kernels.plan.mask import UNBOUNDED
+from cp_kernels.runtime.options import as_python
 from cp_kernels.runtime.spec import MaskSpec
 
 Window = tuple[int | None, int | None]
@@ -29,9 +31,11 @@ def describe_mask(mask: MaskSpec) -> dict[str, object]:
 
 def _read_window(window: Window) -> tuple[int, int]:
     is_pair = isinstance(window, (tuple, list)) and len(window) == 2
-    if not is_pair or not all(side is None or (isinstance(side, int) and side >= 0) for side in window):
-        raise ValueError(f"window is {window!r}; it must be (left, right), each an int from 0 up, or None for no bound")
-    left, right = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in window)
+    if not is_pair or not all(side is None or (isinstance(side, (int, np.integer)) and side >= -1) for side in window):
+        raise ValueError(
+            f"window is {window!r}; it must be (left, right), each an int from 0 up, or None or -1 for no bound"
+        )
+    left, right = (UNBOUNDED if side is None or side == -1 else min(as_python(side), UNBOUNDED) for side in window)
     return left, right
 
 

@@ -13,6 +13,7 @@ from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.runs import Layout, count, share
 from cp_kernels.runtime import layouts, redistribute
 from cp_kernels.runtime.library import grid_fields, refuse_tangent
+from cp_kernels.runtime.options import as_python
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,8 @@ class Sharding:
     def contiguous(length: int, mesh: DeviceMesh | Grid | None) -> "Sharding":
         """Consecutive runs in rank order, of the sizes that `tensor_split` gives."""
         grid = Grid.of(mesh)
-        return _evenly_sized(length, grid, layouts.contiguous_layout(_checked_length(length), grid.world))
+        length = _checked_length(length)
+        return _evenly_sized(length, grid, layouts.contiguous_layout(length, grid.world))
 
     @staticmethod
     def balanced(
@@ -47,7 +49,8 @@ class Sharding:
         """Equal causal work for the ring's ranks, and the sizes of `contiguous`. Ask `positions` for the order."""
         grid = Grid.of(mesh)
         mask = read_mask(causal=True, window=window, cu_seqlens=cu_seqlens)
-        encoded = layouts.balanced_layout(_checked_length(length), grid.ring, grid.ulysses, *mask)
+        length = _checked_length(length)
+        encoded = layouts.balanced_layout(length, grid.ring, grid.ulysses, *mask)
         return _evenly_sized(length, grid, encoded)
 
     @staticmethod
@@ -101,12 +104,17 @@ def _evenly_sized(length: int, grid: Grid, encoded: Tensor) -> Sharding:
 
 
 def _checked_length(length: int) -> int:
+    length = as_python(length)
     if not isinstance(length, (int, torch.SymInt)) or length < 0:
         raise ValueError(f"length is {length!r}; it must be the whole sequence's number of tokens, an int")
+    if length >= 2**31:
+        raise ValueError(f"length is {length}; a sequence must have fewer than 2^31 tokens")
     return length
 
 
 def _checked_dim(action: str, x: Tensor, dim: int, length: int, what: str) -> int:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{action} got a {type(x).__name__}; x must be a tensor")
     if not -x.ndim <= dim < x.ndim or x.shape[dim] != length:
         raise ValueError(f"{action} got x of shape {tuple(x.shape)}; dim {dim} must be {what}, {length} tokens")
     refuse_tangent("x", x)

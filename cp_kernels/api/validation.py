@@ -43,6 +43,8 @@ def _read_query_key_value(query: Tensor, key: Tensor, value: Tensor) -> tuple[Te
     batch, _, heads, head_dim = _read_shape("query", query, query.dtype)
     key_batch, keys, kv_heads, key_dim = _read_shape("key", key, query.dtype)
     value_batch, values, value_heads, _ = _read_shape("value", value, query.dtype)
+    if not torch.compiler.is_compiling() and batch * max(query.shape[1] * heads, keys * kv_heads) >= 2**31:
+        raise ValueError(f"query is {describe(query)}, key {describe(key)}; batch x tokens x heads must be below 2^31")
     if key_batch != batch or key_dim != head_dim:
         raise ValueError(f"key is {describe(key)}; it must have query's batch, {batch}, and head_dim, {head_dim}")
     if heads % kv_heads:
@@ -70,8 +72,12 @@ def _read_key_mask(mask: Tensor, query: Tensor, keys: int) -> Tensor:
     """(batch, 1 or heads, keys)."""
     batch, _, heads, _ = query.shape
     _check_constant("key_mask", mask, query)
-    if mask.dtype != torch.bool and not mask.is_floating_point():
+    if mask.is_complex():
         raise TypeError(f"key_mask is {mask.dtype}; it must be bool (True attends) or a floating, additive mask")
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        mask = mask != 0
+    if mask.ndim == 4 and mask.shape[2] == 1:
+        mask = mask.squeeze(2)
     per_head = mask.unsqueeze(1) if mask.ndim == 2 else mask
     if not _broadcasts(per_head, batch, heads, keys):
         raise ValueError(
@@ -85,8 +91,16 @@ def _read_bias(bias: Tensor, query: Tensor) -> Tensor:
     """Its last size is checked once the number of keys is known."""
     batch, queries, heads, _ = query.shape
     _check_constant("bias", bias, query)
+    if bias.dtype == torch.bool:
+        bias = torch.zeros_like(bias, dtype=query.dtype).masked_fill(~bias, -torch.inf)
+    if 2 <= bias.ndim < 4:
+        bias = bias[(None,) * (4 - bias.ndim)]
+    if bias.ndim == 4 and bias.shape[2] == 1:
+        bias = bias.expand(-1, -1, queries, -1)
     if bias.dtype not in DTYPES:
-        raise TypeError(f"bias is {bias.dtype}; it must be additive, in float32, float16 or bfloat16")
+        raise TypeError(
+            f"bias is {bias.dtype}; it must be bool (True attends) or additive, in float32, float16 or bfloat16"
+        )
     if bias.ndim != 4 or not _broadcasts(bias, batch, heads, queries, bias.shape[3]):
         raise ValueError(
             f"bias is {describe(bias)}; it must be (batch or 1, heads or 1, local queries, all keys) "

@@ -3,13 +3,16 @@
 from functools import lru_cache
 
 from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 from cp_kernels.parallel.differences import CALL, Listed
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.runtime import layouts
 from cp_kernels.runtime.spec import Spec
 
 REMEDY = "Every rank must make the same calls, and their backward, with the same shapes (tokens aside) and options."
+OWN_SHARDING = "whether the sharding was built on this rank, and not copied from another"
 
 
 def attention_facts(spec: Spec, direction: str) -> dict[str, object]:
@@ -26,6 +29,7 @@ def attention_facts(spec: Spec, direction: str) -> dict[str, object]:
         "device": query.device.type,
         "sharding": layout_fact(placement.query_layout, world),
         "kv_sharding": layout_fact(placement.key_layout, world),
+        OWN_SHARDING: is_own(placement.grid),
         "causal or window": [side if side < UNBOUNDED else None for side in (mask.left, mask.right)],
         "cu_seqlens": None if mask.documents is None else _boundaries(layouts.as_bytes(mask.documents)),
         "key_mask (dtype, heads)": None if key_mask is None else (key_mask.dtype, key_mask.shape[1]),
@@ -34,6 +38,11 @@ def attention_facts(spec: Spec, direction: str) -> dict[str, object]:
         **options._asdict(),
         "whether gradients are needed": training,
     }
+
+
+def is_own(grid: Grid) -> bool:
+    places = (grid.ring_group, grid.ring_rank), (grid.ulysses_group, grid.ulysses_rank)
+    return all(_resolve_process_group(name).rank() == rank for name, rank in places if name)  # type: ignore[arg-type]
 
 
 def layout_fact(encoded: Tensor | None, world: int) -> Listed | None:

@@ -9,6 +9,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
+import numpy as np
+
 from cp_kernels import ops
 from cp_kernels.blocks import registry
 from cp_kernels.plan.choice import SCHEDULES
@@ -16,7 +18,17 @@ from cp_kernels.plan.choice import SCHEDULES
 Reader = Callable[[str, Any], Any]  # from an option's name and what was passed, to its value
 
 
+def as_python(number: Any) -> Any:
+    return number.item() if isinstance(number, np.generic) else number
+
+
+def _positive_unless_zero(name: str, number: float | None) -> float | None:
+    """flash-attn reads 0 as none."""
+    return None if number is None or number == 0 else _positive(name, number)
+
+
 def _positive(name: str, number: float | None) -> float | None:
+    number = as_python(number)
     if number is not None and not (isinstance(number, (int, float)) and 0 < number < math.inf):
         raise ValueError(f"{name} is {number!r}; it must be a positive, finite Python number, or None")
     return None if number is None else float(number)
@@ -42,7 +54,7 @@ def _one_of(names: Sequence[str], variable: str) -> Reader:
 
 class Options(NamedTuple):
     scale: Annotated[float | None, _positive]
-    softcap: Annotated[float | None, _positive]
+    softcap: Annotated[float | None, _positive_unless_zero]
     return_lse: Annotated[bool, _flag]
     block: Annotated[str, _one_of(registry.NAMES, "CP_KERNELS_BLOCK")]
     ops: Annotated[str, _one_of(ops.NAMES, "CP_KERNELS_OPS")]

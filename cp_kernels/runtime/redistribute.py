@@ -76,6 +76,7 @@ def _define(name: str, move: Callable[[Tensor, int, int, Layout, Grid], Tensor],
             shared = {
                 CALL: "gather" if name == "gather" else "gather's backward",
                 "sharding": facts.layout_fact(encoded, grid.world),
+                facts.OWN_SHARDING: facts.is_own(grid),
                 "dim": dim,
                 "the other sizes": (*x.shape[:dim], *x.shape[dim + 1 :]),
                 "dtype": x.dtype,

@@ -90,7 +90,10 @@ def decode_mask(left: int, right: int, boundaries: tuple[int, ...] | None, lengt
         return Mask(left, right)
     if not boundaries or boundaries[0] != 0 or boundaries[-1] != length:
         ends = f"runs from {boundaries[0]} to {boundaries[-1]}" if boundaries else "is empty"
-        raise ValueError(f"cu_seqlens {ends}; it must run from 0 to the whole sequence's length, {length}")
+        raise ValueError(
+            f"cu_seqlens {ends}; it must run from 0 to the whole sequence's length, {length}. "
+            f"If padding follows, append {length}. If it runs over batch x tokens, reshape the tensors to a batch of 1"
+        )
     for before, after in pairwise(boundaries):
         if after < before:
             raise ValueError(f"cu_seqlens has {after} after {before}; it must ascend (boundaries, not lengths)")

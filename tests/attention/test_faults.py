@@ -5,6 +5,7 @@ import re
 import time
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -42,14 +43,14 @@ BAD_ARGUMENTS = [
     ({"kv_sharding": Sharding.contiguous(4, None)}, "kv_sharding was built on another mesh"),
     ({"mesh": (1, 2)}, "mesh is a tuple; it must be a DeviceMesh"),
     ({"key_mask": ones(2, 8).bool()}, "it must be (batch, local keys) = (2, 4)"),
-    ({"key_mask": ones(2, 4).long()}, "key_mask is torch.int64; it must be bool"),
+    ({"key_mask": ones(2, 4).cfloat()}, "key_mask is torch.complex64; it must be bool"),
     ({"key_mask": ones(2, 4, requires_grad=True)}, "key_mask requires a gradient"),
     ({"bias": ones(1, 1, 4, 4)}, "its last size must be all keys, 8"),
     ({"bias": ones(1, 3, 4, 8)}, "it must be (batch or 1, heads or 1, local queries, all keys)"),
-    ({"bias": ones(1, 1, 4, 8).bool()}, "bias is torch.bool; it must be additive"),
+    ({"bias": ones(1, 1, 4, 8).double()}, "bias is torch.float64; it must be bool"),
     ({"bias": ones(1, 1, 4, 8, requires_grad=True)}, "bias requires a gradient, which is not computed"),
     ({"sinks": ones(2)}, "of shape (heads,) = (4,)"),
-    ({"window": (-1, 0)}, "window is (-1, 0); it must be (left, right)"),
+    ({"window": (-2, 0)}, "window is (-2, 0); it must be (left, right)"),
     ({"window": 3}, "window is 3"),
     ({"cu_seqlens": [0, 4]}, "cu_seqlens runs from 0 to 4; it must run from 0 to the whole sequence's length, 8"),
     ({"cu_seqlens": [0, 5, 3, 8]}, "cu_seqlens has 3 after 5"),
@@ -169,6 +170,29 @@ def test_a_difference_between_ranks_is_raised_on_all(with_a_sharding):
     run_ranks(3, check_disagreements, with_a_sharding, timeout=60)
 
 
+def test_input_as_people_pass_it():
+    x, seen = torch.randn(2, 5, 2, 8), torch.tensor([[1, 0, 1, 1, 0], [1, 1, 0, 1, 1]])
+    hidden = torch.zeros(1, 1, 5, 5).masked_fill(seen[0] == 0, -torch.inf)
+    for given, clean in [
+        *(({"key_mask": mask}, {"key_mask": seen.bool()}) for mask in (seen, seen.byte(), seen[:, None, None])),
+        *(({"bias": bias}, {"bias": hidden}) for bias in (hidden == 0, hidden[0, 0], hidden[:, :, :1])),
+        ({"window": (-1, -1), "softcap": 0.0}, {}),
+        ({"window": (np.int64(3), -1), "scale": np.float32(0.5)}, {"window": (3, None), "scale": 0.5}),
+        ({"sharding": Sharding.contiguous(np.int64(5), None)}, {}),
+    ]:
+        assert torch.equal(cp_kernels.attention(x, x, x, **given), cp_kernels.attention(x, x, x, **clean)), given
+    huge = ones(1, 1, 1, 8).expand(1, 2**31, 1, 8)
+    for refused, message in [
+        (lambda: cp_kernels.attention(huge, huge, huge), "below 2^31"),
+        (lambda: Sharding.balanced(2**31, None), "fewer than 2^31"),
+        (lambda: Sharding.contiguous(5, None).split(None), "split got a NoneType"),
+        (lambda: cp_kernels.attention(x, x, x, cu_seqlens=[0, 3]), "append 5"),
+        (lambda: cp_kernels.attention(x, x, x, cu_seqlens=[0, 5, 10]), "batch of 1"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+            refused()
+
+
 def check_drift():
     mesh, rank = make_mesh(2), dist.get_rank()
     sharding = Sharding.contiguous(8, mesh)
@@ -181,6 +205,10 @@ def check_drift():
         sharding.gather(ones(2, 4 + rank))
     with pytest.raises(ValueError, match=r"cu_seqlens .first at index 98: 0 on ranks \[0\], 1 on"):
         call(sharding=sharding, cu_seqlens=[0] * 98 + [rank, 8])
+    dist.broadcast_object_list(copied := [sharding])
+    for use in (lambda: call(sharding=copied[0]), lambda: copied[0].gather(ones(2, 4))):
+        with pytest.raises(ValueError, match="built on this rank"):
+            use()
     check_case(Case(), mesh)
 
     mesh = make_mesh(1, 2)
