@@ -14,8 +14,9 @@ from cp_kernels.blocks.inputs import hide_lowest
 from cp_kernels.ops import FusedOps, select_ops
 from cp_kernels.parallel import agreement
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.network import Network, connect
+from cp_kernels.parallel.network import Network, connect, has_peers
 from cp_kernels.parallel.records import TokenCounts
+from cp_kernels.parallel.recovery import InFlight, Recovering, TrackedTransport
 from cp_kernels.parallel.ring import Ring
 from cp_kernels.parallel.runner import Gradients, Inputs, Kernels, Results, Runner
 from cp_kernels.parallel.single_block import SingleBlock
@@ -92,6 +93,10 @@ def prepare(spec: Spec) -> Runner:
     kernels = Kernels(kernel, ops, Scoring(scale, options.softcap), _out_dtype(spec))
 
     network = connect(plan.grid, inputs.query.device)
+    in_flight = InFlight() if has_peers(plan.grid) else None
+    if in_flight is not None:
+        ring, ulysses = (None if each is None else TrackedTransport(each, in_flight) for each in network[:2])
+        network = Network(ring, ulysses, network.hardware)
     runner: Runner
     if plan.ring.only_block and inputs.sinks is None and inputs.bias is None and isinstance(kernel, BlockwiseKernel):
         runner = SingleBlock(plan.ring.only_block, kernel, kernels)
@@ -114,7 +119,7 @@ def prepare(spec: Spec) -> Runner:
         }
         message = "block: %(block)s, ops: %(ops)s, schedule: %(schedule)s, passed over: %(passed_over)s"
         _logger.debug(message, chosen, extra=chosen)
-    return runner
+    return runner if in_flight is None else Recovering(runner, in_flight)
 
 
 def forward(runner: Runner, inputs: Inputs) -> Results:

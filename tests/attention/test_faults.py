@@ -1,5 +1,6 @@
 """Bad arguments, ranks that disagree, and ranks that are slow or die."""
 
+import itertools
 import os
 import re
 import time
@@ -16,6 +17,7 @@ from cp_kernels import Sharding
 from cp_kernels.blocks.aten import cpu_flash
 from tests import cases
 from tests.cases import Case, check_case, run_case
+from tests.choices import Choice
 from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
 
@@ -244,6 +246,29 @@ def check_slow_rank():
 
 def test_a_slow_rank_changes_nothing():
     run_ranks(3, check_slow_rank)
+
+
+def check_out_of_memory():
+    for mesh in (make_mesh(4, 1), make_mesh(1, 4), make_mesh(2, 2)):
+        for name, calls in itertools.product(("run_forward", "run_backward"), (0, 1)):
+            real, counter = getattr(cpu_flash.KERNEL, name), itertools.count()
+
+            def failing(*args, real=real, counter=counter, calls=calls):
+                if next(counter) == calls:
+                    raise torch.OutOfMemoryError
+                return real(*args)
+
+            with (
+                Choice(ulysses_groups=2).forced(),
+                mock.patch.object(cpu_flash.KERNEL, name, failing),
+                pytest.raises(torch.OutOfMemoryError),
+            ):
+                run_case(Case(length=32, heads=8), mesh)
+            check_case(Case(length=12), mesh)
+
+
+def test_a_retry_works_after_all_ranks_ran_out_of_memory():
+    run_ranks(4, check_out_of_memory, timeout=30)
 
 
 def check_killed_rank():
