@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from rich.console import Console
@@ -41,9 +42,11 @@ SUITES = {
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
     leads = not ranks.under_torchrun() or os.environ["RANK"] == "0"
+    if leads:  # the other ranks write nothing, and may be on nodes without these folders
+        _check_outputs(options)
     console = Console(width=None if sys.stdout.isatty() else 150, quiet=not leads, markup=False, highlight=False)
     if options.load:
-        report = Report.load(options.load)
+        report = _load(options.load)
         console.print(_heading(report), *report.tables)
     else:
         settings = _settings(options)
@@ -60,6 +63,36 @@ def main(arguments: Sequence[str]) -> int:
 
         console.print("\nPlots:", *map(str, plots.draw(report, options.plot)))
     return int(bool(report.failures))
+
+
+def _refuse(problem: str) -> NoReturn:
+    print(f"python -m bench: error: {problem}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+def _load(path: Path) -> Report:
+    try:
+        return Report.load(path)
+    except OSError as error:
+        _refuse(f"--load cannot read {path}: {error.strerror}")
+    except (ValueError, KeyError, TypeError):
+        _refuse(f"--load got {path}, which is neither saved by --json nor a GPU report")
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Now, rather than when the results are in."""
+    if options.json and not options.load:
+        existed = os.path.lexists(options.json)
+        try:
+            options.json.open("a").close()
+        except OSError as error:
+            _refuse(f"--json cannot write {options.json}: {error.strerror}")
+        if not existed:
+            options.json.unlink()
+    if options.plot:
+        nearest = next(path for path in (options.plot, *options.plot.absolute().parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            _refuse(f"--plot cannot write in {options.plot}: {nearest} is not a writable folder")
 
 
 def _heading(report: Report) -> str:
@@ -90,6 +123,8 @@ def _settings(options: argparse.Namespace) -> Settings:
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= (gpus := torch.cuda.device_count()):
+            _refuse(f"--device cuda needs GPU {device.index}, and torch finds {gpus or 'no'} GPUs; use --device cpu")
         torch.cuda.set_device(device)
     return Settings(
         device,

@@ -20,6 +20,7 @@ from rich.text import Text
 from cp_kernels.diagnostics.check import FAILED, PASSED, TIMEOUT, UNAVAILABLE, Result, run_checks
 
 _LOCAL_RANKS = 4
+_LAUNCH_NUMBERS = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE", "MASTER_PORT")
 _PACKAGES = ("cp-kernels", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "diffusers", "transformers")
 _COLOURS = {PASSED: "green", FAILED: "bold red", UNAVAILABLE: "dim"}
 
@@ -36,6 +37,8 @@ def main(argv: list[str] | None = None) -> int:
     as_json = parser.parse_args(argv).json
 
     under_torchrun = "LOCAL_RANK" in os.environ
+    if under_torchrun and (problem := _launch_problem()):
+        parser.exit(2, f"cp-kernels: error: {problem}. Start it with torchrun, or unset LOCAL_RANK to run it alone\n")
     results = _check_under_torchrun() if under_torchrun else _check_on_local_ranks()
     if not under_torchrun or os.environ["RANK"] == "0":
         (_print_json if as_json else _print_table)(environment(), results)
@@ -58,6 +61,14 @@ def environment() -> dict[str, str]:
         if dist.is_nccl_available():
             facts["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     return facts
+
+
+def _launch_problem() -> str | None:
+    """Another launcher may set only some of torchrun's variables."""
+    if missing := [name for name in (*_LAUNCH_NUMBERS, "MASTER_ADDR") if not os.environ.get(name)]:
+        return f"LOCAL_RANK is set, but not {', '.join(missing)}"
+    wrong = (name for name in _LAUNCH_NUMBERS if not os.environ[name].strip().isdecimal())
+    return next((f"{name} is {os.environ[name]!r}, which is no number" for name in wrong), None)
 
 
 def _check_under_torchrun() -> list[Result]:

@@ -8,6 +8,7 @@ put your own latents and prompt embeddings in its place, the same on every rank.
 
 import argparse
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -32,8 +33,14 @@ def main() -> None:
     parser.add_argument("model", nargs="?")
     parser.add_argument("--side", type=int, default=9, help="the image's side, in tokens of 16 pixels")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--output", help="a folder to save the LoRA in")
+    parser.add_argument("--output", type=Path, help="a folder to save the LoRA in")
     args = parser.parse_args()
+    if args.output and os.environ.get("RANK", "0") == "0":
+        nearest = next(path for path in (args.output, *args.output.absolute().parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            parser.exit(2, f"error: --output needs a folder to write in, and {nearest} is not one\n")
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        parser.exit(2, "error: start this with torchrun, as --help shows\n")
 
     use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if use_gpus else torch.device("cpu")

@@ -7,6 +7,7 @@ The model is a pipeline's name or folder. Without one, a tiny random Flux is fed
 
 import argparse
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from diffusers import (
     FluxPipeline,
     FluxTransformer2DModel,
 )
+from PIL import Image
 
 import cp_kernels
 
@@ -36,14 +38,28 @@ def tiny_pipeline() -> FluxPipeline:
     return FluxPipeline(FlowMatchEulerDiscreteScheduler(), vae, None, None, None, None, transformer)
 
 
+def output_problem(path: Path) -> str | None:
+    if os.path.exists(path):
+        return "exists; name a new file, or remove it"
+    if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
+        return "is not in a writable folder"
+    if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE:
+        return "does not end like an image's name, such as in .png"
+    return None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?")
     parser.add_argument("--prompt", default="a lighthouse in a storm")
     parser.add_argument("--size", type=int, help="in pixels; default: the pipeline's, or 30 for the tiny one")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--output", help="where to save the image")
+    parser.add_argument("--output", type=Path, help="a new file to save the image in, such as image.png")
     args = parser.parse_args()
+    if args.output and os.environ.get("RANK", "0") == "0" and (problem := output_problem(args.output)):
+        parser.exit(2, f"error: --output {args.output} {problem}\n")
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        parser.exit(2, "error: start this with torchrun, as --help shows\n")
 
     use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if use_gpus else torch.device("cpu")

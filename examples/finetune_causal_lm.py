@@ -53,8 +53,12 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--length", type=int, default=512, help="tokens in each step's sequence")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--learning-rate", type=float, default=5e-5)
-    parser.add_argument("--output", help="a folder to save the model in")
+    parser.add_argument("--output", type=Path, help="a folder to save the model in")
     args = parser.parse_args(argv)
+    if args.output and os.environ.get("RANK", "0") == "0":
+        nearest = next(path for path in (args.output, *args.output.absolute().parents) if os.path.exists(path))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            parser.exit(2, f"error: --output needs a folder to write in, and {nearest} is not one\n")
     if args.length < 2 or args.steps < 1:
         parser.error("--length must be at least 2, and --steps at least 1")
     return args

@@ -1,15 +1,19 @@
-"""`cp-kernels check`."""
+"""`cp-kernels check`, and what the command-line programs refuse."""
 
 import json
 import os
+import runpy
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from bench import __main__ as benchmark
 from cp_kernels import cli
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.diagnostics.check import run_checks
@@ -68,3 +72,50 @@ def test_a_wrong_gradient_on_one_rank_fails_the_check(capsys):
     with mock.patch.object(cli, "_check_on_local_ranks", return_value=results):
         assert cli.main(["check"]) == 1
     assert "0 passed, 1 failed" in capsys.readouterr().out
+
+
+def assert_refused(capsys, main, message):
+    with pytest.raises(SystemExit) as caught:
+        main()
+    printed = capsys.readouterr()
+    assert caught.value.code == 2 and not printed.out
+    assert printed.err.count("\n") == 1 and message in printed.err
+
+
+def test_check_under_a_launcher_that_sets_too_little(monkeypatch, capsys):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    assert_refused(capsys, lambda: cli.main(["check"]), "but not LOCAL_WORLD_SIZE")
+
+
+def test_the_benchmark_refuses_before_any_work(tmp_path, capsys):
+    (text := tmp_path / "text").write_text("[]")
+    for arguments, message in (
+        (["--load", tmp_path / "missing"], "--load cannot read"),
+        (["--load", text], "neither saved by --json"),
+        (["--json", tmp_path / "missing" / "out.json"], "--json cannot write"),
+        (["--json", tmp_path], "--json cannot write"),
+        (["--device", "cuda", "--json", tmp_path / "out.json"], "finds no GPUs"),
+    ):
+        assert_refused(capsys, partial(benchmark.main, list(map(str, arguments))), message)
+    assert list(tmp_path.iterdir()) == [text]
+
+
+def test_the_examples_refuse_before_any_work(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("diffusers")
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    (taken := tmp_path / "taken.png").touch()
+    for command, output, message in (
+        ("diffusers_offload.py", taken, "exists"),
+        ("diffusers_offload.py", tmp_path / "missing" / "out.png", "writable folder"),
+        ("diffusers_offload.py", tmp_path / "out", ".png"),
+        ("diffusers_offload.py", tmp_path / "out.png", "torchrun"),
+        ("finetune_causal_lm.py text.txt", taken, "needs a folder"),
+        ("diffusers_lora.py", taken, "needs a folder"),
+        ("diffusers_lora.py", tmp_path / "new" / "lora", "torchrun"),
+    ):
+        script, *arguments = command.split()
+        monkeypatch.setattr(sys, "argv", [script, *arguments, "--output", str(output)])
+        main = runpy.run_path(str(Path(__file__).parents[1] / "examples" / script))["main"]
+        capsys.readouterr()
+        assert_refused(capsys, main, message)
