@@ -5,6 +5,7 @@ from cp_kernels.api.attention import attention
 from cp_kernels.api.merge import merge
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.backend import set_attention_backend
+from cp_kernels.integrations.broadcast import broadcast
 from cp_kernels.integrations.gradients import reduce_gradients
 from cp_kernels.integrations.parallelize import parallelize, unsharded
 from cp_kernels.integrations.verify import verify
@@ -12,6 +13,7 @@ from cp_kernels.integrations.verify import verify
 __all__ = [
     "Sharding",
     "attention",
+    "broadcast",
     "merge",
     "parallelize",
     "reduce_gradients",

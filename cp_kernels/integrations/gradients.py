@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from cp_kernels.integrations import compat
 from cp_kernels.integrations.state import Parallelism, parallelized_in
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.agreement import require_agreement
@@ -74,7 +75,7 @@ def reduce_in_place(gradients: list[Tensor], parallelism: Parallelism) -> None:
 
 
 def under_fsdp(model: nn.Module) -> bool:
-    return any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
+    return any(compat.is_fsdp_managed(module) for module in model.modules())
 
 
 def _reduction_factor(parallelism: Parallelism) -> float:

@@ -3,12 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from cp_kernels.parallel.mesh import Grid
 
 BACKEND = "cp_triton"  # the name that every host knows this package by
 GRAD_REDUCTIONS = ("mean", "sum")
+
+
+def _new_ticket() -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=torch.int64, device="cpu")
 
 
 @dataclass
@@ -19,6 +25,18 @@ class Parallelism:
     grad_reduction: str = "mean"  # how the ranks' parameter gradients combine into the unsharded one
     options: dict[str, Any] = field(default_factory=dict)  # for every call of `attention`
     active: bool = True  # False inside `unsharded`
+    compared: int | None = None  # the model's structure when its weights were last compared
+    # Names the call in progress. The ops at a call's ends are declared to write it, so the compiler keeps them all,
+    # in their order and out of the backward.
+    ticket: Tensor = field(default_factory=_new_ticket, compare=False, repr=False)
+
+    @property
+    def layer_grid(self) -> Grid:
+        """For use inside a call, whose root has compared the ranks."""
+        return self.grid
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, compared=None, ticket=_new_ticket())  # a copy has weights and calls of its own
 
 
 def attach(model: nn.Module, parallelism: Parallelism) -> None:

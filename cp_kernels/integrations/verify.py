@@ -15,7 +15,8 @@ from cp_kernels.integrations.divergence import Sketches, first_divergence, named
 from cp_kernels.integrations.gradients import reduce_in_place, under_fsdp
 from cp_kernels.integrations.inputs import require_same_inputs
 from cp_kernels.integrations.parallelize import unsharded
-from cp_kernels.integrations.state import parallelized_in
+from cp_kernels.integrations.state import Parallelism, parallelized_in
+from cp_kernels.integrations.weights import describe_weights, differing_weights, structure_of
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 
@@ -30,6 +31,7 @@ class Report:
     gradients: dict[str, float]  # of the trainable parameters, and of the inputs that require one
     tolerance: float
     first_divergence: str | None  # a name from `named_modules`; None if all is well
+    differing_weights: tuple[str, ...] = ()  # those that are not the same on all ranks
 
     @property
     def ok(self) -> bool:
@@ -37,6 +39,11 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"sharded against unsharded: {'ok' if self.ok else 'FAILED'} (tolerance {self.tolerance:.1e})"]
+        if self.differing_weights:
+            lines.append(
+                f"the ranks' weights differ ({describe_weights(list(self.differing_weights))}): seed the ranks alike "
+                "before building the model, and reduce the gradients before each step"
+            )
         if self.first_divergence is not None:
             lines.append(f"first module that diverges: {self.first_divergence or 'the model itself'}")
         for kind, errors in (("outputs", self.outputs), ("gradients", self.gradients)):
@@ -51,7 +58,7 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
     """Run `model(**inputs)` sharded and unsharded, forward and backward, and compare. Every rank calls this.
 
     The inputs must be short enough for one device. Both runs are in eval mode, and under `torch.no_grad()` only the
-    outputs are compared. The model's mode, its gradients and the random state are left as they were.
+    outputs are compared. The model's mode, weights and gradients and the random state are left as they were.
     """
     (owner, parallelism), *others = parallelized_in(model, "verify")
     if others or not parallelism.active:
@@ -68,7 +75,8 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
     sources = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     inputs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), inputs)
     sources |= {name: x for name, x in named_tensors(inputs, "input").items() if x.requires_grad}
-    with _evaluating(model):
+    weights = tuple(differing_weights(owner, parallelism.grid))
+    with _evaluating(model), _keeping_weights(owner, parallelism):
         outputs, sketches = _forward(model, inputs)
         gradients = _backward(outputs, sources)
         with unsharded(model):
@@ -93,7 +101,17 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
         if culprit is None:  # the forward agrees, so blame the module that the backward reaches first
             wrong = [name for name, error in gradient_errors.items() if error > tolerance and sources[name] in shared]
             culprit = wrong[-1].rpartition(".")[0] if wrong else ""
-    return Report(output_errors, gradient_errors, tolerance, culprit)
+    return Report(output_errors, gradient_errors, tolerance, culprit, weights)
+
+
+@contextmanager
+def _keeping_weights(owner: nn.Module, parallelism: Parallelism) -> Iterator[None]:
+    """A first call would replace weights that differ."""
+    compared, parallelism.compared = parallelism.compared, structure_of(owner)
+    try:
+        yield
+    finally:
+        parallelism.compared = compared
 
 
 @contextmanager

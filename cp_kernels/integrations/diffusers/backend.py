@@ -11,6 +11,7 @@ from cp_kernels.integrations.diffusers import masks, survey
 from cp_kernels.integrations.diffusers.call import Context
 from cp_kernels.integrations.diffusers.models import Route
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
+from cp_kernels.integrations.lost_sharding import refuse_torch_context_parallel
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,7 @@ def cp_triton_attention(
     options: dict[str, Any] = {"causal": is_causal, "scale": scale, "return_lse": return_lse}
     queries = keys = None
     if isinstance(_parallel_config, Site):
+        _parallel_config.context.keys.take()
         options.update(_parallel_config.context.parallelism.options)
         queries, keys = _tokens_at(_parallel_config, query, key)
         if is_causal and _parallel_config.context.sharded_call() is not None:
@@ -54,6 +56,8 @@ def cp_triton_attention(
         )
     if keys is not None:
         return _across_ranks(query, key, value, attn_mask, queries, keys, options)
+    if _parallel_config is None:
+        refuse_torch_context_parallel()
     if attn_mask is not None:
         options.update(masks.whole_mask(attn_mask, query, key))
     return attention(query, key, value, **options)

@@ -9,18 +9,23 @@ from torch import Tensor, nn
 
 from cp_kernels.integrations.diffusers.plan import Plan
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
+from cp_kernels.integrations.lost_sharding import KeyWatch
 from cp_kernels.integrations.state import Parallelism
 
 
 @dataclass
 class ModelCall:
-    """Every field is the same on all ranks, so it can decide whether they communicate."""
+    """Every field but the seed is the same on all ranks, so it can decide whether they communicate."""
 
     sharded: bool
     shapes: tuple[Any, ...] = ()  # of the model's inputs
     # An empty tensor as long as each sequence split so far. A compiled block would be recompiled for each int.
     rulers: dict[str, Tensor] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)  # how often each surveyed place has been passed
+    identity: Tensor | None = None  # of a sharded call, for its backward's check
+    # For `dropout.py`, and left unset by compiled code.
+    seed: int | None = None
+    split_lengths: frozenset[int] = frozenset()
 
     @property
     def lengths(self) -> dict[str, int]:
@@ -41,6 +46,7 @@ class Context:
     plan: Plan
     call: ModelCall | None = None
     findings: dict[Any, Any] = field(default_factory=dict)  # the survey's
+    keys: KeyWatch = field(default_factory=KeyWatch)
     removed: bool = False
 
     def sharded_call(self) -> ModelCall | None:
@@ -53,7 +59,7 @@ class Context:
         return self.call if self.call is not None and self.call.sharded else None
 
     def tokens(self, call: ModelCall, sequences: tuple[str, ...]) -> LocalTokens:
-        return LocalTokens(tuple([call.rulers[name].shape[0] for name in sequences]), self.parallelism.grid)
+        return LocalTokens(tuple([call.rulers[name].shape[0] for name in sequences]), self.parallelism.layer_grid)
 
 
 @dataclass(eq=False)

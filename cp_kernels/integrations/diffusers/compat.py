@@ -179,6 +179,10 @@ def bind_processor(processor: Any, backend: object, config: object) -> None:
         processor._attention_backend = backend
 
 
+def is_bound(processor: object, backend: object, config: object) -> bool:
+    return getattr(processor, "_parallel_config", None) is config and processor_backend(processor) is backend
+
+
 # Hooks and wrappers
 
 
@@ -186,6 +190,12 @@ def hooks_on(module: nn.Module) -> dict[str, Any]:
     """diffusers' hooks on this very module, by name."""
     registry = module.__dict__.get("_diffusers_hook")
     return dict(registry.hooks) if registry else {}
+
+
+def is_offloaded_to_disk(model: nn.Module) -> bool:
+    """Group offloading then leaves uninitialised tensors in the weights' place."""
+    groups = (getattr(hook, "group", None) for module in model.modules() for hook in hooks_on(module).values())
+    return any(getattr(group, "offload_to_disk_path", None) for group in groups)
 
 
 def add_stock_hooks(model: Any, cp_plan: dict[str, Any] | None) -> None:

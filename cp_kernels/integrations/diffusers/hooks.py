@@ -9,20 +9,23 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from cp_kernels.integrations.call_check import check_backward, check_forward, device_of
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.backend import Site
 from cp_kernels.integrations.diffusers.call import Checkpoint, Context, ModelCall
+from cp_kernels.integrations.diffusers.dropout import WholeDropout
 from cp_kernels.integrations.diffusers.live import ModelRef
 from cp_kernels.integrations.diffusers.plan import Plan, argument_names, find, is_known_processor
 from cp_kernels.integrations.diffusers.plan_hooks import Arguments, Attend, Gather, Split
+from cp_kernels.integrations.fsdp import reduce_the_same_parameters
+from cp_kernels.integrations.generators import fork_generators, join_generators, shared_seed
 from cp_kernels.integrations.gradients import model_input, model_output, warn_if_averaged
-from cp_kernels.integrations.inputs import require_same_inputs
 from cp_kernels.integrations.state import Parallelism
+from cp_kernels.integrations.weights import synchronize_weights
 from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
 
 _CACHES_THAT_READ_A_SHARD = ("diffusers.hooks.first_block_cache", "diffusers.hooks.sea_cache")
-_SAME_INPUTS = "All ranks must pass the same whole inputs: seed the generator alike on each of them"
 
 
 def attention_modules(model: nn.Module) -> dict[str, Any]:
@@ -38,7 +41,6 @@ class Hooks:
         self._context = Context(parallelism, plan)
         self._names = argument_names(model)
         self._root_split = self._split("", model)
-        self._inputs_checked = False
         self._replace_mesh = replace_mesh
         self._placed_on: list[Any] = []
         self._handles: list[RemovableHandle] = []
@@ -95,6 +97,11 @@ class Hooks:
             for module in find(model, pattern):
                 gather = Gather(context, entry, None if plan.trusted else names[module])
                 handles.append(module.register_forward_hook(gather.outputs, prepend=True))
+        for module, name in names.items():
+            if isinstance(module, nn.Dropout) and module.p:
+                dropout = WholeDropout(context, name)
+                handles.append(module.register_forward_pre_hook(dropout.enter))
+                handles.append(module.register_forward_hook(dropout.leave, always_call=True))
         routes = {module: route for pattern, route in plan.known.routes.items() for module in find(model, pattern)}
         sites: dict[Any, Site] = {}  # shared, so that a processor that serves several modules need not change
         for name, module in attention_modules(model).items():
@@ -104,8 +111,9 @@ class Hooks:
             attend = Attend(site, argument_names(module))
             attend.bind(module)
             handles.append(module.register_forward_pre_hook(attend.bind))
-            if not is_sure:
-                handles.append(module.register_forward_hook(attend.check, with_kwargs=True))
+            if not is_sure or route is not None:
+                handles += context.keys.watch(module)
+                handles.append(module.register_forward_hook(attend.check, with_kwargs=True, prepend=True))
 
     def _split(self, pattern: str, module: nn.Module) -> Split:
         plan = self._context.plan
@@ -123,10 +131,8 @@ class Hooks:
             context.call = ModelCall(sharded=False)
             return args, kwargs
         inputs = dict(zip(self._names[: len(args)], args[: len(self._names)], strict=True)) | kwargs
-        if self._is_first_call():
-            compiling = torch.compiler.is_compiling()  # which can hand over only plain tensors
-            checked = {name: x for name, x in inputs.items() if isinstance(x, Tensor) or not compiling}
-            self._check_inputs(tuple(checked), *checked.values())
+        self._prepare()
+        zero, identity = check_forward(parallelism, "diffusers", model, inputs)
         for name in context.plan.known.refused:
             if inputs.get(name) or model.config.get(name):  # type: ignore[operator, union-attr]
                 raise ValueError(
@@ -135,8 +141,15 @@ class Hooks:
                 )
         self._refuse_caches()
         warn_if_averaged(model, parallelism)
+        zero = zero + fork_generators(parallelism, device_of(inputs), model.training)
+        if torch.compiler.is_compiling():  # so that nothing is sent or drawn before those two have run
+            args, kwargs = tree_map_only(Tensor, lambda x: x + zero if x.is_floating_point() else x, (args, kwargs))
+        context.keys.take()  # left by a call that raised
         context.call = ModelCall(
-            sharded=True, shapes=tuple([x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor)])
+            sharded=True,
+            shapes=tuple([x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor)]),
+            identity=identity,
+            seed=None if torch.compiler.is_compiling() else shared_seed(parallelism),
         )
         if torch.is_grad_enabled():
             args, kwargs = tree_map_only(Tensor, lambda x: model_input(x, parallelism), (args, kwargs))
@@ -145,9 +158,15 @@ class Hooks:
     def _leave(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         context = self._context
         call, context.call = context.call, None
-        if call is None or not call.sharded or not context.plan.gathers or not torch.is_grad_enabled():
+        if call is None or (identity := call.identity) is None:  # it was not sharded
             return output
-        return tree_map_only(Tensor, lambda x: model_output(x, context.parallelism), output)
+        parallelism = context.parallelism
+        join_generators(parallelism, output)
+        if not torch.is_grad_enabled():
+            return output
+        if context.plan.gathers:
+            output = tree_map_only(Tensor, lambda x: model_output(x, parallelism), output)
+        return tree_map_only(Tensor, lambda x: check_backward(x, identity, parallelism.grid), output)
 
     @torch.compiler.assume_constant_result
     def _move_to_our_mesh(self) -> None:
@@ -158,13 +177,9 @@ class Hooks:
             self._replace_mesh = False
 
     @torch.compiler.assume_constant_result
-    def _is_first_call(self) -> bool:
-        return not self._inputs_checked
-
-    @torch.compiler.assume_constant_result
-    def _check_inputs(self, names: tuple[str, ...], *values: Any) -> None:
-        require_same_inputs(self._context.parallelism.grid, dict(zip(names, values, strict=True)), _SAME_INPUTS)
-        self._inputs_checked = True
+    def _prepare(self) -> None:
+        synchronize_weights(self._model(), self._context.parallelism)
+        reduce_the_same_parameters(self._model())
 
     @torch.compiler.assume_constant_result
     def _refuse_caches(self) -> None:

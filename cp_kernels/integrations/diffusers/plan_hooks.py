@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from cp_kernels.integrations.diffusers import compat, survey, tokens
@@ -61,7 +62,9 @@ class Split:
             return value  # as in diffusers: a timestep, say, may be one for all tokens
         if self.measured is None or name in self.measured:
             call.measure(name, value, how.split_dim)
-        return tokens.split(value, how.split_dim, self.context.parallelism.grid)
+        if not torch.compiler.is_compiling():
+            call.split_lengths |= {value.shape[how.split_dim]}
+        return tokens.split(value, how.split_dim, self.context.parallelism.layer_grid)
 
 
 @dataclass(eq=False)
@@ -100,15 +103,23 @@ class Attend:
     def check(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         """Refuse a processor that attended within its shard."""
         context, place = self.site.context, self.site.surveyed_as
-        call = context.sharded_call()
-        if call is None or place is None:
+        call, bypassed = context.sharded_call(), context.keys.take()
+        if call is None:
+            return
+        if place is None:
+            if bypassed or not compat.is_bound(module.processor, _BACKEND, self.site):
+                raise RuntimeError(
+                    f"{type(module).__name__} saw only this rank's keys: a hook or a patch kept "
+                    f"{type(module.processor).__name__}'s backend and parallel configuration from reaching "
+                    "dispatch_attention_fn. Remove it, or call the model inside cp_kernels.unsharded(model)"
+                )
             return
         given = dict(zip(self.names, args, strict=False)) | kwargs
         sources = {name: given.get(name) for name in ("hidden_states", "encoder_hidden_states")}
         if getattr(module, "is_cross_attention", False) and sources["encoder_hidden_states"] is not None:
             del sources["hidden_states"]
         tensors = {name: x for name, x in sources.items() if isinstance(x, Tensor)}
-        if survey.missed_other_ranks(context, call, place, tensors, is_split=context.plan.trusted):
+        if survey.missed_other_ranks(context, call, place, tensors, is_split=context.plan.trusted, made_keys=bypassed):
             raise RuntimeError(
                 f"{type(module.processor).__name__} in {place} saw only this rank's keys. It must call "
                 "dispatch_attention_fn(..., backend=self._attention_backend, parallel_config=self._parallel_config), "

@@ -8,19 +8,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from cp_kernels.api.sharding import Sharding
+from cp_kernels.integrations.call_check import check_backward
+from cp_kernels.integrations.generators import fork_generators
 from cp_kernels.integrations.gradients import model_input
-from cp_kernels.integrations.inputs import require_same_inputs
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.integrations.transformers.interface import LayerMask
-from cp_kernels.parallel.mesh import Grid
-from cp_kernels.runtime.library import GRID_SCHEMA, define_op, grid_fields, grid_from
+from cp_kernels.runtime.library import define_op
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
-
-_SAME_BATCH = (
-    "Every rank of a context-parallel group must pass the same whole batch. Give those ranks one sampler: seed it "
-    "alike, and give a DistributedSampler the data-parallel rank and size, not the global ones"
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +24,7 @@ class Batch:
     length: int
     flattened: bool  # the rows lie end to end in one, since each may be packed differently
     sharding: Sharding
+    identity: Tensor  # of the call
 
     def split(self, x: Tensor) -> Tensor:
         """This rank's part of (rows or 1, length, ...)."""
@@ -42,19 +38,25 @@ class Batch:
             return DTensor.from_local(self.gather(x.full_tensor()), x.device_mesh, [Replicate()] * x.device_mesh.ndim)
         return self.sharding.gather(x).reshape(self.rows, self.length, *x.shape[2:])
 
+    def output(self, x: Tensor) -> Tensor:
+        """A whole result. Its backward compares the ranks before any layer's sends something."""
+        return check_backward(x, self.identity, self.sharding.grid)
+
     def gather_flat(self, x: Tensor) -> Tensor:
         """The same for (rows x tokens, features), as routers give their logits."""
         return self.gather(x.unflatten(0, (-1, self.sharding.local_length))).flatten(0, 1)
 
 
 def shard_inputs(
-    inputs: dict[str, Any], labels: Tensor | None, parallelism: Parallelism, config: Any
+    inputs: dict[str, Any], zero: Tensor, identity: Tensor, parallelism: Parallelism, decoder: Any
 ) -> tuple[Batch | None, dict[str, Any]]:
-    """The decoder's arguments for this rank. With fewer tokens than ranks there is no batch: each runs them all."""
-    grid = parallelism.grid
+    """The decoder's arguments for this rank. With fewer tokens than ranks there is no batch: each runs them all.
+
+    `zero` and `identity` are `check_forward`'s. A batch comes with the generators forked.
+    """
+    grid = parallelism.layer_grid
     tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
     rows, length = tokens.shape[:2]
-    zero = _require_same_batch({**inputs, "labels": labels}, grid)
     inputs = {**inputs, "use_cache": False}
     if inputs.get("inputs_embeds") is not None:
         inputs["inputs_embeds"] = model_input(inputs["inputs_embeds"], parallelism)
@@ -74,12 +76,12 @@ def shard_inputs(
         positions = torch.arange(length, device=tokens.device).unsqueeze(0)
     flattened = documents is not None and positions.shape[0] > 1
     total = rows * length if flattened else length
-    batch = Batch(rows, length, flattened, Sharding.balanced(total, grid, window=_window(config), cu_seqlens=documents))
+    sharding = Sharding.balanced(total, grid, window=_window(decoder.config), cu_seqlens=documents)
+    batch = Batch(rows, length, flattened, sharding, identity)
 
     for name in PER_TOKEN:
         if inputs.get(name) is not None:
             inputs[name] = batch.split(inputs[name])
-    inputs["position_ids"] = batch.split(positions + zero)  # so that compiled code checks before it attends
     local = batch.sharding.local_length
     inputs["attention_mask"] = LayerMask(
         (1 if flattened else rows, 1, local, local),
@@ -88,6 +90,8 @@ def shard_inputs(
         sharding=batch.sharding,
         options=parallelism.options,
     )
+    zero = zero + fork_generators(parallelism, tokens.device, decoder.training)
+    inputs["position_ids"] = batch.split(positions) + zero  # so that compiled code checks and forks before it attends
     return batch, inputs
 
 
@@ -97,23 +101,7 @@ def _window(config: Any) -> tuple[int, int] | None:
     return (size - 1, 0) if size and "full_attention" not in (getattr(config, "layer_types", None) or ()) else None
 
 
-def _require_same_batch(inputs: dict[str, Any], grid: Grid) -> Tensor:
-    names = sorted([name for name, value in inputs.items() if isinstance(value, Tensor)])
-    return _CHECK([inputs[name].detach() for name in names], " ".join(names), *grid_fields(grid))
-
-
-# These two read their inputs on the host. As ops, they do that in compiled code too.
-
-
-def _check(tensors: list[Tensor], names: str, *grid: Any) -> Tensor:
-    require_same_inputs(grid_from(*grid), dict(zip(names.split(), tensors, strict=True)), _SAME_BATCH)
-    return _zero()
-
-
-def _zero(*_: Any) -> Tensor:
-    return torch.zeros((), dtype=torch.int64, device="cpu")
-
-
+# This reads its input on the host. As an op, it does that in compiled code too.
 def _documents(positions: Tensor) -> Tensor:
     """`cu_seqlens` of the rows end to end. A document starts wherever the position does not go up by one."""
     starts = positions.diff(prepend=positions[:, :1]).cpu() != 1
@@ -124,7 +112,4 @@ def _fake_documents(positions: Tensor) -> Tensor:
     return torch.empty(torch.library.get_ctx().new_dynamic_size(min=2), dtype=torch.int64, device="cpu")
 
 
-_CHECK = define_op(
-    f"require_same_batch(Tensor[] tensors, str names, {GRID_SCHEMA}) -> Tensor", _check, _zero, communicates=True
-)
 _DOCUMENTS = define_op("find_documents(Tensor positions) -> Tensor", _documents, _fake_documents)

@@ -5,20 +5,27 @@ The exception is the language-modelling loss: there the head runs on this rank's
 """
 
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from cp_kernels.integrations.call_check import check_forward
+from cp_kernels.integrations.fsdp import reduce_the_same_parameters
+from cp_kernels.integrations.generators import join_generators
 from cp_kernels.integrations.gradients import model_output, warn_if_averaged
 from cp_kernels.integrations.parallelize import unsharded
 from cp_kernels.integrations.state import BACKEND, Parallelism, attach, parallelism_of
 from cp_kernels.integrations.transformers import compat, support
 from cp_kernels.integrations.transformers.batch import Batch, shard_inputs
+from cp_kernels.integrations.transformers.guard import Guard
 from cp_kernels.integrations.transformers.loss import LossRequest, causal_lm_loss
+from cp_kernels.integrations.weights import synchronize_weights
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -34,7 +41,7 @@ def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
     model.set_attn_implementation(BACKEND)
     attach(model, parallelism)
 
-    hooks = decoder._cp_hooks = _Hooks(parallelism, _parameter_names(model), _parameter_names(decoder))
+    hooks = decoder._cp_hooks = _Hooks(parallelism, model, decoder)
     decoder.register_forward_pre_hook(hooks.enter_decoder, with_kwargs=True)
     decoder.register_forward_hook(hooks.leave_decoder, always_call=True)
     for rotary in support.rotary_embeddings(decoder, in_layers=False):
@@ -42,19 +49,35 @@ def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
         rotary.register_forward_hook(hooks.leave_rotary)
     if model is not decoder:
         model.register_forward_pre_hook(hooks.enter_model, with_kwargs=True)
-        model.register_forward_hook(hooks.leave_model, with_kwargs=True)
+        model.register_forward_hook(hooks.leave_model, with_kwargs=True, always_call=True)
     if isinstance(model, GenerationMixin):
         compat.wrap_generate(model, _generate)
         if model.loss_function is ForCausalLMLoss:
             model.loss_function = causal_lm_loss
 
 
-class _Hooks:
-    """Holds no module, so a deep copy of the model gets hooks that serve the copy."""
+class _WeakModule:
+    """In a model's deep copy it refers to the copy."""
 
-    def __init__(self, parallelism: Parallelism, model_names: list[str], decoder_names: list[str]) -> None:
+    def __init__(self, module: nn.Module | None) -> None:
+        self._reference = None if module is None else weakref.ref(module)
+
+    def __call__(self) -> nn.Module | None:
+        return None if self._reference is None else self._reference()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WeakModule, (self(),)
+
+
+class _Hooks:
+    """Keeps no module alive, and a deep copy of the model gets hooks that serve the copy."""
+
+    def __init__(self, parallelism: Parallelism, model: nn.Module, decoder: nn.Module) -> None:
         self.parallelism = parallelism
-        self.model_names, self.decoder_names = model_names, decoder_names
+        self.model_names, self.decoder_names = _parameter_names(model), _parameter_names(decoder)
+        self.model, self.decoder = _WeakModule(model), _WeakModule(decoder)
+        self.guard = Guard()
+        self.guard.place(decoder)
         # Set only while the decoder runs. No layer reads it, since a layer may be recomputed later.
         self.call: LossRequest | None = None
         self.outermost = False
@@ -72,7 +95,7 @@ class _Hooks:
     def enter_decoder(
         self, decoder: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        self.call = None
+        self.call, self.guard.sharded = None, False
         if not self.parallelism.active:
             return None
         inputs = _by_name(self.decoder_names, args, kwargs)
@@ -81,12 +104,31 @@ class _Hooks:
         if call is None:
             support.check_direct_call(decoder, self.parallelism)
             call = LossRequest(None, local_head=False, as_tuple=_wants_tuple(decoder, inputs))
+        self._join(call, ())  # in case the model calls its decoder twice
+        id(decoder)  # makes the compiler trace each model anew, so that the constant method runs for it
+        self._prepare()
+        # First, so that what follows refuses on every rank or on none.
+        compared = {**inputs, "labels": call.labels, "whether the loss is computed on shards": call.local_head}
+        zero, identity = check_forward(self.parallelism, "transformers", decoder, compared)
         support.check_call(decoder, inputs)
         warn_if_averaged(decoder, self.parallelism)
-        call.batch, inputs = shard_inputs(inputs, call.labels, self.parallelism, decoder.config)
+        call.batch, inputs = shard_inputs(inputs, zero, identity, self.parallelism, decoder)
         call.reached_decoder = True
+        call.forked = self.guard.sharded = call.batch is not None
+        self.guard.keys.take()  # left by a call that raised
         self.call = call
         return (), {**inputs, "return_dict": True}
+
+    @torch.compiler.assume_constant_result
+    def _prepare(self) -> None:
+        """The compiler runs this on the real model, rather than tracing it."""
+        model, decoder = self.model(), self.decoder()
+        assert decoder is not None, "it is running"
+        model = decoder if model is None else model  # a user may keep only the decoder
+        if self.parallelism.grid.world > 1:
+            synchronize_weights(model, self.parallelism)
+            reduce_the_same_parameters(model)
+            self.guard.place(decoder)
 
     def enter_rotary(self, rotary: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         """Dynamic scaling depends on the largest position, so the tables are made for all positions, then split."""
@@ -105,6 +147,9 @@ class _Hooks:
 
     def leave_decoder(self, decoder: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         call, self.call = self.call, None
+        self.guard.sharded = False
+        if call is not None and not call.local_head:  # a head on all tokens must draw alike on all ranks
+            self._join(call, output)
         if call is None or output is None:  # unsharded, or the forward raised
             return None
         fields = dict(output.items())
@@ -116,6 +161,9 @@ class _Hooks:
         call = kwargs.get("cp_call")
         if call is None:
             return None
+        self._join(call, output)
+        if output is None:  # the forward raised
+            return None
         if not call.reached_decoder or (call.local_head and call.batch is not None and not call.reached_loss):
             raise NotImplementedError(
                 f"{type(model).__name__} does not hand its keyword arguments to its decoder and to loss_function, as "
@@ -124,6 +172,11 @@ class _Hooks:
         fields = {name: value for name, value in output.items() if not (name == "logits" and call.local_head)}
         return self._finish(type(output), fields, call)
 
+    def _join(self, call: LossRequest, output: Any) -> None:
+        if call.forked:
+            call.forked = False
+            join_generators(self.parallelism, dict(output.items()) if isinstance(output, dict) else output)
+
     def _finish(self, output_type: Any, fields: dict[str, Any], call: LossRequest) -> Any:
         output = output_type(**tree_map_only(Tensor, lambda x: model_output(x, self.parallelism), fields))
         return output.to_tuple() if call.as_tuple else output
@@ -131,7 +184,7 @@ class _Hooks:
 
 def _gather(name: str, value: Any, batch: Batch, local_head: bool) -> Any:
     if name == "last_hidden_state":
-        return value if local_head else batch.gather(value)
+        return value if local_head else batch.output(batch.gather(value))
     if name in ("hidden_states", "router_logits"):  # with whole router logits, the balancing loss is exact too
         return tree_map_only(Tensor, lambda x: batch.gather_flat(x) if x.ndim == 2 else batch.gather(x), value)
     if isinstance(value, tuple) and not value:

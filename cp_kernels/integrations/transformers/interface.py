@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
+from cp_kernels.integrations.lost_sharding import refuse_torch_context_parallel
+from cp_kernels.integrations.transformers.guard import guard_of
 
 # Tensors with which some models steer their attention, and that `attention` has no argument for.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")
@@ -86,6 +88,11 @@ def attend(
                 f'{type(module).__name__} gives its attention {name}, which "cp_triton" cannot apply; '
                 "use another attn_implementation, without parallelize"
             )
+    is_sharded = isinstance(attention_mask, LayerMask) and attention_mask.sharding is not None
+    if (guard := guard_of(module)) is not None:
+        guard.attending(module, is_sharded)
+    if not is_sharded:
+        refuse_torch_context_parallel()
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     options: dict[str, Any]
     if isinstance(attention_mask, LayerMask):

@@ -23,6 +23,7 @@ class LossRequest:
         self.batch: Batch | None = None
         self.reached_decoder = False
         self.reached_loss = False
+        self.forked = False  # the generators are on this rank's stream
 
 
 def causal_lm_loss(
@@ -45,4 +46,4 @@ def causal_lm_loss(
         num_items_in_batch = (shift_labels != ignore_index).sum()
     local_labels = batch.split(shift_labels.reshape(batch.rows, batch.length))
     share = ForCausalLMLoss(logits, None, vocab_size, num_items_in_batch, ignore_index, local_labels, **kwargs)
-    return sum_ranks(share, batch.sharding.grid)
+    return batch.output(sum_ranks(share, batch.sharding.grid))
