@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from cp_kernels.integrations import compat
-from cp_kernels.integrations.inputs import ALONE, checks_are_on, named_leaves, require_same_inputs
+from cp_kernels.integrations.inputs import ALONE, named_leaves, require_same_inputs
 from cp_kernels.integrations.state import Parallelism
+from cp_kernels.parallel import agreement
 from cp_kernels.parallel.agreement import require_agreement
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.runtime.library import GRID_SCHEMA, define_op, grid_fields, grid_from
@@ -97,7 +98,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     identity = 0
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # values cannot be read
-    if checks_are_on() and not capturing:
+    if agreement.is_enabled() and not capturing:
         facts = dict(line.split("=", 1) for line in settings.split("\n"))
         facts |= {name: read_option(name, facts[name] or None) for name in _OPTIONS}
         inputs = dict(zip(names.splitlines(), [*tensors, *numbers], strict=True))
@@ -106,7 +107,7 @@ def _forward(
 
 
 def _backward(gradient: Tensor, identity: Tensor, *grid: Any) -> Tensor:
-    if checks_are_on():
+    if agreement.is_enabled():
         remedy = f"Every rank must run the backward of the same calls, in the same order. {ALONE}"
         calls = require_agreement(grid_from(*grid), {"call": "a model's backward"}, remedy, (int(identity), 0))
         if ranks := [rank for rank, call in enumerate(calls) if call != calls[0]]:

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from cp_kernels.integrations import compat
-from cp_kernels.integrations.inputs import checks_are_on, digest
+from cp_kernels.integrations.inputs import digest
 from cp_kernels.integrations.state import Parallelism
+from cp_kernels.parallel import agreement
 from cp_kernels.parallel.agreement import require_agreement
 from cp_kernels.runtime.library import GRID_SCHEMA, define_op, grid_fields, grid_from
 
@@ -90,7 +91,7 @@ def _join(ticket: Tensor, outputs: list[Tensor], *grid: Any) -> None:
     )
     _restore(ticket)
     drawn = [[on_cpu, on_device]]
-    if checks_are_on():  # an expert's dropout may have run on some ranks only
+    if agreement.is_enabled():  # an expert's dropout may have run on some ranks only
         remedy = "The model's call failed on some ranks only; restart them all"
         drawn = require_agreement(grid_from(*grid), {"call": "a forward's end"}, remedy, (on_cpu, on_device))
     for index, fork in enumerate(forks):

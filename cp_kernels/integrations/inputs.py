@@ -1,14 +1,12 @@
 """Checking that the ranks were given the same inputs, without sending those."""
 
 import hashlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cp_kernels.api import validation
 from cp_kernels.integrations import compat
 from cp_kernels.integrations.checksums import checksum, sketch, to_host
 from cp_kernels.parallel import transport
@@ -20,11 +18,6 @@ _PROBE = (
     "torch's pipeline stage is inferring shapes from uninitialised tensors. Give every PipelineStage its input_args "
     "and output_args"
 )
-
-
-def checks_are_on() -> bool:
-    """They are, unless CP_KERNELS_CHECK is set and says no."""
-    return not os.environ.get("CP_KERNELS_CHECK") or validation.always_check_agreement()
 
 
 def named_leaves(value: Any, name: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What a parallelized model remembers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Parallelism:
     @property
     def layer_grid(self) -> Grid:
         """For use inside a call, whose root has compared the ranks."""
-        return self.grid
+        return replace(self.grid, checked=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, compared=None, ticket=_new_ticket())  # a copy has weights and calls of its own

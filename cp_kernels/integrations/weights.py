@@ -9,9 +9,9 @@ from cp_kernels.integrations import compat
 from cp_kernels.integrations.broadcast import copy_from_first
 from cp_kernels.integrations.checksums import checksum, to_host
 from cp_kernels.integrations.diffusers.compat import is_offloaded_to_disk
-from cp_kernels.integrations.inputs import ALONE, checks_are_on, digest, require_each
+from cp_kernels.integrations.inputs import ALONE, digest, require_each
 from cp_kernels.integrations.state import Parallelism
-from cp_kernels.parallel import transport
+from cp_kernels.parallel import agreement, transport
 from cp_kernels.parallel.agreement import require_agreement
 from cp_kernels.parallel.mesh import Grid
 
@@ -21,7 +21,7 @@ _SAME_MODEL = f"Every rank must build the same model. {ALONE}"
 def synchronize_weights(model: nn.Module, parallelism: Parallelism) -> None:
     """Call this before each sharded call. It acts on the first, and after modules have changed, as with a new LoRA."""
     structure = structure_of(model)
-    if structure == parallelism.compared or not checks_are_on():
+    if structure == parallelism.compared or not agreement.is_enabled():
         return
     differing = differing_weights(model, parallelism.grid)
     for tensor in differing.values():

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 
 import diffusers
 import pytest
@@ -13,7 +12,7 @@ from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_a
 
 import cp_kernels
 from cp_kernels.integrations.state import parallelism_of
-from cp_kernels.parallel import agreement, transport
+from cp_kernels.parallel import transport
 from tests.diffusers_models.compare import (
     assert_infers_alike,
     assert_same,
@@ -167,16 +166,12 @@ def test_ranks_given_different_inputs_are_told_so():
 
 
 def count_all_gathers(model, inputs):
-    """Every question to the other ranks is an all-gather, and so is the output's gather. Root checks do not count."""
+    """Every question to the other ranks is an all-gather, and so is the output's gather."""
     calls = []
-
-    def all_gather(*args, real=transport.all_gather):
-        if sys._getframe(1).f_globals["__name__"] != agreement.__name__:
-            calls.append(args)
-        return real(*args)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transport, "all_gather", all_gather)
+        patch.setattr(
+            transport, "all_gather", lambda *args, real=transport.all_gather: calls.append(args) or real(*args)
+        )
         loss_of(model(**inputs)).backward()
     return len(calls)
 

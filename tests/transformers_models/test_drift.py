@@ -1,7 +1,9 @@
 """Whole scripts in which the ranks used to drift apart. The cases of one test share their ranks."""
 
 import copy
+import logging
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.experimental import context_parallel
 
 import cp_kernels
+from cp_kernels.parallel import agreement, waiting
 from tests.drift import assert_ranks_agree, by_rank, recording_masks, run_cases, train
 from tests.ranks import make_mesh
 from tests.transformers_models.zoo import (
@@ -182,6 +185,34 @@ def _lost_sharding():
 
 def test_weights_inputs_and_lost_shardings():
     run_cases(2, _weights, _broadcast, _one_rank_alone, _lost_sharding)
+
+
+def _validation_on_the_main_process():
+    """Rank 1 sits in a barrier, from which only rank 0's warning frees it."""
+    model, reference = build_pair()
+    logger = logging.getLogger("cp_kernels")
+    for _ in range(2):  # the first call, and a later one
+        with mock.patch.object(waiting, "PATIENCE", 0.0), mock.patch.object(logger, "warning") as warning:
+            if dist.get_rank():
+                dist.barrier()
+            else:
+                warning.side_effect = lambda *_: warning.call_count == 1 and dist.barrier()
+            assert_close(model(tokens()).logits, reference(tokens()).logits)
+        assert dist.get_rank() or "cp_kernels.unsharded" in warning.call_args.args[0]
+
+
+def _comparisons_by_depth():
+    counts = []
+    for layers in (1, 3):
+        model, _ = build_pair(num_hidden_layers=layers)
+        with mock.patch.object(agreement, "_compare", wraps=agreement._compare) as compare:
+            model(tokens(), labels=tokens()).loss.backward()
+        counts.append(compare.call_count)
+    assert 0 < counts[0] == counts[1]
+
+
+def test_the_root_waits_aloud_and_the_layers_compare_nothing():
+    run_cases(2, _validation_on_the_main_process, _comparisons_by_depth)
 
 
 class Experts(nn.Module):
