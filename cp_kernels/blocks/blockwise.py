@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -54,8 +55,15 @@ class _Cuts(NamedTuple):
     unrounded: set[int]
 
 
-@lru_cache(maxsize=128)
+_CUTS: WeakKeyDictionary[Schedule, dict[int, _Cuts]] = WeakKeyDictionary()  # they last as long as the plan
+
+
 def _cut(schedule: Schedule, band_rows: int) -> _Cuts:
+    known = _CUTS.setdefault(schedule, {})
+    return known.get(band_rows) or known.setdefault(band_rows, _cut_anew(schedule, band_rows))
+
+
+def _cut_anew(schedule: Schedule, band_rows: int) -> _Cuts:
     blocks = [[part for block in step.blocks for part in cut(block, band_rows)] for step in schedule.steps]
     key_depths = [
         depths(((block.k_start, block.k_stop) for block in parts), step.keys)

@@ -18,6 +18,7 @@ from cp_kernels.plan.schedule import Schedule
 
 # An additive mask or bias at or below this hides its key, as -inf does. `finfo.min` would overflow in log2 units.
 HIDDEN_BELOW = -1e30
+MOST_BATCH_OR_HEADS = 65535  # of the vendors' GPU kernels, which give each a y or z dim of CUDA's grid
 
 
 class KernelRequest(NamedTuple):
@@ -35,6 +36,7 @@ class KernelRequest(NamedTuple):
     bias: bool = False
     softcap: bool = False
     training: bool = True  # a backward pass may follow
+    huge_grid: bool = False  # the batch or the heads exceed MOST_BATCH_OR_HEADS
     deterministic: bool = False  # torch.use_deterministic_algorithms is on
     # Whether torch has cuDNN, flash and efficient attention on. Ranks may differ in this, so it only steers `auto`.
     sdpa_flags: tuple[bool, bool, bool] = (True, True, True)

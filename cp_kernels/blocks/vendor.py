@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from cp_kernels.blocks import chunked
 from cp_kernels.blocks.blockwise import BlockwiseKernel
-from cp_kernels.blocks.contract import KernelRequest, Merged
+from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS, KernelRequest, Merged
 from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
@@ -87,6 +87,8 @@ def why_not_gpu(request: KernelRequest, *dtypes: torch.dtype) -> str | None:
         return f'it needs a CUDA device, and the tensors are on {request.device}; use block="native"'
     if request.dtype not in dtypes:
         return f'it does not take {request.dtype}; use bfloat16 or float16, or block="native"'
+    if request.huge_grid:
+        return f'it takes a batch and heads of at most {MOST_BATCH_OR_HEADS:,} each; use block="triton" or "native"'
     return None
 
 

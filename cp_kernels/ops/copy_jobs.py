@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops.constants import DeviceConstant
+from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.pieces import ALIGNMENT, Packing
 
 TILE_UNITS = 512  # `kTileUnits` in csrc/api.h
@@ -51,7 +52,7 @@ def geometries_of(tensors: Sequence[Tensor]) -> tuple[tuple[Sequence[int], Seque
     return tuple([(t.shape, t.stride(), t.element_size(), t.data_ptr() % ALIGNMENT) for t in tensors])
 
 
-@lru_cache(maxsize=512)
+@sized_cache(512, 8 << 20, lambda jobs, packing, *_, **__: 500 * len(packing.pieces))
 def packing_jobs(packing: Packing, fields: tuple[Geometry, ...], unpack: bool) -> CopyJobs:
     """The jobs for the tensors followed by the buffer. Kernels check no bounds, so this does."""
     geometries = [Geometry(*each) for each in fields]

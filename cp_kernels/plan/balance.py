@@ -1,8 +1,8 @@
 """Layouts: which rank gets which positions."""
 
 import heapq
-from functools import lru_cache
 
+from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.mask import Mask
 from cp_kernels.plan.runs import Layout, Runs, coalesce, consecutive, select, shares
 from cp_kernels.plan.work import CausalWork
@@ -16,7 +16,7 @@ def in_rank_order(sizes: list[int]) -> Layout:
     return tuple(coalesce([run]) for run in consecutive(sizes))
 
 
-@lru_cache(maxsize=64)
+@sized_cache(64, 8 << 20, lambda layout, length, ring, ulysses, mask: 40 * len(mask.documents) + 4000 * len(layout))
 def balanced(length: int, ring: int, ulysses: int, mask: Mask) -> Layout:
     """The coarsest layout that evens out the ring ranks' work. Ranks get as many tokens as `tensor_split` gives."""
     sizes = shares(length, ring * ulysses)

@@ -1,9 +1,9 @@
 """The byte layouts of what is sent: Ulysses' records and the ring's selected rows."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.pieces import Packing, Piece, aligned
 from cp_kernels.plan.runs import Run, Runs, consecutive, count, with_rows
 
@@ -77,7 +77,7 @@ def _records(fields: Sequence[Field], rank: int, tokens: int, offset: int) -> li
     return pieces
 
 
-@lru_cache(maxsize=256)
+@sized_cache(256, 8 << 20, lambda result, *_: 300 * len(result[0].pieces))
 def plan_rows(shapes: tuple[tuple[int, int, int], ...], rows: Runs) -> tuple[Packing, Runs]:
     """Some rows of tensors of the given (batch, heads, head bytes), as dense tensors, and the bytes that each takes."""
     pieces, extents, offset = [], [], 0

@@ -59,6 +59,13 @@ class RingPlan:
             self._schedules[name] = Schedule(self.queries, (first, *remote, *last))
         return self._schedules[name]
 
+    @property
+    def entries(self) -> int:
+        """Its blocks and runs, which its memory follows."""
+        steps = (self._local, *self._by_distance)
+        routes = (route for step in steps for route in (*step.sources, *step.targets))
+        return sum(len(step.blocks) + len(step.positions) for step in steps) + sum(len(route.rows) for route in routes)
+
     @cached_property
     def only_block(self) -> Block | None:
         """The whole of the work, if that is one rectangle or causal square of all the queries and keys."""

@@ -4,7 +4,6 @@ The compiler treats a tensor's values as data, so a new length does not recompil
 (rank, start, stop); a rank holds its rows in their order, and empty ones mean nothing.
 """
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.plan import balance
+from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.runs import Layout, Run, coalesce, shares
 from cp_kernels.runtime.library import define_op
 from cp_kernels.runtime.spec import MaskSpec, decode_mask, schema_of
@@ -36,7 +36,7 @@ def as_bytes(encoded: Tensor) -> bytes:
     return encoded.numpy().tobytes()
 
 
-@lru_cache(maxsize=64)
+@sized_cache(64, 8 << 20, lambda _, encoded, world: 6 * len(encoded))
 def decode(encoded: bytes, world: int) -> Layout:
     held: list[list[Run]] = [[] for _ in range(world)]
     for rank, start, stop in np.frombuffer(encoded, dtype=np.int64).reshape(-1, 3).tolist():

@@ -1,9 +1,11 @@
 """Memory is flat over steps and over ranks, and linear in the length."""
 
 import gc
+import mmap
 import random
 import sys
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 import cp_kernels
 from bench.meter import Meter
 from cp_kernels import Sharding
+from cp_kernels.blocks import blockwise
 from cp_kernels.parallel import network
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.transport import Transfer
@@ -70,6 +73,27 @@ def check_flat_over_steps():
 
 def test_flat_over_steps():
     run_ranks(2, check_flat_over_steps)
+
+
+def most_bytes_of_plans():
+    """Blocks are planned and cut as in a real call, and not computed."""
+    x, draw = torch.ones(1, 100_000, 1, 1), random.Random(0)
+
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    sizes = []
+    with mock.patch.multiple(blockwise._Forward, step=lambda *_: None, finish=lambda _: (x, x[..., 0].mT)):
+        for documents in [2] + [10_000] * 64:
+            boundaries = [0, *sorted(draw.sample(range(1, x.shape[1]), documents - 1)), x.shape[1]]
+            sharding = Sharding.balanced(x.shape[1], None, cu_seqlens=boundaries)
+            cp_kernels.attention(x, x, x, sharding=sharding, causal=True, cu_seqlens=boundaries)
+            sizes.append(resident())
+    return max(sizes) - sizes[0]
+
+
+def test_plans_are_bounded_by_size():
+    assert run_ranks(1, most_bytes_of_plans)[0] < 100e6
 
 
 def ring_peaks(world):

@@ -151,6 +151,7 @@ def test_auto_says_what_it_took_and_why(caplog):
         (10, {"key_mask": "bool"}, "cudnn"),
         (8, {}, "flash (torch)"),
         (8, {"key_mask": "additive"}, "cudnn"),
+        (9, {"huge_grid": True}, "triton"),
         (9, {"dtype": torch.float32}, "native (efficient)"),
         *((9, {fact: True}, "triton") for fact in ("window", "documents", "bias", "softcap")),
     ],
