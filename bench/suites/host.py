@@ -1,4 +1,4 @@
-"""What the host does: Python's time for a call, the planner's time, and how evenly the planner shares the work."""
+"""What the host does: Python's time for a call, the ranks' check, the planner's time, and how evenly it shares work."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import cp_kernels
+from bench import agreement, ranks
 from bench.problem import BACKWARD, FORWARD, STEP, Problem, Shape, long_tailed_documents, runner, visible_keys
 from bench.race import Trial, race
 from bench.results import Row, Table
@@ -29,7 +30,9 @@ _BALANCE_RANKS, _BALANCE_SEEDS = 8, 10
 
 def run(settings: Settings) -> Iterator[Table]:
     yield _calls(settings)
-    yield _planning(settings.tokens or 16384, replace(settings, device=torch.device("cpu")))
+    on_cpu = replace(settings, device=torch.device("cpu"))
+    yield from ranks.on_own_ranks(partial(agreement.tables, on_cpu), settings.ranks or (2,))
+    yield _planning(settings.tokens or 16384, on_cpu)
     yield _balance(settings.tokens or 8192)
 
 

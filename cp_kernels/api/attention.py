@@ -5,19 +5,16 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.api import validation
-from cp_kernels.api.mask import describe_mask, read_mask
+from cp_kernels.api.mask import read_mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.parallel import agreement, transport
-from cp_kernels.parallel.differences import CALL
-from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.mesh import Grid, MeshLike
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.plan.balance import in_rank_order
-from cp_kernels.runtime import attention_op
+from cp_kernels.runtime import attention_op, facts
 from cp_kernels.runtime.call import choose_kernels
-from cp_kernels.runtime.facts import layout_fact
 from cp_kernels.runtime.library import grid_fields
 from cp_kernels.runtime.options import Options, read_options
 from cp_kernels.runtime.spec import MaskSpec, Placement, Spec
@@ -37,7 +34,7 @@ def attention(  # type: ignore[misc]
     key: Tensor,
     value: Tensor,
     *,
-    mesh: DeviceMesh | Grid | None = None,
+    mesh: MeshLike = None,
     sharding: Sharding | None = None,
     kv_sharding: Sharding | None = None,
     causal: bool = False,
@@ -58,15 +55,16 @@ def attention(  # type: ignore[misc]
     Args:
         query, key, value: This rank's tokens, (batch, tokens, heads, head_dim), of any strides. K/V may have fewer
             heads, and value another head size.
-        mesh: Has dims "ring" and/or "ulysses"; any other 1-D mesh is a ring. Default: the sharding's, else one device.
+        mesh: Has dims "ring" and/or "ulysses"; a dim "cp", any other 1-D mesh, or a process group is a ring.
+            Default: the sharding's, else one device.
         sharding: Which positions each rank holds. Default: consecutive runs in rank order, whose lengths are asked of
-            the ranks, at the cost of a small collective and a host sync.
+            the ranks, which breaks a compiled graph.
         kv_sharding: The same for keys and values. Default: `sharding`.
         causal: A query sees the keys at or before its position.
-        window: (left, right): a query sees the keys from `left` before it to `right` after it. None is no bound.
+        window: (left, right): a query sees the keys from `left` before it to `right` after it. None or -1: no bound.
         cu_seqlens: The global boundaries of packed documents, from 0 to the whole length, for the whole batch.
-        key_mask: (batch, local keys) or (batch, heads, local keys); bool (True attends) or additive.
-        bias: Additive, (batch or 1, heads or 1, local queries, all keys in global order). It has no gradient.
+        key_mask: (batch, local keys) or (batch, heads, local keys); bool or integer (nonzero attends), or additive.
+        bias: Additive or bool; it broadcasts to (batch, heads, local queries, all keys in order). It has no gradient.
         scale: Default: 1 / sqrt(head_dim).
         softcap: Scaled scores become softcap * tanh(score / softcap), before masks are added.
         sinks: (heads,) logits that join each softmax. Like any parameter's, their gradient is this rank's share.
@@ -82,7 +80,7 @@ def attention(  # type: ignore[misc]
 
     Raises:
         TypeError, ValueError: An argument is not as described, a kernel that was named cannot take the call, or the
-            ranks compared their arguments and differ. Nothing has been sent, and the group stays usable.
+            ranks' arguments differ. Nothing has been sent, and the group stays usable.
         RuntimeError: The `ops` that were named cannot run on this device.
     """
     given = kv_sharding if sharding is None else sharding
@@ -100,7 +98,7 @@ def attention(  # type: ignore[misc]
 
     if grid.world > 1 and sharding is None:
         read_together = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together
-        spec = read_together(read, query, grid, sharding, kv_sharding)
+        spec = read_together(read, query, grid, kv_sharding)
     else:
         try:
             spec = _placed(read(), grid, sharding, kv_sharding)
@@ -111,10 +109,8 @@ def attention(  # type: ignore[misc]
     return (out, lse.mT.contiguous()) if return_lse else out
 
 
-def _read_together(
-    read: Callable[[], _LocalSpec], query: Tensor, grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None
-) -> Spec:
-    """A fault on one rank, or a difference between ranks, is raised on all of them."""
+def _read_together(read: Callable[[], _LocalSpec], query: Tensor, grid: Grid, kv_sharding: Sharding | None) -> Spec:
+    """Ask the ranks for their lengths. A fault on one rank, or a difference between ranks, is raised on all of them."""
     on_device = transport.current_device(query.device if isinstance(query, Tensor) else torch.device("cpu"))
     try:
         local = read()
@@ -123,11 +119,11 @@ def _read_together(
         with on_device:
             agreement.report_failure(grid, error)
         raise
-    inputs, facts = local[0], _shared_facts(local, grid, sharding, kv_sharding)
-    remedy = "Every rank must call attention with the same shapes (tokens aside) and options."
+    inputs, key_layout = local[0], None if kv_sharding is None else kv_sharding._encoded
+    shared = facts.attention_facts("forward", *local) | facts.sharding_facts(grid, None, key_layout)
     with on_device:
-        lengths = agreement.require_agreement(grid, facts, remedy, (inputs.query.shape[1], inputs.key.shape[1]))
-    sharding = sharding or Sharding._from_layout(in_rank_order([queries for queries, _ in lengths]), grid)
+        lengths = agreement.require_agreement(grid, shared, facts.REMEDY, (inputs.query.shape[1], inputs.key.shape[1]))
+    sharding = Sharding._from_layout(in_rank_order([queries for queries, _ in lengths]), grid)
     kv_sharding = kv_sharding or Sharding._from_layout(in_rank_order([keys for _, keys in lengths]), grid)
     return _placed(local, grid, sharding, kv_sharding)
 
@@ -172,27 +168,3 @@ def _check_fit(name: str, sharding: Sharding | None, tensor_name: str, tensor: T
             f"{tensor_name} has {tensor.shape[1]} tokens, but {name} gives this rank {sharding.local_length} "
             f"of {sharding.length}; pass {name}.split of the whole tensor, and a kv_sharding for keys of other lengths"
         )
-
-
-def _shared_facts(
-    local: _LocalSpec, grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None
-) -> dict[str, object]:
-    (query, key, value, sinks, key_mask, bias), mask, options, training = local
-    return {
-        CALL: "attention's forward",
-        "batch": query.shape[0],
-        "heads": query.shape[2],
-        "K/V heads": key.shape[2],
-        "head_dim": query.shape[3],
-        "value's head_dim": value.shape[3],
-        "dtype": query.dtype,
-        "device": query.device.type,
-        "sharding": sharding and layout_fact(sharding._encoded, grid.world),
-        "kv_sharding": kv_sharding and layout_fact(kv_sharding._encoded, grid.world),
-        **describe_mask(mask),
-        "key_mask (dtype, heads)": None if key_mask is None else (key_mask.dtype, key_mask.shape[1]),
-        "bias (dtype, batch, heads, keys)": None if bias is None else (bias.dtype, *bias.shape[:2], bias.shape[3]),
-        "sinks": sinks is not None,
-        **options._asdict(),
-        "whether gradients are needed": training,
-    }

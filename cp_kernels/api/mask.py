@@ -20,15 +20,6 @@ def read_mask(causal: bool, window: Window | None, cu_seqlens: Sequence[int] | T
     return MaskSpec(left, 0 if causal else right, None if cu_seqlens is None else _read_documents(cu_seqlens))
 
 
-def describe_mask(mask: MaskSpec) -> dict[str, object]:
-    """In the user's terms."""
-    left, right, documents = mask.values()
-    return {
-        "causal or window": [side if side < UNBOUNDED else None for side in (left, right)],
-        "cu_seqlens": None if documents is None else list(documents),
-    }
-
-
 def _read_window(window: Window) -> tuple[int, int]:
     is_pair = isinstance(window, (tuple, list)) and len(window) == 2
     if not is_pair or not all(side is None or (isinstance(side, (int, np.integer)) and side >= -1) for side in window):

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.api.mask import read_mask
 from cp_kernels.api.validation import share_refusal
-from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.mesh import Grid, MeshLike
 from cp_kernels.plan.runs import Layout, count, share
 from cp_kernels.runtime import layouts, redistribute
 from cp_kernels.runtime.library import grid_fields, refuse_tangent
@@ -32,7 +31,7 @@ class Sharding:
     _shortest_length: int = field(repr=False)  # no rank has fewer tokens
 
     @staticmethod
-    def contiguous(length: int, mesh: DeviceMesh | Grid | None) -> "Sharding":
+    def contiguous(length: int, mesh: MeshLike) -> "Sharding":
         """Consecutive runs in rank order, of the sizes that `tensor_split` gives."""
         grid = Grid.of(mesh)
         length = _checked_length(length)
@@ -41,7 +40,7 @@ class Sharding:
     @staticmethod
     def balanced(
         length: int,
-        mesh: DeviceMesh | Grid | None,
+        mesh: MeshLike,
         *,
         window: tuple[int | None, int | None] | None = None,
         cu_seqlens: Sequence[int] | Tensor | None = None,
@@ -73,7 +72,7 @@ class Sharding:
         )
 
     @staticmethod
-    def _from_layout(layout: Layout, mesh: DeviceMesh | Grid | None) -> "Sharding":
+    def _from_layout(layout: Layout, mesh: MeshLike) -> "Sharding":
         grid = Grid.of(mesh)
         sizes = [count(runs) for runs in layout]
         gathered = sum(sizes[rank] for rank in grid.ulysses_peers)

@@ -1,6 +1,8 @@
 """Comparing a model's call between the ranks, once at its root, so that its layers need not."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +13,9 @@ from cp_kernels.integrations.inputs import ALONE, named_leaves, require_same_inp
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.parallel import agreement
 from cp_kernels.parallel.agreement import require_agreement
+from cp_kernels.parallel.history import history_of
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.network import has_peers
 from cp_kernels.runtime.library import GRID_SCHEMA, define_op, grid_fields, grid_from
 from cp_kernels.runtime.options import read_option
 
@@ -63,6 +67,14 @@ def check_forward(parallelism: Parallelism, host: str, model: Any, inputs: Mappi
     )
 
 
+def end_forward(grid: Grid) -> None:
+    """Let other threads call. Compiled code does this where it joins the generators."""
+    if not torch.compiler.is_compiling() and has_peers(grid):
+        history = history_of(grid)
+        if history.model_caller is threading.current_thread():
+            history.model_caller = None
+
+
 def check_backward(x: Tensor, identity: Tensor, grid: Grid) -> Tensor:
     """An output, whose backward raises on every rank unless all have come to that of this call."""
     return _CheckedBackward.apply(x, identity, grid) if x.requires_grad and torch.is_grad_enabled() else x
@@ -102,8 +114,25 @@ def _forward(
         facts = dict(line.split("=", 1) for line in settings.split("\n"))
         facts |= {name: read_option(name, facts[name] or None) for name in _OPTIONS}
         inputs = dict(zip(names.splitlines(), [*tensors, *numbers], strict=True))
-        identity = require_same_inputs(grid_from(*grid), inputs, _advice(host), facts)
+        with _as_only_caller(grid_from(*grid)):
+            identity = require_same_inputs(grid_from(*grid), inputs, _advice(host), facts)
     return _zero(), torch.tensor(identity, device="cpu")
+
+
+@contextmanager
+def _as_only_caller(grid: Grid) -> Iterator[None]:
+    """If the check inside passes, the mesh is this thread's until `end_forward`."""
+    if not has_peers(grid):
+        yield
+        return
+    history, current = history_of(grid), threading.current_thread()
+    with history.lock:
+        if (other := history.model_caller) is not None and other is not current and other.is_alive():
+            error = ValueError(f"the thread {other.name} is in a model's call on this mesh; make one call at a time")
+            agreement.report_failure(grid, error)
+            raise error
+        yield
+        history.model_caller = current
 
 
 def _backward(gradient: Tensor, identity: Tensor, *grid: Any) -> Tensor:

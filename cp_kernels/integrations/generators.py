@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from cp_kernels.integrations import compat
+from cp_kernels.integrations.call_check import end_forward
 from cp_kernels.integrations.inputs import digest
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.parallel import agreement
@@ -46,6 +47,7 @@ def join_generators(parallelism: Parallelism, outputs: Any) -> None:
     """End it, once `outputs` are computed. They are None if the call raised, and then nothing is sent."""
     if outputs is None:
         _restore(parallelism.ticket)
+        end_forward(parallelism.grid)
     else:
         tensors = [x.detach() for x in tree_leaves(outputs) if isinstance(x, Tensor) and not hasattr(x, "device_mesh")]
         _JOIN(parallelism.ticket, tensors if torch.compiler.is_compiling() else [], *grid_fields(parallelism.grid))
@@ -94,6 +96,7 @@ def _join(ticket: Tensor, outputs: list[Tensor], *grid: Any) -> None:
     if agreement.is_enabled():  # an expert's dropout may have run on some ranks only
         remedy = "The model's call failed on some ranks only; restart them all"
         drawn = require_agreement(grid_from(*grid), {"call": "a forward's end"}, remedy, (on_cpu, on_device))
+    end_forward(grid_from(*grid))
     for index, fork in enumerate(forks):
         if any(flags[index] for flags in drawn):
             torch.rand(1, device=fork.device)  # so that the next call gets another stream

@@ -10,11 +10,11 @@ from datetime import timedelta
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from cp_kernels.parallel.communicators import timeout_of
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.sockets import Link
+from cp_kernels.parallel.transport import group_of
 from cp_kernels.parallel.waiting import Waiting
 
 _WITHOUT_A_STORE = ("fake", "mpi")
@@ -48,7 +48,7 @@ class Channel:
 
 def channel_of(grid: Grid) -> Channel | None:
     """None on all ranks, if any could not connect. All of the mesh's ranks make their first call together."""
-    group = _resolve_process_group(grid.ring_group or grid.ulysses_group)  # type: ignore[arg-type]
+    group = group_of(grid.ring_group or grid.ulysses_group)
     known = _channels.setdefault(group, {})
     if grid.ulysses_group not in known:
         with _opening.setdefault(group, threading.Lock()):
@@ -59,7 +59,7 @@ def channel_of(grid: Grid) -> Channel | None:
 
 
 def _open(grid: Grid) -> Channel | None:
-    groups = [_resolve_process_group(name) for name in (grid.ulysses_group, grid.ring_group) if name]  # type: ignore[arg-type]
+    groups = [group_of(name) for name in (grid.ulysses_group, grid.ring_group) if name]
     if (backend := dist.get_backend(groups[0])) in _WITHOUT_A_STORE:
         reason = f"the backend is {backend}"
     else:

@@ -17,10 +17,10 @@ class Listed:
 
     def __init__(self, entries: Sequence[object]) -> None:
         self.entries = entries
-        self._digest = hashlib.blake2b(repr(entries).encode(), digest_size=8).hexdigest()
+        self.digest = int.from_bytes(hashlib.blake2b(repr(entries).encode(), digest_size=8).digest())
 
     def __repr__(self) -> str:
-        return self._digest
+        return hex(self.digest)
 
 
 def report_of(facts: Mapping[str, object]) -> Report:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 _DIMS = ("ring", "ulysses")
+_HOSTS_DIM = "cp"  # accelerate's and torchtitan's name
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,23 @@ class Grid:
         return self.ring, self.ulysses, self.ring_rank, self.ulysses_rank, self.ring_group, self.ulysses_group
 
     @staticmethod
-    def of(mesh: "DeviceMesh | Grid | None") -> "Grid":
+    def of(mesh: "MeshLike") -> "Grid":
         if mesh is None:
             return Grid()
         if isinstance(mesh, Grid):
             return mesh
+        if isinstance(mesh, dist.ProcessGroup):
+            size = dist.get_world_size(mesh)
+            return Grid() if size == 1 else Grid(ring=size, ring_rank=dist.get_rank(mesh), ring_group=mesh.group_name)
         if not isinstance(mesh, DeviceMesh):
-            raise TypeError(f"mesh is a {type(mesh).__name__}; it must be a DeviceMesh, or None for one device")
+            raise TypeError(
+                f"mesh is a {type(mesh).__name__}; it must be a DeviceMesh, a ProcessGroup that this rank is in, "
+                "or None for one device"
+            )
         return Grid(*_read_mesh(mesh))
+
+
+MeshLike = DeviceMesh | dist.ProcessGroup | Grid | None
 
 
 def _read_mesh(mesh: DeviceMesh) -> tuple[int, int, int, int, str, str]:
@@ -61,9 +71,11 @@ def _read_mesh(mesh: DeviceMesh) -> tuple[int, int, int, int, str, str]:
     names = mesh.mesh_dim_names or ()
     ring, ulysses = (names.index(name) if name in names else None for name in _DIMS)
     if ring is None and ulysses is None:
-        if mesh.ndim != 1:
-            raise ValueError(f'mesh has the dims {names or mesh.ndim}; it needs "ring" or "ulysses", or only one dim')
-        ring = 0
+        if mesh.ndim != 1 and _HOSTS_DIM not in names:
+            raise ValueError(
+                f'mesh has the dims {names or mesh.ndim}; it needs "ring", "ulysses" or "cp", or only one dim'
+            )
+        ring = names.index(_HOSTS_DIM) if _HOSTS_DIM in names else 0
     # A process group sorts its ranks. The rows' and the columns' groups form a grid only if that changes nothing.
     if ring is not None and ulysses is not None and any(mesh.mesh.diff(dim=dim).lt(0).any() for dim in (ring, ulysses)):
         raise ValueError(f'mesh is {mesh.mesh.tolist()}; its ranks must ascend along "ring" and along "ulysses"')

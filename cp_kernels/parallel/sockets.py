@@ -5,11 +5,14 @@ gloo would do, but it hands each message from thread to thread, which takes long
 
 import os
 import secrets
+import select
 import socket
 import struct
+import time
 from weakref import WeakSet
 
 _CONNECT_SECONDS = 10.0
+_SPIN_SECONDS = 2e-4  # before a wait sleeps. Waking a core takes longer than the exchange itself.
 _CHUNK = 8192  # bytes. It fits a socket's buffer, so ranks that all send before they receive do not block.
 _TOKEN = 16  # bytes
 _SIOCGIFADDR = 0x8915
@@ -47,17 +50,16 @@ class Link:
             self._outgoing.append(connection := socket.create_connection((host, int(port)), _CONNECT_SECONDS))
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.sendall(bytes.fromhex(token) + bytes([index]))
-            connection.settimeout(self._timeout)
+            connection.setblocking(True)
 
     def accept(self) -> None:
         with self._listeners.pop() as listener:
             listener.settimeout(_CONNECT_SECONDS)
             while len(self._incoming) < len(self._distances):
                 with listener.accept()[0] as connection:
-                    connection.settimeout(_CONNECT_SECONDS)
-                    greeting = _receive(connection, _TOKEN + 1)
+                    connection.setblocking(True)
+                    greeting = _receive(connection, _TOKEN + 1, _CONNECT_SECONDS)
                     if secrets.compare_digest(greeting[:_TOKEN], self._token):
-                        connection.settimeout(self._timeout)
                         self._incoming[greeting[_TOKEN]] = connection.dup()
 
     def all_gather(self, own: bytes) -> bytes:
@@ -70,7 +72,7 @@ class Link:
             for start in range(0, len(sent), _CHUNK):
                 chunk = sent[start : start + _CHUNK]
                 self._outgoing[index].sendall(chunk)
-                parts.append(_receive(self._incoming[index], len(chunk)))
+                parts.append(_receive(self._incoming[index], len(chunk), self._timeout))
             known = b"".join(parts)
         first = (self.size - self.rank) * len(own)
         return known[first:] + known[:first]
@@ -83,12 +85,20 @@ class Link:
     __del__ = close
 
 
-def _receive(connection: socket.socket, size: int) -> bytes:
-    received = b""
+def _receive(connection: socket.socket, size: int, timeout: float) -> bytes:
+    received, arrival = b"", select.poll()
+    arrival.register(connection, select.POLLIN)
+    spin_until = time.monotonic() + _SPIN_SECONDS
     while len(received) < size:
-        if not (more := connection.recv(size - len(received))):
-            raise ConnectionError("a peer closed its connection")
-        received += more
+        spinning = time.monotonic() < spin_until
+        if arrival.poll(0 if spinning else min(1e3 * timeout, 2**31 - 1)):
+            if not (more := connection.recv(size - len(received))):
+                raise ConnectionError("a peer closed its connection")
+            received += more
+        elif spinning:
+            os.sched_yield()  # ranks may share a core
+        else:
+            raise TimeoutError("timed out")
     return received
 
 

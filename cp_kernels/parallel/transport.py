@@ -61,11 +61,21 @@ class Transport(Protocol):
         """Of 1-D bytes."""
 
 
+def group_of(name: str) -> dist.ProcessGroup:
+    try:
+        return _resolve_process_group(name)  # type: ignore[arg-type]
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"this rank has no process group {name!r}: it was destroyed, or the sharding or model that names it was "
+            "not built on this rank. Build those on every rank, rather than sending them"
+        ) from error
+
+
 class GroupTransport:
     """A process group, for tensors on one device. All of its ranks make their first one together."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self.group = _resolve_process_group(name)  # type: ignore[arg-type]
+        self.group = group_of(name)
         self.size, self.rank = self.group.size(), self.group.rank()
         wires = _wires.setdefault(self.group, {})
         if device not in wires:

@@ -24,11 +24,11 @@ def run(spec: Spec) -> tuple[Tensor, Tensor]:
     """out, and lse as (batch, heads, queries)."""
     if torch.compiler.is_compiling():
         out, lse, _ = forward_op(*flatten(spec))
+    elif not spec.inputs.query.shape[0] or compat.needs_dispatcher(spec.inputs):
+        out, lse, _ = _with_gradient(spec, None, spec.training)
     else:
-        direct = spec.inputs.query.shape[0] and not compat.needs_dispatcher(spec.inputs)
-        if direct:
-            call.agree(spec, "forward")
-        out, lse, _ = _with_gradient(spec, call.prepare(spec) if direct else None, spec.training)
+        with call.agreed(spec, "forward") as number:
+            out, lse, _ = _with_gradient(spec, call.prepare(spec), spec.training, number)
     return out, lse
 
 
@@ -41,10 +41,12 @@ def needs_gradient(inputs: Inputs) -> bool:
     )
 
 
-def _with_gradient(spec: Spec, runner: Runner | None, training: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
+def _with_gradient(
+    spec: Spec, runner: Runner | None, training: bool, number: int = 0
+) -> tuple[Tensor, Tensor, list[Tensor]]:
     if not training:
         return _forward(spec, runner)
-    out, lse, *saved, _ = _Attention.apply(spec, runner, *spec.inputs[:4])
+    out, lse, *saved, _ = _Attention.apply(spec, runner, number, *spec.inputs[:4])
     return out, lse, saved
 
 
@@ -59,7 +61,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, spec: Spec, runner: Runner | None, *_differentiable: Tensor | None
+        ctx: Any, spec: Spec, runner: Runner | None, number: int, *_differentiable: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         out, lse, saved = _forward(spec, runner)
         # What backward reads from `saved` need not stay alive twice. The stand-in for `out` is an output as well,
@@ -70,8 +72,7 @@ class _Attention(torch.autograd.Function):
                 **{name: _shape_only(getattr(inputs, name)) for name in ("query", "key", "value", "bias")}
             )
         ctx.save_for_backward(out if stand_in is None else stand_in, lse, *inputs, *saved)
-        ctx.rest_of_spec, ctx.runner = spec[1:], runner
-        ctx.shared = spec.placement.ring_group or spec.placement.ulysses_group
+        ctx.rest_of_spec, ctx.runner, ctx.number = spec[1:], runner, number
         ctx.mark_non_differentiable(lse, *saved)
         ctx.set_materialize_grads(False)
         return out, lse, *saved, stand_in
@@ -82,15 +83,15 @@ class _Attention(torch.autograd.Function):
         dout = _shape_only(out) if dout is None else dout  # the other ranks still need this one's part
         refuse_tangent("the upstream gradient", dout)
         inputs, saved = Inputs(*tensors[: len(Inputs._fields)]), tensors[len(Inputs._fields) :]
+        spec, results = Spec(inputs, *ctx.rest_of_spec), Results(out, lse, saved)
         if ctx.runner is not None and not torch.is_grad_enabled() and not compat.needs_dispatcher([dout]):
-            if ctx.shared:
-                call.agree(Spec(inputs, *ctx.rest_of_spec), "backward")
-            return None, None, *_directly(_BACKWARD, call.backward, ctx.runner, inputs, Results(out, lse, saved), dout)
-        arguments = dout, out, lse, saved, *flatten(Spec(inputs, *ctx.rest_of_spec))
+            with call.agreed(spec, "backward", ctx.number):
+                return None, None, None, *_directly(_BACKWARD, call.backward, ctx.runner, inputs, results, dout)
+        arguments = dout, *results, *flatten(spec)
         gradients = (
             backward_op(*arguments) if torch.is_grad_enabled() else compat.without_autograd(backward_op, *arguments)
         )
-        return None, None, *gradients[:3], None if inputs.sinks is None else gradients[3]
+        return None, None, None, *gradients[:3], None if inputs.sinks is None else gradients[3]
 
 
 def _directly(name: str, body: Callable[..., _T], runner: Runner, inputs: Inputs, *more: Any) -> _T:
@@ -103,20 +104,19 @@ def _directly(name: str, body: Callable[..., _T], runner: Runner, inputs: Inputs
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
     spec = unflatten(arguments)
-    call.agree(spec, "forward")
-    if spec.inputs.query.shape[0] == 0:
-        return _empty_results(*arguments)
-    out, lse, saved = compat.as_kernel(spec.inputs.query, call.forward, call.prepare(spec), spec.inputs)
+    with call.agreed(spec, "forward"):
+        if spec.inputs.query.shape[0] == 0:
+            return _empty_results(*arguments)
+        out, lse, saved = compat.as_kernel(spec.inputs.query, call.forward, call.prepare(spec), spec.inputs)
     return out, lse, saved
 
 
 def _backward_kernel(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
-    spec = unflatten(arguments)
-    call.agree(spec, "backward")
-    if spec.inputs.query.shape[0] == 0:
-        return [x.zero_() for x in _empty_gradients(dout, out, lse, saved, *arguments)]
-    results = Results(out, lse, saved)
-    gradients = compat.as_kernel(spec.inputs.query, call.backward, call.prepare(spec), spec.inputs, results, dout)
+    spec, results = unflatten(arguments), Results(out, lse, saved)
+    with call.agreed(spec, "backward"):
+        if spec.inputs.query.shape[0] == 0:
+            return [x.zero_() for x in _empty_gradients(dout, out, lse, saved, *arguments)]
+        gradients = compat.as_kernel(spec.inputs.query, call.backward, call.prepare(spec), spec.inputs, results, dout)
     return [x for x in gradients if x is not None]
 
 

@@ -1,7 +1,8 @@
 """From a call's spec to its plan, its kernels and its runner."""
 
 import logging
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,18 +10,20 @@ from torch import Tensor
 
 from cp_kernels.blocks import registry, sdpa_flags
 from cp_kernels.blocks.blockwise import BlockwiseKernel
-from cp_kernels.blocks.contract import KernelRequest, Scoring
+from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS, KernelRequest, Scoring
 from cp_kernels.blocks.inputs import hide_lowest
 from cp_kernels.ops import FusedOps, select_ops
-from cp_kernels.parallel import agreement
+from cp_kernels.parallel import agreement, differences
+from cp_kernels.parallel.history import history_of
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.network import Network, connect, has_peers
 from cp_kernels.parallel.records import TokenCounts
-from cp_kernels.parallel.recovery import InFlight, Recovering, TrackedTransport
+from cp_kernels.parallel.recovery import GuardedBlock, GuardedKernel, Recovering, Recovery, TrackedTransport
 from cp_kernels.parallel.ring import Ring
 from cp_kernels.parallel.runner import Gradients, Inputs, Kernels, Results, Runner
 from cp_kernels.parallel.single_block import SingleBlock
 from cp_kernels.parallel.ulysses import Ulysses, saved_like
+from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.choice import Workload, choose_assignment, choose_staging
 from cp_kernels.plan.cost import Sizes
 from cp_kernels.plan.mask import UNBOUNDED
@@ -32,6 +35,7 @@ from cp_kernels.runtime.options import Options
 from cp_kernels.runtime.spec import MaskSpec, Spec, decode_mask
 
 _logger = logging.getLogger("cp_kernels")
+_ALONE = nullcontext(0)
 
 
 class _Plan(NamedTuple):
@@ -59,24 +63,41 @@ def choose_kernels(
         bias=inputs.bias is not None,
         softcap=options.softcap is not None,
         training=training,
+        huge_grid=max(query.shape[0], query.shape[2]) > MOST_BATCH_OR_HEADS,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         sdpa_flags=sdpa_flags.read(),
     )
     return registry.choose(options.block, request), select_ops(options.ops, request.device)
 
 
-def agree(spec: Spec, direction: str) -> None:
-    """Raise on every rank unless all are about to run this pass, and can."""
+def agreed(spec: Spec, direction: str, forward_number: int = 0) -> AbstractContextManager[int]:
+    """Raise on every rank unless all are about to run this pass, and can. Run it inside.
+
+    The context gives a number for the pass. A backward passes that of its forward, or 0 if it is not known.
+    """
     if not (spec.placement.ring_group or spec.placement.ulysses_group):
-        return
-    if not agreement.checks(grid := spec.placement.grid):
-        return
-    try:
-        choose_kernels(spec.inputs, spec.mask, spec.options, spec.training)  # the one refusal that is a rank's own
-    except Exception as error:
-        agreement.report_failure(grid, error)
-        raise
-    agreement.require_agreement(grid, facts.attention_facts(spec, direction), facts.REMEDY)
+        return _ALONE
+    grid = spec.placement.grid
+    return _agreed(spec, grid, direction, forward_number) if agreement.checks(grid) else _ALONE
+
+
+@contextmanager
+def _agreed(spec: Spec, grid: Grid, direction: str, forward_number: int) -> Iterator[int]:
+    inputs, mask, options, placement, training = spec
+    history = history_of(grid)
+    with history.lock:
+        try:
+            choose_kernels(inputs, mask, options, training)  # the one refusal that is a rank's own
+        except Exception as error:
+            agreement.report_failure(grid, error)
+            raise
+        shared = facts.attention_facts(direction, inputs, mask, options, training)
+        shared |= facts.sharding_facts(grid, placement.query_layout, placement.key_layout)
+        numbers = [number for number, _ in agreement.require_agreement(grid, shared, facts.REMEDY, (forward_number, 0))]
+        if len(set(numbers) - {0}) > 1:
+            calls = differences.by_holder(f"call {number}" for number in numbers)
+            raise ValueError(f"the ranks disagree on which forward this is the backward of ({calls}). {facts.REMEDY}")
+        yield history.comparisons
 
 
 def prepare(spec: Spec) -> Runner:
@@ -93,15 +114,17 @@ def prepare(spec: Spec) -> Runner:
     kernels = Kernels(kernel, ops, Scoring(scale, options.softcap), _out_dtype(spec))
 
     network = connect(plan.grid, inputs.query.device)
-    in_flight = InFlight() if has_peers(plan.grid) else None
-    if in_flight is not None:
-        ring, ulysses = (None if each is None else TrackedTransport(each, in_flight) for each in network[:2])
+    recovery = Recovery(history_of(plan.grid)) if has_peers(plan.grid) else None
+    if recovery is not None:
+        ring, ulysses = (None if each is None else TrackedTransport(each, recovery) for each in network[:2])
         network = Network(ring, ulysses, network.hardware)
     runner: Runner
     if plan.ring.only_block and inputs.sinks is None and inputs.bias is None and isinstance(kernel, BlockwiseKernel):
-        runner = SingleBlock(plan.ring.only_block, kernel, kernels)
+        single = SingleBlock(plan.ring.only_block, kernel, kernels)
+        runner = single if recovery is None else GuardedBlock(single, recovery)
     else:
-        runner = _ring(spec, plan, network, kernels)
+        guarded = kernels if recovery is None else kernels._replace(block=GuardedKernel(kernel, recovery))
+        runner = _ring(spec, plan, network, guarded)
     if network.ulysses is not None:
         sizes = _sizes(inputs)
         assignment = choose_assignment(options.schedule, plan.work, sizes, network.hardware, plan.grid.ulysses)
@@ -119,7 +142,7 @@ def prepare(spec: Spec) -> Runner:
         }
         message = "block: %(block)s, ops: %(ops)s, schedule: %(schedule)s, passed over: %(passed_over)s"
         _logger.debug(message, chosen, extra=chosen)
-    return runner if in_flight is None else Recovering(runner, in_flight)
+    return runner if recovery is None else Recovering(runner, recovery)
 
 
 def forward(runner: Runner, inputs: Inputs) -> Results:
@@ -143,7 +166,13 @@ def empty_results(spec: Spec) -> Results:
     return Results(out, lse, saved if spec.training else [])
 
 
-@lru_cache(maxsize=64)
+def _plan_bytes(plan: _Plan, queries: bytes | int, keys: bytes | int, mask: tuple[Any, Any, Any], *_: Any) -> int:
+    """With what is derived from it later: the schedules of both directions, and the kernels' tables."""
+    layouts_bytes = sum(len(layout) for layout in (queries, keys) if isinstance(layout, bytes))
+    return 1000 * plan.ring.entries + 2 * plan.ring.queries + layouts_bytes + 40 * len(mask[2] or ())
+
+
+@sized_cache(64, 48 << 20, _plan_bytes)
 def _plan(queries: bytes | int, keys: bytes | int, mask: tuple[Any, Any, Any], *grid_fields: Any) -> _Plan:
     """Layouts come as bytes, which hash faster than runs. One device may give a number of tokens instead."""
     grid = Grid(*grid_fields)

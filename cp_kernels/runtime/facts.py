@@ -1,37 +1,39 @@
-"""What the ranks compare before a call of attention sends anything."""
-
-from functools import lru_cache
+"""What the ranks compare before a call sends anything."""
 
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
+from cp_kernels.parallel import agreement, network
 from cp_kernels.parallel.differences import CALL, Listed
+from cp_kernels.parallel.history import history_of
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.runner import Inputs
+from cp_kernels.parallel.transport import group_of
+from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.runtime import layouts
-from cp_kernels.runtime.spec import Spec
+from cp_kernels.runtime.options import Options
+from cp_kernels.runtime.spec import MaskSpec
 
 REMEDY = "Every rank must make the same calls, and their backward, with the same shapes (tokens aside) and options."
-OWN_SHARDING = "whether the sharding was built on this rank, and not copied from another"
+_OWN_SHARDING = "whether the sharding was built on this rank, and not copied from another"
 
 
-def attention_facts(spec: Spec, direction: str) -> dict[str, object]:
-    (query, key, value, sinks, key_mask, bias), mask, options, placement, training = spec
-    world = placement.place[0] * placement.place[1]
+def attention_facts(
+    direction: str, inputs: Inputs, mask: MaskSpec, options: Options, training: bool
+) -> dict[str, object]:
+    query, key, value, sinks, key_mask, bias = inputs
+    (batch, _, heads, head_dim), (_, _, kv_heads, value_dim) = query.shape, value.shape
     return {
         CALL: f"attention's {direction}",
-        "batch": query.shape[0],
-        "heads": query.shape[2],
-        "K/V heads": key.shape[2],
-        "head_dim": query.shape[3],
-        "value's head_dim": value.shape[3],
-        "dtype": query.dtype,
+        "batch": batch,
+        "heads": heads,
+        "K/V heads": kv_heads,
+        "head_dim": head_dim,
+        "value's head_dim": value_dim,
+        "dtype": key.dtype,
         "device": query.device.type,
-        "sharding": layout_fact(placement.query_layout, world),
-        "kv_sharding": layout_fact(placement.key_layout, world),
-        OWN_SHARDING: is_own(placement.grid),
         "causal or window": [side if side < UNBOUNDED else None for side in (mask.left, mask.right)],
-        "cu_seqlens": None if mask.documents is None else _boundaries(layouts.as_bytes(mask.documents)),
+        "cu_seqlens": None if mask.documents is None else _integers(layouts.as_bytes(mask.documents)),
         "key_mask (dtype, heads)": None if key_mask is None else (key_mask.dtype, key_mask.shape[1]),
         "bias (dtype, batch, heads, keys)": None if bias is None else (bias.dtype, *bias.shape[:2], bias.shape[3]),
         "sinks": sinks is not None,
@@ -40,20 +42,50 @@ def attention_facts(spec: Spec, direction: str) -> dict[str, object]:
     }
 
 
-def is_own(grid: Grid) -> bool:
+def sharding_facts(grid: Grid, queries: Tensor | None, keys: Tensor | None) -> dict[str, object]:
+    """From encoded layouts."""
+    sharding = _layout_fact(queries, grid.world)
+    kv_sharding = sharding if keys is queries else _layout_fact(keys, grid.world)
+    return {"sharding": sharding, "kv_sharding": kv_sharding, _OWN_SHARDING: _is_own(grid)}
+
+
+def note_split(grid: Grid, encoded: Tensor) -> None:
+    """For the ranks' next comparison. A data loader's worker may have no process group."""
+    if not (grid.checked and network.has_peers(grid) and agreement.is_enabled() and _exists(grid)):
+        return
+    if not _is_own(grid):
+        raise ValueError(
+            f"this sharding is that of rank {grid.rank} of its mesh, and was not built on this rank. "
+            "Build it on every rank, from the same arguments, rather than sending it"
+        )
+    history = history_of(grid)
+    history.splits += 1
+    history.split_layouts += _layout(layouts.as_bytes(encoded), grid.world).digest
+
+
+def _exists(grid: Grid) -> bool:
+    try:
+        for name in filter(None, (grid.ring_group, grid.ulysses_group)):
+            group_of(name)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _is_own(grid: Grid) -> bool:
     places = (grid.ring_group, grid.ring_rank), (grid.ulysses_group, grid.ulysses_rank)
-    return all(_resolve_process_group(name).rank() == rank for name, rank in places if name)  # type: ignore[arg-type]
+    return all(group_of(name).rank() == rank for name, rank in places if name)
 
 
-def layout_fact(encoded: Tensor | None, world: int) -> Listed | None:
+def _layout_fact(encoded: Tensor | None, world: int) -> Listed | None:
     return None if encoded is None else _layout(layouts.as_bytes(encoded), world)
 
 
-@lru_cache(maxsize=4)
+@sized_cache(16, 4 << 20, lambda _, encoded, world: 8 * len(encoded))
 def _layout(encoded: bytes, world: int) -> Listed:
     return Listed(layouts.decode(encoded, world))
 
 
-@lru_cache(maxsize=2)
-def _boundaries(encoded: bytes) -> Listed:
+@sized_cache(16, 4 << 20, lambda _, encoded: 6 * len(encoded))
+def _integers(encoded: bytes) -> Listed:
     return Listed(memoryview(encoded).cast("q").tolist())

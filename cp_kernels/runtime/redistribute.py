@@ -14,6 +14,7 @@ from torch import Tensor
 from cp_kernels.parallel import agreement, transport
 from cp_kernels.parallel.differences import CALL
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.waiting import Waiting
 from cp_kernels.plan.runs import Layout, Runs, count, with_rows
 from cp_kernels.runtime import facts
 from cp_kernels.runtime.layouts import layout_of
@@ -69,21 +70,24 @@ def _resized(x: Tensor, dim: int, size: int, *_: Any) -> Tensor:
     return x.new_empty(_shape(x, dim, size))
 
 
+def _agree(call: str, x: Tensor, dim: int, encoded: Tensor, grid: Grid) -> None:
+    sizes = (*x.shape[:dim], *x.shape[dim + 1 :])
+    shared = {CALL: call, "dim": dim, "the other sizes": sizes, "dtype": x.dtype, "device": x.device.type}
+    agreement.require_agreement(grid, shared | facts.sharding_facts(grid, encoded, None), facts.REMEDY)
+
+
 def _define(name: str, move: Callable[[Tensor, int, int, Layout, Grid], Tensor], communicates: bool = False) -> Any:
     def run(x: Tensor, dim: int, size: int, encoded: Tensor, *fields: Any) -> Tensor:
         grid = grid_from(*fields)
-        if communicates and agreement.checks(grid):
-            shared = {
-                CALL: "gather" if name == "gather" else "gather's backward",
-                "sharding": facts.layout_fact(encoded, grid.world),
-                facts.OWN_SHARDING: facts.is_own(grid),
-                "dim": dim,
-                "the other sizes": (*x.shape[:dim], *x.shape[dim + 1 :]),
-                "dtype": x.dtype,
-                "device": x.device.type,
-            }
-            agreement.require_agreement(grid, shared, facts.REMEDY)
-        return move(x, dim, size, layout_of(encoded, grid.world), grid)
+        if not communicates:
+            if move is _take:
+                facts.note_split(grid, encoded)
+            return move(x, dim, size, layout_of(encoded, grid.world), grid)
+        with agreement.exclusive(grid):
+            if agreement.checks(grid):
+                _agree("gather" if move is _gather else "gather's backward", x, dim, encoded, grid)
+            with Waiting("its peers' tensors in gather"):
+                return move(x, dim, size, layout_of(encoded, grid.world), grid)
 
     schema = f"{name}(Tensor x, int dim, SymInt size, Tensor encoded, {GRID_SCHEMA}) -> Tensor"
     return define_op(schema, run, _resized, communicates=communicates)

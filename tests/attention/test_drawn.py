@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.cases import Case, check_results, run_case
 from tests.choices import Choice
+from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
 
 WORLDS = (1, 2, 3, 4, 6)
@@ -57,6 +58,21 @@ def calls(draw, world):
     return ring, draw(st.none() | st.builds(Choice, *[st.integers(1, 4)] * 5)), case
 
 
+def draw_first(strategy, wanted, salt):
+    """Calls are drawn first and then run on one set of ranks, since starting ranks costs more than a call."""
+    drawn = []
+
+    @seed(salt)
+    @settings(max_examples=wanted, phases=[Phase.generate], database=None, suppress_health_check=list(HealthCheck))
+    @given(strategy)
+    def collect(call):
+        drawn.append(call)
+
+    collect()
+    assert len(drawn) == wanted
+    return drawn
+
+
 def check_calls(world, drawn):
     torch.use_deterministic_algorithms(True)  # memory that nothing wrote is then NaN
     meshes = {ring: make_mesh(ring, world // ring) for ring in sorted({ring for ring, _, _ in drawn})}
@@ -75,17 +91,53 @@ def check_calls(world, drawn):
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("world", WORLDS)
 def test_drawn_calls(world, pytestconfig):
-    """Calls are drawn first and then run on one set of ranks, since starting ranks costs more than a call."""
-    drawn, wanted = [], pytestconfig.getoption("drawn_calls") // len(WORLDS)
-
-    @seed(world)
-    @settings(max_examples=wanted, phases=[Phase.generate], database=None, suppress_health_check=list(HealthCheck))
-    @given(calls(world))
-    def collect(call):
-        drawn.append(call)
-
-    collect()
-    assert len(drawn) == wanted
+    wanted = pytestconfig.getoption("drawn_calls") // len(WORLDS)
+    drawn = draw_first(calls(world), wanted, world)
     by_rank = run_ranks(world, check_calls, world, drawn, timeout=300 + 2 * wanted)
     failures = [failure for some in by_rank for failure in some]
     assert not failures, f"{len(failures)} failed:\n" + "\n".join(failures)
+
+
+# What one rank changes in a call, and the field that the error must name.
+CHANGES = {
+    "batch": lambda case: case.but(batch=case.batch + 1),
+    "heads": lambda case: case.but(heads=2 * case.heads),
+    "head_dim": lambda case: case.but(head_dim=case.head_dim + 1),
+    "value's head_dim": lambda case: case.but(value_dim=50),
+    "dtype": lambda case: case.but(dtype=torch.float16 if case.dtype == torch.bfloat16 else torch.bfloat16),
+    "causal or window": lambda case: case.but(window=(31, None)),
+    "cu_seqlens": lambda case: case.but(cu_seqlens=(0, 0, *(case.cu_seqlens or (0, case.length)))),
+    "key_mask": lambda case: case.but(key_mask=None if case.key_mask else "bool"),
+    "bias": lambda case: case.but(bias=None if case.bias else (False, False)),
+    "scale": lambda case: case.but(scale=0.7),
+    "softcap": lambda case: case.but(softcap=5.0),
+    "sinks": lambda case: case.but(sinks=not case.sinks),
+    "return_lse": lambda case: case.but(return_lse=not case.return_lse),
+    "gradients are needed": lambda case: case.but(training=not case.training),
+    "block": lambda case: case.but(block="native" if case.block == "auto" else "auto"),
+    "ops": lambda case: case.but(ops="cpp" if case.ops == "torch" else "torch"),
+    "schedule": lambda case: case.but(schedule="ring" if case.schedule == "auto" else "auto"),
+    "sharding": lambda case: case.but(layout="asked" if case.layout != "asked" else "cat"),
+}
+
+
+def check_differences(world, drawn):
+    meshes = {ring: make_mesh(ring, world // ring) for ring in sorted({ring for (ring, _, _), _, _ in drawn})}
+    for (ring, _, case), field, odd_rank in drawn:
+        case = case.but(kv_length=None) if field == "cu_seqlens" else case
+        odd = CHANGES[field](case)
+        if field != "sharding" and case.layout == "balanced":  # which follows the mask
+            case, odd = case.but(layout="cat"), odd.but(layout="cat")
+        with recording() as traffic, pytest.raises(ValueError, match=rf"disagree on .*{field}.*\[{odd_rank}\]"):
+            run_case(odd if torch.distributed.get_rank() == odd_rank else case, meshes[ring])
+        assert traffic == [], case
+    for mesh in meshes.values():
+        check_results(Case(), mesh, run_case(Case(), mesh))
+
+
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("world", [2, 4])
+def test_a_drawn_field_that_differs_on_one_rank_is_named_on_all(world, pytestconfig):
+    wanted = pytestconfig.getoption("drawn_calls") // 2
+    differences = st.tuples(calls(world), st.sampled_from(sorted(CHANGES)), st.integers(0, world - 1))
+    run_ranks(world, check_differences, world, draw_first(differences, wanted, world), timeout=300 + wanted)

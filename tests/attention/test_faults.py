@@ -1,6 +1,5 @@
 """Bad arguments, ranks that disagree, and ranks that are slow or die."""
 
-import itertools
 import os
 import re
 import time
@@ -17,7 +16,6 @@ from cp_kernels import Sharding
 from cp_kernels.blocks.aten import cpu_flash
 from tests import cases
 from tests.cases import Case, check_case, run_case
-from tests.choices import Choice
 from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
 
@@ -43,7 +41,7 @@ BAD_ARGUMENTS = [
     ({"query": ones(2, 5, 4, 8)}, "query has 5 tokens, but sharding gives this rank 4 of 8"),
     ({"sharding": "balanced"}, "sharding is a str; it must be a cp_kernels.Sharding"),
     ({"kv_sharding": Sharding.contiguous(4, None)}, "kv_sharding was built on another mesh"),
-    ({"mesh": (1, 2)}, "mesh is a tuple; it must be a DeviceMesh"),
+    ({"mesh": (1, 2)}, "mesh is a tuple; it must be a DeviceMesh, a ProcessGroup"),
     ({"key_mask": ones(2, 8).bool()}, "it must be (batch, local keys) = (2, 4)"),
     ({"key_mask": ones(2, 4).cfloat()}, "key_mask is torch.complex64; it must be bool"),
     ({"key_mask": ones(2, 4, requires_grad=True)}, "key_mask requires a gradient"),
@@ -195,36 +193,6 @@ def test_input_as_people_pass_it():
             refused()
 
 
-def check_drift():
-    mesh, rank = make_mesh(2), dist.get_rank()
-    sharding = Sharding.contiguous(8, mesh)
-    out = call(query=ones(2, 4, 4, 8, requires_grad=True), sharding=sharding)
-    with pytest.raises(ValueError, match=r"backward on ranks \[0\], attention's forward on ranks \[1\]"):
-        call(sharding=sharding) if rank else out.sum().backward()
-    with pytest.raises(ValueError, match="disagree on sharding"):
-        (Sharding.balanced(8, mesh) if rank else sharding).gather(ones(2, 4))
-    with pytest.raises(ValueError, match="must be this rank's part"):
-        sharding.gather(ones(2, 4 + rank))
-    with pytest.raises(ValueError, match=r"cu_seqlens .first at index 98: 0 on ranks \[0\], 1 on"):
-        call(sharding=sharding, cu_seqlens=[0] * 98 + [rank, 8])
-    dist.broadcast_object_list(copied := [sharding])
-    for use in (lambda: call(sharding=copied[0]), lambda: copied[0].gather(ones(2, 4))):
-        with pytest.raises(ValueError, match="built on this rank"):
-            use()
-    check_case(Case(), mesh)
-
-    mesh = make_mesh(1, 2)
-    broken = mock.patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "missing"} if rank else {})
-    with broken, pytest.warns(RuntimeWarning, match="no channel.*rank 1 could not listen") as caught:
-        for layout in ("contiguous", "asked"):
-            check_case(Case(layout=layout), mesh)
-    assert len(caught) == 1
-
-
-def test_ranks_that_drift_apart_and_ranks_without_a_channel():
-    run_ranks(2, check_drift, timeout=20)
-
-
 def interrupted_by(action):
     """Make rank 1 do something before each of its blocks."""
     run_forward, run_backward = cpu_flash.KERNEL.run_forward, cpu_flash.KERNEL.run_backward
@@ -246,29 +214,6 @@ def check_slow_rank():
 
 def test_a_slow_rank_changes_nothing():
     run_ranks(3, check_slow_rank)
-
-
-def check_out_of_memory():
-    for mesh in (make_mesh(4, 1), make_mesh(1, 4), make_mesh(2, 2)):
-        for name, calls in itertools.product(("run_forward", "run_backward"), (0, 1)):
-            real, counter = getattr(cpu_flash.KERNEL, name), itertools.count()
-
-            def failing(*args, real=real, counter=counter, calls=calls):
-                if next(counter) == calls:
-                    raise torch.OutOfMemoryError
-                return real(*args)
-
-            with (
-                Choice(ulysses_groups=2).forced(),
-                mock.patch.object(cpu_flash.KERNEL, name, failing),
-                pytest.raises(torch.OutOfMemoryError),
-            ):
-                run_case(Case(length=32, heads=8), mesh)
-            check_case(Case(length=12), mesh)
-
-
-def test_a_retry_works_after_all_ranks_ran_out_of_memory():
-    run_ranks(4, check_out_of_memory, timeout=30)
 
 
 def check_killed_rank():

@@ -43,3 +43,9 @@ def test_refusals():
         cp_kernels.merge(out, lse, second[0][:1], second[1])
     with pytest.raises(ValueError, match="must not overlap"):
         cp_kernels.merge(out[:1].expand_as(out), lse, *second, inplace=True)
+
+
+def test_a_side_with_an_infinite_lse_takes_all_the_weight():
+    outs, lse = torch.randn(2, 1, 3, 2, 4), torch.zeros(1, 3, 2)
+    out, merged_lse = cp_kernels.merge(outs[0], lse, outs[1], lse + torch.inf)
+    assert torch.equal(out, outs[1]) and merged_lse.isposinf().all()

@@ -89,6 +89,7 @@ def test_a_wrong_kernel_is_a_failed_row_and_a_failed_run(monkeypatch, capsys):
 def test_host(bench):
     tables = bench("host --tokens 32")
     assert len(values(tables["host-call"])) == 2 * 3 * 2
+    assert len(values(tables["host-check-2"])) == 4
     assert len(values(tables["host-planning"])) == 3
     balance = values(tables["host-balance"])
     assert balance["causal", "Sharding.balanced"]["worst"] == 1

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from cp_kernels.integrations.call_check import check_backward, check_forward, device_of
+from cp_kernels.integrations.call_check import check_backward, check_forward, device_of, end_forward
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.backend import Site
 from cp_kernels.integrations.diffusers.call import Checkpoint, Context, ModelCall
@@ -158,6 +158,8 @@ class Hooks:
     def _leave(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         context = self._context
         call, context.call = context.call, None
+        if call is None and context.parallelism.active:  # it was refused
+            end_forward(context.parallelism.grid)
         if call is None or (identity := call.identity) is None:  # it was not sharded
             return output
         parallelism = context.parallelism

@@ -63,4 +63,5 @@ def _sharding(lengths: tuple[int, ...], grid: Grid) -> Sharding:
     return parts[0] if len(parts) == 1 else Sharding.cat(*parts)
 
 
+# Grids that differ only in `checked` are equal, and all that come here are a layer's.
 _cached_sharding = lru_cache(maxsize=64)(_sharding)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from cp_kernels.integrations.call_check import check_forward
+from cp_kernels.integrations.call_check import check_forward, end_forward
 from cp_kernels.integrations.fsdp import reduce_the_same_parameters
 from cp_kernels.integrations.generators import join_generators
 from cp_kernels.integrations.gradients import model_output, warn_if_averaged
@@ -148,6 +148,8 @@ class _Hooks:
     def leave_decoder(self, decoder: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         call, self.call = self.call, None
         self.guard.sharded = False
+        if self.parallelism.active and (call is None or call.batch is None or output is None):
+            end_forward(self.parallelism.grid)  # there is no join to do it
         if call is not None and not call.local_head:  # a head on all tokens must draw alike on all ranks
             self._join(call, output)
         if call is None or output is None:  # unsharded, or the forward raised
