@@ -110,6 +110,19 @@ def before_fsdp_reduces(group: Any, callback: Any) -> None:
     group.post_backward = post_backward
 
 
+def around_fsdp_inputs(group: Any, unwrap: Any) -> None:
+    """From now on the autograd function that FSDP puts on a module's inputs gets them unwrapped."""
+    if "_register_post_backward_hook" in vars(group):
+        return
+    register = group._register_post_backward_hook
+
+    def register_unwrapped(*inputs: Any) -> Any:
+        plain, wrap = unwrap(inputs)
+        return wrap(register(*plain))
+
+    group._register_post_backward_hook = register_unwrapped
+
+
 def fsdp_has_gradients(group: Any) -> list[bool]:
     """For each trainable parameter."""
     return [p.unsharded_accumulated_grad is not None or p.unsharded_param.grad is not None for p in _trainable(group)]

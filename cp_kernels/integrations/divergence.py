@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cp_kernels import sharded_tensor
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 
@@ -23,10 +24,10 @@ Sketches = dict[tuple[str, int, str], Tensor]  # by (module, which of its calls,
 
 
 def named_tensors(value: Any, name: str) -> dict[str, Tensor]:
-    """The floating tensors in nested outputs. One split by tensor parallelism is made whole."""
+    """The floating tensors in nested outputs. A sharded one is made whole."""
     if isinstance(value, Tensor):
-        whole = value.full_tensor() if hasattr(value, "full_tensor") else value
-        return {name: whole} if value.is_floating_point() else {}
+        plain = value.full_tensor() if hasattr(value, "full_tensor") else sharded_tensor.whole(value)
+        return {name: plain} if value.is_floating_point() else {}
     if isinstance(value, Mapping):
         parts = {f"{name}.{key}": part for key, part in value.items()}
     else:

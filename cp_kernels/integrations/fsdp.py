@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from cp_kernels.integrations import compat
+from cp_kernels.sharded_tensor import unwrap
 
 
 def reduce_the_same_parameters(model: nn.Module) -> None:
@@ -18,6 +19,13 @@ def reduce_the_same_parameters(model: nn.Module) -> None:
     if managed := {module for module in model.modules() if compat.is_fsdp_managed(module)}:
         for group in compat.fsdp_groups(managed):
             compat.before_fsdp_reduces(group, _fill_gradients)
+
+
+def pass_sharded_tensors(model: nn.Module) -> None:
+    """From now on FSDP finds the gradients of sharded inputs, by which it frees each block after its backward."""
+    if managed := {module for module in model.modules() if compat.is_fsdp_managed(module)}:
+        for group in compat.fsdp_groups(managed):
+            compat.around_fsdp_inputs(group, unwrap)
 
 
 @torch.no_grad()

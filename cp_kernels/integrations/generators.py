@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from cp_kernels.integrations import compat
 from cp_kernels.integrations.call_check import end_forward
-from cp_kernels.integrations.inputs import digest
+from cp_kernels.integrations.inputs import ALONE, digest
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.parallel import agreement
 from cp_kernels.parallel.agreement import require_agreement
@@ -56,6 +56,25 @@ def join_generators(parallelism: Parallelism, outputs: Any) -> None:
 def shared_seed(parallelism: Parallelism) -> int:
     """For the call in progress. It is the same on ranks whose generators agreed. This cannot be compiled."""
     return digest([fork.seed for fork in _forks.get(int(parallelism.ticket), ())])
+
+
+def take_first_ranks_stream(parallelism: Parallelism) -> None:
+    """For the rest of the call, all ranks draw alike. Sharded tensors need that, and derive their own masks."""
+    seed, forks = shared_seed(parallelism), _forks[int(parallelism.ticket)]
+    if agreement.is_enabled():
+        seed = require_agreement(parallelism.grid, {"call": "a forward's seed"}, ALONE, (seed, 0))[0][0]
+    for index, fork in enumerate(forks):
+        _seed(fork.device, (seed, index))
+        forks[index] = fork._replace(seeded=_state(fork.device))
+
+
+def default_states(device: torch.device) -> list[Tensor]:
+    return [_state(each) for each in _devices(device)]
+
+
+def set_default_states(device: torch.device, states: list[Tensor]) -> None:
+    for each, state in zip(_devices(device), states, strict=False):  # a rank may not have started its accelerator
+        _set_state(each, state)
 
 
 @contextmanager

@@ -5,19 +5,20 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from cp_kernels.integrations.diffusers import pipelines
 from cp_kernels.integrations.state import GRAD_REDUCTIONS, Parallelism, parallelized_in
 from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.choice import choose_degrees
 from cp_kernels.runtime.options import read_option
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 # Where each host defines the base class of its models. One that was never imported has no models.
 _HOSTS = {
@@ -39,7 +40,8 @@ def parallelize(
 ) -> Model:
     """Split a diffusers or transformers model's sequence over the ranks, in place. Every rank calls this.
 
-    The ranks then pass the model the same whole inputs, and get the same whole outputs.
+    The ranks then pass the model the same whole inputs, and get the same whole outputs. Of a diffusers pipeline,
+    each transformer and ControlNet is split, and its calls use the first rank's random state.
 
     Args:
         ring, ulysses: the degrees, whose product is the world size. One left out is 1. With neither and no mesh,
@@ -57,6 +59,12 @@ def parallelize(
         ValueError: The degrees do not fit the world, an option is unknown, or the model cannot be split.
         RuntimeError: There is no process group.
     """
+    if pipelines.is_pipeline(model):
+        settings: dict[str, Any] = {"grad_reduction": grad_reduction, "block": block, "ops": ops, "schedule": schedule}
+        for part in pipelines.models_of(model):
+            parallelize(part, ring=ring, ulysses=ulysses, mesh=mesh, **settings)
+        pipelines.share_random_state(model)
+        return model
     host, host_model = _find_host(model)
     if grad_reduction not in GRAD_REDUCTIONS:
         raise ValueError(f'grad_reduction is {grad_reduction!r}; it must be "mean" or "sum"')
@@ -78,8 +86,9 @@ def parallelize(
 
 
 @contextmanager
-def unsharded(model: nn.Module) -> Iterator[None]:
+def unsharded(model: Any) -> Iterator[None]:
     """Inside, each rank runs the whole sequence alone, so the ranks may have different inputs."""
+    model = pipelines.models_of(model) if pipelines.is_pipeline(model) else model
     states = [(parallelism, parallelism.active) for _, parallelism in parallelized_in(model, "unsharded")]
     try:
         for parallelism, _ in states:
@@ -90,23 +99,24 @@ def unsharded(model: nn.Module) -> Iterator[None]:
             parallelism.active = active
 
 
-def _find_host(model: nn.Module) -> tuple[str, nn.Module]:
+def _find_host(model: object) -> tuple[str, nn.Module]:
     """The outermost model of a host, which may sit in a wrapper such as PEFT's."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         for host, (place, base) in _HOSTS.items():
             if isinstance(module, getattr(sys.modules.get(place), base, ())):
                 return host, module
     raise TypeError(
-        f"parallelize got a {type(model).__name__}; it needs a diffusers or transformers model, such as a pipeline's "
-        "transformer. In a model of your own, use cp_kernels.Sharding and cp_kernels.attention"
+        f"parallelize got a {type(model).__name__}; it needs a diffusers or transformers model, or a diffusers "
+        "pipeline. In a model of your own, use cp_kernels.Sharding and cp_kernels.attention"
     )
 
 
 def _degrees(model: nn.Module, ring: int | None, ulysses: int | None) -> tuple[int, int]:
     world = dist.get_world_size()
     if ring is None and ulysses is None:
-        heads = getattr(model.config, "num_attention_heads", None) or 1  # a ring suits any model
-        kv_heads = getattr(model.config, "num_key_value_heads", None) or heads
+        config = getattr(model, "config", None)
+        heads = getattr(config, "num_attention_heads", None) or 1  # a ring suits any model
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
         return choose_degrees(world, heads, kv_heads, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
     ring, ulysses = (1 if degree is None else degree for degree in (ring, ulysses))
     if not all(isinstance(degree, int) and degree >= 1 for degree in (ring, ulysses)) or ring * ulysses != world:

@@ -1,5 +1,6 @@
 """What a parallelized model remembers."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +27,7 @@ class Parallelism:
     options: dict[str, Any] = field(default_factory=dict)  # for every call of `attention`
     active: bool = True  # False inside `unsharded`
     compared: int | None = None  # the model's structure when its weights were last compared
+    gathers: Counter[str] = field(default_factory=Counter, compare=False)  # in repeated blocks, by source line
     # Names the call in progress. The ops at a call's ends are declared to write it, so the compiler keeps them all,
     # in their order and out of the backward.
     ticket: Tensor = field(default_factory=_new_ticket, compare=False, repr=False)

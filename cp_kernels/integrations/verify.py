@@ -32,6 +32,7 @@ class Report:
     tolerance: float
     first_divergence: str | None  # a name from `named_modules`; None if all is well
     differing_weights: tuple[str, ...] = ()  # those that are not the same on all ranks
+    gathers: tuple[str, ...] = ()  # the ops in repeated blocks that needed the whole sequence, with their source lines
 
     @property
     def ok(self) -> bool:
@@ -51,6 +52,8 @@ class Report:
             lines.append(f"{kind}: {len(errors)} compared, {failed} beyond the tolerance")
             worst = sorted(errors, key=errors.__getitem__, reverse=True)[:_SHOWN]
             lines += [f"  {errors[name]:8.1e}  {name}" for name in worst]
+        if self.gathers:
+            lines += ["gathers inside repeated blocks (exact, but slow):", *(f"  {place}" for place in self.gathers)]
         return "\n".join(lines)
 
 
@@ -76,6 +79,7 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
     inputs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), inputs)
     sources |= {name: x for name, x in named_tensors(inputs, "input").items() if x.requires_grad}
     weights = tuple(differing_weights(owner, parallelism.grid))
+    earlier_gathers = parallelism.gathers.copy()
     with _evaluating(model), _keeping_weights(owner, parallelism):
         outputs, sketches = _forward(model, inputs)
         gradients = _backward(outputs, sources)
@@ -95,13 +99,13 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
     # A gradient that is zero in exact arithmetic, such as a key bias's, is all rounding of its neighbours' size.
     gradient_errors = _errors(gradients, right_gradients, 4 * tolerance * _typical(right_gradients), parallelism.grid)
 
-    culprit = None
+    culprit, gathers = None, tuple(parallelism.gathers - earlier_gathers)
     if not Report(output_errors, gradient_errors, tolerance, None).ok:
         culprit = first_divergence(sketches, right_sketches, parallelism.grid, tolerance)
         if culprit is None:  # the forward agrees, so blame the module that the backward reaches first
             wrong = [name for name, error in gradient_errors.items() if error > tolerance and sources[name] in shared]
             culprit = wrong[-1].rpartition(".")[0] if wrong else ""
-    return Report(output_errors, gradient_errors, tolerance, culprit, weights)
+    return Report(output_errors, gradient_errors, tolerance, culprit, weights, gathers)
 
 
 @contextmanager

@@ -1,17 +1,20 @@
 """The function that diffusers calls for "cp_triton"."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
-from cp_kernels.integrations.diffusers import masks, survey
+from cp_kernels.integrations.diffusers import as_sdpa, masks
 from cp_kernels.integrations.diffusers.call import Context
 from cp_kernels.integrations.diffusers.models import Route
+from cp_kernels.integrations.diffusers.standalone import attend_without_a_model
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.integrations.lost_sharding import refuse_torch_context_parallel
+from cp_kernels.sharded_tensor.compat import has_function_modes
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +23,6 @@ class Site:
 
     context: Context
     route: Route | None  # what `models.py` says; None for whole keys
-    surveyed_as: str | None = None  # the module's name, if `models.py` cannot be relied on
 
 
 def cp_triton_attention(
@@ -36,6 +38,12 @@ def cp_triton_attention(
     _parallel_config: Any = None,
 ) -> Any:
     """diffusers reads these names. `enable_gqa` is implied by the numbers of heads."""
+    given: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+    if as_sdpa.has_shards(query, key, value, attn_mask):
+        return as_sdpa.call_sdpa(query, key, value, attn_mask, return_lse, **given)
+    if has_function_modes() and not return_lse:
+        backend = partial(cp_triton_attention, _parallel_config=_parallel_config)
+        return as_sdpa.call_past_modes(backend, query, key, value, attn_mask, **given)
     if dropout_p:
         raise ValueError(f'"cp_triton" has no attention dropout, and got dropout_p={dropout_p}; set it to 0')
     options: dict[str, Any] = {"causal": is_causal, "scale": scale, "return_lse": return_lse}
@@ -43,17 +51,12 @@ def cp_triton_attention(
     if isinstance(_parallel_config, Site):
         _parallel_config.context.keys.take()
         options.update(_parallel_config.context.parallelism.options)
-        queries, keys = _tokens_at(_parallel_config, query, key)
-        if is_causal and _parallel_config.context.sharded_call() is not None:
+        queries, keys = _tokens_at(_parallel_config)
+        if is_causal and (call := _parallel_config.context.sharded_call()) is not None and not call.tracked:
             if queries is None or keys is None:
                 raise ValueError("causal attention in a parallel model needs both its queries and its keys split")
-            masks.require_order(queries, "causal attention")
-            masks.require_order(keys, "causal attention")
     elif _parallel_config is not None:
-        raise RuntimeError(
-            '"cp_triton" was reached through diffusers\' own context-parallel hooks. '
-            'Choose it for the whole model, with model.set_attention_backend("cp_triton")'
-        )
+        return attend_without_a_model(query, key, value, attn_mask, _parallel_config, options)
     if keys is not None:
         return _across_ranks(query, key, value, attn_mask, queries, keys, options)
     if _parallel_config is None:
@@ -63,12 +66,10 @@ def cp_triton_attention(
     return attention(query, key, value, **options)
 
 
-def _tokens_at(site: Site, query: Tensor, key: Tensor) -> tuple[LocalTokens | None, LocalTokens | None]:
+def _tokens_at(site: Site) -> tuple[LocalTokens | None, LocalTokens | None]:
     context, route = site.context, site.route
     call = context.sharded_call()
-    if call is not None and site.surveyed_as is not None:
-        return survey.attention_tokens(context, call, site.surveyed_as, query, key, route or Route((), ()))
-    if call is None or route is None:
+    if call is None or call.tracked or route is None:
         return None, None
     return context.tokens(call, route.queries) if route.queries else None, context.tokens(call, route.keys)
 

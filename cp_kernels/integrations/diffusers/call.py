@@ -11,6 +11,7 @@ from cp_kernels.integrations.diffusers.plan import Plan
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.integrations.lost_sharding import KeyWatch
 from cp_kernels.integrations.state import Parallelism
+from cp_kernels.sharded_tensor import Domain, unwrap
 
 
 @dataclass
@@ -18,10 +19,11 @@ class ModelCall:
     """Every field but the seed is the same on all ranks, so it can decide whether they communicate."""
 
     sharded: bool
+    tracked: bool = False  # its shards are sharded tensors, where a trusted plan's are plain ones
     shapes: tuple[Any, ...] = ()  # of the model's inputs
     # An empty tensor as long as each sequence split so far. A compiled block would be recompiled for each int.
     rulers: dict[str, Tensor] = field(default_factory=dict)
-    visits: dict[str, int] = field(default_factory=dict)  # how often each surveyed place has been passed
+    visits: dict[str, int] = field(default_factory=dict)  # how often each dropout has been passed
     identity: Tensor | None = None  # of a sharded call, for its backward's check
     # For `dropout.py`, and left unset by compiled code.
     seed: int | None = None
@@ -44,19 +46,23 @@ class Context:
 
     parallelism: Parallelism
     plan: Plan
+    domain: Domain
     call: ModelCall | None = None
-    findings: dict[Any, Any] = field(default_factory=dict)  # the survey's
     keys: KeyWatch = field(default_factory=KeyWatch)
     removed: bool = False
 
     def sharded_call(self) -> ModelCall | None:
         """The call in progress, or None if each rank runs the whole sequence."""
-        if self.call is None and self.parallelism.active:
+        if self.call is None and self.parallelism.active and not self._may_run_whole():
             raise RuntimeError(
                 "part of a parallel model ran outside a call of the model. Call model(...) rather than "
                 "model.forward(...) or a block, and checkpoint with enable_gradient_checkpointing or checkpoint_wrapper"
             )
         return self.call if self.call is not None and self.call.sharded else None
+
+    def _may_run_whole(self) -> bool:
+        """With no plan, a part that is called by itself is exact on each rank, unless gradients are to be summed."""
+        return self.plan.is_empty and (self.parallelism.grad_reduction == "mean" or not torch.is_grad_enabled())
 
     def tokens(self, call: ModelCall, sequences: tuple[str, ...]) -> LocalTokens:
         return LocalTokens(tuple([call.rulers[name].shape[0] for name in sequences]), self.parallelism.layer_grid)
@@ -73,13 +79,42 @@ class Checkpoint:
         call = self.context.call
         if call is None:
             return self.function(module, *args, **kwargs)
+        if call.tracked:
+            return torch.compiler.disable(self._on_plain_tensors)(module, call, args, kwargs)
         return self.function(_Replay(module, self.context, call, call.copy()), *args, **kwargs)
+
+    def _on_plain_tensors(self, module: nn.Module, call: ModelCall, args: Any, kwargs: Any) -> Any:
+        """A checkpoint saves, offloads or detaches its inputs below the level at which sharded tensors work."""
+        (args, kwargs), wrap_inputs = unwrap((args, kwargs))
+        inner = _Rewrapped(module, self.context.domain, wrap_inputs)
+        outputs = self.function(_Replay(inner, self.context, call, call.copy()), *args, **kwargs)
+        return inner.wrap_outputs(outputs)
+
+
+class _Rewrapped:
+    """A module that takes and gives plain tensors, and works on sharded ones."""
+
+    def __init__(self, module: nn.Module, domain: Domain, wrap_inputs: Callable[[Any], Any]) -> None:
+        self._module, self._domain, self._wrap_inputs = module, domain, wrap_inputs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._wrap_inputs((args, kwargs))
+        # A reentrant checkpoint first runs inside an autograd function, and gets its gradients from a second run.
+        training, self._domain.training = self._domain.training, torch.is_grad_enabled()
+        try:
+            outputs, self.wrap_outputs = unwrap(self._module(*args, **kwargs))
+        finally:
+            self._domain.training = training
+        return outputs
 
 
 class _Replay:
     """A module that always runs in the state of the call that checkpointed it."""
 
-    def __init__(self, module: nn.Module, context: Context, call: ModelCall, start: ModelCall) -> None:
+    def __init__(self, module: Any, context: Context, call: ModelCall, start: ModelCall) -> None:
         self._replayed = module, context, call, start
 
     def __getattr__(self, name: str) -> Any:  # a user's checkpoint function may look at the module

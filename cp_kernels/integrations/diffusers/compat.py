@@ -164,7 +164,21 @@ def mesh_of(model: Any) -> DeviceMesh:
     return model._parallel_config.context_parallel_config._mesh
 
 
+def configured_mesh(config: Any) -> DeviceMesh | None:
+    """Of a `ContextParallelConfig`, which may or may not have been set up."""
+    return config.mesh if config._mesh is None else config._mesh
+
+
+def execution_device(pipeline: Any) -> torch.device:
+    return pipeline._execution_device
+
+
 # Attention processors
+
+
+def takes_a_backend(processor: object) -> bool:
+    """An old-style processor does not, and calls SDPA itself."""
+    return hasattr(type(processor), "_attention_backend")
 
 
 def processor_backend(processor: object) -> str | None:
@@ -190,6 +204,14 @@ def hooks_on(module: nn.Module) -> dict[str, Any]:
     """diffusers' hooks on this very module, by name."""
     registry = module.__dict__.get("_diffusers_hook")
     return dict(registry.hooks) if registry else {}
+
+
+def reads_across_tokens(hook: Any) -> bool:
+    """Whether a hook of diffusers' decides from values or mixes tokens, so that it needs sharded tensors."""
+    home = type(hook).__module__.removeprefix("diffusers.hooks.")
+    if home == "mag_cache":
+        return bool(hook.config.calibrate)
+    return home in ("first_block_cache", "sea_cache", "smoothed_energy_guidance_utils")
 
 
 def is_offloaded_to_disk(model: nn.Module) -> bool:

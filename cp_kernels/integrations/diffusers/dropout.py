@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from cp_kernels.integrations.diffusers.call import Context
-from cp_kernels.integrations.diffusers.survey import MOST_JOINED
 from cp_kernels.integrations.diffusers.tokens import rows_held
 from cp_kernels.integrations.generators import shared_stream
 
@@ -30,8 +29,7 @@ class WholeDropout:
         call, x = self.context.call, args[0]
         if call is None or call.seed is None:
             return
-        plan = self.context.plan
-        most_joined = max(len(route.keys) for route in plan.known.routes.values()) if plan.trusted else MOST_JOINED
+        most_joined = max(len(route.keys) for route in self.context.plan.known.routes.values())
         shares = _shares(call.split_lengths, most_joined, self.context.parallelism.grid.world)
         if shares.isdisjoint(x.shape[1:-1] or x.shape[:-1]):  # any rank's share counts, so all ranks decide alike
             visit = call.visits[self.name] = call.visits.get(self.name, 0) + 1

@@ -11,21 +11,22 @@ from torch.utils.hooks import RemovableHandle
 
 from cp_kernels.integrations.call_check import check_backward, check_forward, device_of, end_forward
 from cp_kernels.integrations.diffusers import compat
+from cp_kernels.integrations.diffusers.automatic import place_splits
 from cp_kernels.integrations.diffusers.backend import Site
 from cp_kernels.integrations.diffusers.call import Checkpoint, Context, ModelCall
 from cp_kernels.integrations.diffusers.dropout import WholeDropout
+from cp_kernels.integrations.diffusers.gather_log import GatherLog, repeated_blocks
 from cp_kernels.integrations.diffusers.live import ModelRef
 from cp_kernels.integrations.diffusers.plan import Plan, argument_names, find, is_known_processor
 from cp_kernels.integrations.diffusers.plan_hooks import Arguments, Attend, Gather, Split
-from cp_kernels.integrations.fsdp import reduce_the_same_parameters
-from cp_kernels.integrations.generators import fork_generators, join_generators, shared_seed
+from cp_kernels.integrations.fsdp import pass_sharded_tensors, reduce_the_same_parameters
+from cp_kernels.integrations.generators import fork_generators, join_generators, shared_seed, take_first_ranks_stream
 from cp_kernels.integrations.gradients import model_input, model_output, warn_if_averaged
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.integrations.weights import synchronize_weights
 from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
-
-_CACHES_THAT_READ_A_SHARD = ("diffusers.hooks.first_block_cache", "diffusers.hooks.sea_cache")
+from cp_kernels.sharded_tensor import Domain, Wrapper, own_share, whole
 
 
 def attention_modules(model: nn.Module) -> dict[str, Any]:
@@ -38,7 +39,9 @@ class Hooks:
 
     def __init__(self, model: nn.Module, parallelism: Parallelism, plan: Plan, *, replace_mesh: bool) -> None:
         self._model = ModelRef(model)
-        self._context = Context(parallelism, plan)
+        self._gather_log = GatherLog(parallelism)
+        self._context = Context(parallelism, plan, Domain(parallelism.layer_grid, on_gather=self._gather_log))
+        self._follows_plan = plan.trusted  # with processors that `models.py` describes
         self._names = argument_names(model)
         self._root_split = self._split("", model)
         self._replace_mesh = replace_mesh
@@ -85,7 +88,8 @@ class Hooks:
         names = {module: name for name, module in model.named_modules()}
         for handle in self._handles:
             handle.remove()
-        self._handles = handles = []
+        self._handles = handles = place_splits(model, context) if plan.is_empty else []
+        self._gather_log.blocks = repeated_blocks(model)
         for pattern, entries in plan.splits.items():
             for module in find(model, pattern):
                 split = self._split(pattern, module)
@@ -95,31 +99,31 @@ class Hooks:
                     handles.append(module.register_forward_hook(split.outputs, prepend=True))
         for pattern, entry in plan.gathers.items():
             for module in find(model, pattern):
-                gather = Gather(context, entry, None if plan.trusted else names[module])
+                gather = Gather(context, entry, names[module])
                 handles.append(module.register_forward_hook(gather.outputs, prepend=True))
         for module, name in names.items():
-            if isinstance(module, nn.Dropout) and module.p:
+            if plan.trusted and isinstance(module, nn.Dropout) and module.p:
                 dropout = WholeDropout(context, name)
                 handles.append(module.register_forward_pre_hook(dropout.enter))
                 handles.append(module.register_forward_hook(dropout.leave, always_call=True))
         routes = {module: route for pattern, route in plan.known.routes.items() for module in find(model, pattern)}
         sites: dict[Any, Site] = {}  # shared, so that a processor that serves several modules need not change
-        for name, module in attention_modules(model).items():
-            route = routes.get(module)
-            is_sure = plan.trusted and (route is None or is_known_processor(module.processor, plan))
-            site = sites.setdefault(route, Site(context, route)) if is_sure else Site(context, route, name)
-            attend = Attend(site, argument_names(module))
+        self._follows_plan = plan.trusted
+        for module in attention_modules(model).values():
+            route = routes.get(module) if plan.trusted else None
+            attend = Attend(sites.setdefault(route, Site(context, route)) if plan.trusted else None)
             attend.bind(module)
             handles.append(module.register_forward_pre_hook(attend.bind))
-            if not is_sure or route is not None:
+            if route is not None:
+                self._follows_plan &= is_known_processor(module.processor, plan)
                 handles += context.keys.watch(module)
-                handles.append(module.register_forward_hook(attend.check, with_kwargs=True, prepend=True))
+                handles.append(module.register_forward_hook(attend.check, prepend=True))
 
     def _split(self, pattern: str, module: nn.Module) -> Split:
         plan = self._context.plan
         measured = (plan.known.output, *(name for route in plan.known.routes.values() for name in route.keys))
         entries = plan.splits.get(pattern, {})
-        return Split(self._context, pattern, entries, argument_names(module), measured if plan.trusted else None)
+        return Split(self._context, pattern, entries, argument_names(module), measured)
 
     def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         id(model)  # makes the compiler trace each model anew, so that the constant methods run for it on all ranks
@@ -130,26 +134,38 @@ class Hooks:
         if not parallelism.active or parallelism.grid.world == 1:
             context.call = ModelCall(sharded=False)
             return args, kwargs
+        if self._needs_tracking():
+            return torch.compiler.disable(self._start)(model, args, kwargs, tracked=True)
+        return self._start(model, args, kwargs, tracked=False)
+
+    def _start(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tracked: bool) -> Arguments:
+        context, parallelism = self._context, self._context.parallelism
         inputs = dict(zip(self._names[: len(args)], args[: len(self._names)], strict=True)) | kwargs
         self._prepare()
         zero, identity = check_forward(parallelism, "diffusers", model, inputs)
-        for name in context.plan.known.refused:
+        for name in () if tracked else context.plan.known.refused:
             if inputs.get(name) or model.config.get(name):  # type: ignore[operator, union-attr]
                 raise ValueError(
                     f"{name} picks tokens by their place in the whole sequence, so it cannot be exact on a shard. "
                     "Leave it off, or call the model inside cp_kernels.unsharded(model)"
                 )
-        self._refuse_caches()
         warn_if_averaged(model, parallelism)
         zero = zero + fork_generators(parallelism, device_of(inputs), model.training)
         if torch.compiler.is_compiling():  # so that nothing is sent or drawn before those two have run
             args, kwargs = tree_map_only(Tensor, lambda x: x + zero if x.is_floating_point() else x, (args, kwargs))
+        if tracked:
+            take_first_ranks_stream(parallelism)
+            pass_sharded_tensors(model)
+            domain = context.domain
+            domain.grid, domain.options = parallelism.layer_grid, parallelism.options
+            domain.training = torch.is_grad_enabled()
         context.keys.take()  # left by a call that raised
         context.call = ModelCall(
             sharded=True,
+            tracked=tracked,
             shapes=tuple([x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor)]),
             identity=identity,
-            seed=None if torch.compiler.is_compiling() else shared_seed(parallelism),
+            seed=None if tracked or torch.compiler.is_compiling() else shared_seed(parallelism),
         )
         if torch.is_grad_enabled():
             args, kwargs = tree_map_only(Tensor, lambda x: model_input(x, parallelism), (args, kwargs))
@@ -162,11 +178,28 @@ class Hooks:
             end_forward(context.parallelism.grid)
         if call is None or (identity := call.identity) is None:  # it was not sharded
             return output
-        parallelism = context.parallelism
+        if call.tracked:
+            return torch.compiler.disable(self._finish_tracked)(output, identity)
+        return self._finish(output, identity)
+
+    def _finish_tracked(self, output: Any, identity: Tensor) -> Any:
+        try:
+            output = tree_map_only(Wrapper, whole if self._gives_whole_outputs() else own_share, output)
+        except Exception:
+            self._finish(None, identity)
+            raise
+        return self._finish(output, identity)
+
+    def _gives_whole_outputs(self) -> bool:
+        """A user's plan that gathers nothing asks for shards."""
+        return self._context.plan.is_empty or bool(self._context.plan.gathers)
+
+    def _finish(self, output: Any, identity: Tensor) -> Any:
+        parallelism = self._context.parallelism
         join_generators(parallelism, output)
         if not torch.is_grad_enabled():
             return output
-        if context.plan.gathers:
+        if self._gives_whole_outputs():
             output = tree_map_only(Tensor, lambda x: model_output(x, parallelism), output)
         return tree_map_only(Tensor, lambda x: check_backward(x, identity, parallelism.grid), output)
 
@@ -184,11 +217,9 @@ class Hooks:
         reduce_the_same_parameters(self._model())
 
     @torch.compiler.assume_constant_result
-    def _refuse_caches(self) -> None:
-        for module in (self._model(), *self._placed_on):
-            for hook in compat.hooks_on(module).values():
-                if type(hook).__module__ in _CACHES_THAT_READ_A_SHARD:
-                    raise ValueError(
-                        f"{type(hook).__name__} would decide from each rank's shard whether to skip blocks, and ranks "
-                        "that decide differently hang. Call model.disable_cache(), or use a cache with a fixed schedule"
-                    )
+    def _needs_tracking(self) -> bool:
+        """Whether code that `models.py` does not describe will see the shards. Guiders add hooks between calls."""
+        if not self._follows_plan:
+            return True
+        hooks = (hook for module in (self._model(), *self._placed_on) for hook in compat.hooks_on(module).values())
+        return any(map(compat.reads_across_tokens, hooks))

@@ -44,6 +44,11 @@ _FLUX_IDS = {"img_ids": _ROWS, "txt_ids": _ROWS}
 _LTX_INPUTS = {"timestep": _TOKENS, "encoder_hidden_states": None, "encoder_attention_mask": None}
 _WAN = Model(("WanAttnProcessor",), {"blocks.*.attn1": _among("rope[0]")}, "rope[0]", {"": {"timestep": _TOKENS}})
 
+_FLEX = "its attention is FlexAttention with a BlockMask, which cannot be split"
+REFUSED = dict.fromkeys(
+    ("AnyFlowFARTransformer3DModel", "Kandinsky6SRTransformer3DModel", "WanAnimate2Transformer3DModel"), _FLEX
+)
+
 MODELS = {
     "QwenImageTransformer2DModel": Model(
         ("QwenDoubleStreamAttnProcessor2_0",),

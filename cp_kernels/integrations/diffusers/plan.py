@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from cp_kernels.integrations.diffusers import compat
-from cp_kernels.integrations.diffusers.models import MODELS, Model
+from cp_kernels.integrations.diffusers.models import MODELS, REFUSED, Model
 
 ContextParallelInput, ContextParallelOutput = compat.plan_entry_types()
 
@@ -19,14 +19,18 @@ class Plan:
     known: Model  # its entry in `models.py`, or an empty one
     trusted: bool  # the plan and the forward are the ones that `models.py` describes
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.splits or self.gathers)
+
 
 def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> Plan:
+    for kind in filter(_is_diffusers, type(model).__mro__):
+        if kind.__name__ in REFUSED:
+            raise ValueError(f"{kind.__name__} cannot be parallelized: {REFUSED[kind.__name__]}. Run it unsharded")
     if cp_plan is None:
         cp_plan = compat.declared_plan(model)
-    if not cp_plan:
-        raise ValueError(
-            f"{type(model).__name__} has no `_cp_plan`: pass cp_plan= to enable_parallelism, or set model._cp_plan"
-        )
+    cp_plan = cp_plan or {}
     splits = {pattern: dict(entry) for pattern, entry in cp_plan.items() if isinstance(entry, dict)}
     gathers = {pattern: entry for pattern, entry in cp_plan.items() if not isinstance(entry, dict)}
     stock: Any = next((c for c in type(model).__mro__ if c.__name__ in MODELS and _is_diffusers(c)), None)

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cp_kernels.integrations.diffusers import compat, survey, tokens
+from cp_kernels.integrations.diffusers import compat, tokens
 from cp_kernels.integrations.diffusers.backend import Site
 from cp_kernels.integrations.diffusers.call import Context, ModelCall
 from cp_kernels.integrations.diffusers.plan import each
 from cp_kernels.integrations.state import BACKEND
+from cp_kernels.sharded_tensor import ShardedTensor, split, whole
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -23,7 +24,7 @@ class Split:
     pattern: str
     entries: dict[Any, Any]
     names: tuple[str, ...]  # of the module's positional arguments
-    measured: tuple[str, ...] | None  # the sequences whose lengths are needed later; None for all
+    measured: tuple[str, ...]  # the sequences whose lengths are needed later
 
     def inputs(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         call = self.context.sharded_call()
@@ -60,7 +61,11 @@ class Split:
             raise ValueError(f"cp_plan cannot split {name}, a {type(value).__name__}, as {how}")
         if how.expected_dims not in (None, value.ndim) or not -value.ndim <= how.split_dim < value.ndim:
             return value  # as in diffusers: a timestep, say, may be one for all tokens
-        if self.measured is None or name in self.measured:
+        if call.tracked:
+            if isinstance(value, ShardedTensor):
+                return value
+            return torch.compiler.disable(split)(value, how.split_dim, self.context.domain)
+        if name in self.measured:
             call.measure(name, value, how.split_dim)
         if not torch.compiler.is_compiling():
             call.split_lengths |= {value.shape[how.split_dim]}
@@ -71,7 +76,7 @@ class Split:
 class Gather:
     context: Context
     entry: Any
-    surveyed_as: str | None
+    name: str
 
     def outputs(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         call = self.context.sharded_call()
@@ -79,49 +84,34 @@ class Gather:
             return output
         outputs, hows = each(output), each(self.entry)
         if len(outputs) != len(hows):
-            raise ValueError(f"cp_plan has {len(hows)} entries for the {len(outputs)} outputs of {self.surveyed_as}")
+            raise ValueError(f"cp_plan has {len(hows)} entries for the {len(outputs)} outputs of {self.name}")
         outputs = [x if how is None else self._gather(call, x, how.gather_dim) for x, how in zip(outputs, hows)]  # noqa: B905
         return outputs[0] if isinstance(output, Tensor) else tuple(outputs)
 
     def _gather(self, call: ModelCall, x: Tensor, dim: int) -> Tensor:
-        if self.surveyed_as is None:
-            held = self.context.tokens(call, (self.context.plan.known.output,))
-        else:
-            held = survey.gathered_tokens(self.context, call, self.surveyed_as, x, dim)
+        if call.tracked:
+            return torch.compiler.disable(whole)(x)
+        held = self.context.tokens(call, (self.context.plan.known.output,))
         return held.sharding().gather(held.drop_stand_ins(x, dim), dim)
 
 
 @dataclass(eq=False)
 class Attend:
-    site: Site
-    names: tuple[str, ...]
+    site: Site | None  # None if the model's shards are always sharded tensors, which say all that attention needs
 
     def bind(self, module: Any, args: tuple[Any, ...] = ()) -> None:
         """A processor may serve several sites in turn."""
         compat.bind_processor(module.processor, _BACKEND, self.site)
 
-    def check(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def check(self, module: Any, *_: Any) -> None:
         """Refuse a processor that attended within its shard."""
-        context, place = self.site.context, self.site.surveyed_as
-        call, bypassed = context.sharded_call(), context.keys.take()
-        if call is None:
+        assert self.site is not None
+        call, bypassed = self.site.context.sharded_call(), self.site.context.keys.take()
+        if call is None or call.tracked:
             return
-        if place is None:
-            if bypassed or not compat.is_bound(module.processor, _BACKEND, self.site):
-                raise RuntimeError(
-                    f"{type(module).__name__} saw only this rank's keys: a hook or a patch kept "
-                    f"{type(module.processor).__name__}'s backend and parallel configuration from reaching "
-                    "dispatch_attention_fn. Remove it, or call the model inside cp_kernels.unsharded(model)"
-                )
-            return
-        given = dict(zip(self.names, args, strict=False)) | kwargs
-        sources = {name: given.get(name) for name in ("hidden_states", "encoder_hidden_states")}
-        if getattr(module, "is_cross_attention", False) and sources["encoder_hidden_states"] is not None:
-            del sources["hidden_states"]
-        tensors = {name: x for name, x in sources.items() if isinstance(x, Tensor)}
-        if survey.missed_other_ranks(context, call, place, tensors, is_split=context.plan.trusted, made_keys=bypassed):
+        if bypassed or not compat.is_bound(module.processor, _BACKEND, self.site):
             raise RuntimeError(
-                f"{type(module.processor).__name__} in {place} saw only this rank's keys. It must call "
-                "dispatch_attention_fn(..., backend=self._attention_backend, parallel_config=self._parallel_config), "
-                "or the cp_plan must leave its keys whole"
+                f"{type(module).__name__} saw only this rank's keys: a hook or a patch kept "
+                f"{type(module.processor).__name__}'s backend and parallel configuration from reaching "
+                "dispatch_attention_fn. Remove it, or call the model inside cp_kernels.unsharded(model)"
             )

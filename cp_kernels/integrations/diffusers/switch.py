@@ -64,8 +64,8 @@ def enable_parallelism(method: Method, model: Any, *, config: Any, cp_plan: dict
     chosen = (compat.processor_backend(module.processor) for module in attention_modules(model).values())
     backend = next(filter(None, chosen), None)
     context_config = compat.context_config(config)
-    ours = context_config is not None and _is_ours(backend)
-    if ours:
+    ours = context_config is not None and _is_ours(model, backend, cp_plan)
+    if ours or (context_config is not None and _only_we_can_split(model, cp_plan)):
         read_plan(model, cp_plan)  # refuse a bad plan while the model is untouched
     ours_to_build = context_config is not None and _leaves_the_mesh_open(context_config)
     with compat.cpu_counts_as_a_device(), _on_our_mesh(context_config) if ours and ours_to_build else nullcontext():
@@ -108,7 +108,12 @@ def _choose(outer: Any, backend: str | None, tell_processors: Callable[[], None]
     for model in models:
         setup = model.__dict__[_SETUP]
         fits = {"ring", "ulysses"} <= set(setup.mesh.mesh_dim_names or ()) and setup.parallelism.grid.world > 1
-        if not fits and not _is_ours(backend):
+        if backend not in (None, BACKEND) and _only_we_can_split(model, setup.cp_plan):
+            raise ValueError(
+                f'only "{BACKEND}" can split {type(model).__name__}: diffusers needs a `_cp_plan`, and attention '
+                "processors that take a backend. For an unsharded call, use cp_kernels.unsharded(model)"
+            )
+        if not fits and not _is_ours(model, backend, setup.cp_plan):
             raise ValueError(
                 f'only "{BACKEND}" can run this model\'s mesh: diffusers needs several ranks and the dims "ring" and '
                 '"ulysses". For an unsharded call, use cp_kernels.unsharded(model)'
@@ -125,22 +130,30 @@ def _follow_default() -> None:
             _follow_backend(model)
 
 
-def _is_ours(backend: str | None) -> bool:
-    return (backend or compat.default_backend()) == BACKEND
+def _is_ours(model: Any, backend: str | None, cp_plan: dict[str, Any] | None) -> bool:
+    if backend is None:
+        return compat.default_backend() == BACKEND or _only_we_can_split(model, cp_plan)
+    return backend == BACKEND
+
+
+def _only_we_can_split(model: Any, cp_plan: dict[str, Any] | None) -> bool:
+    """diffusers refuses a model with no plan, and lets old-style processors attend within their shards."""
+    if cp_plan is None and compat.declared_plan(model) is None:
+        return True
+    return not any(compat.takes_a_backend(module.processor) for module in attention_modules(model).values())
 
 
 def _follow_backend(model: Any) -> None:
     setup = model.__dict__[_SETUP]
-    if _is_ours(setup.backend) and setup.hooks is None:
+    ours = _is_ours(model, setup.backend, setup.cp_plan)
+    if ours and setup.hooks is None:
         _use_our_hooks(model, setup)
-    elif not _is_ours(setup.backend) and setup.hooks is not None:
+    elif not ours and setup.hooks is not None:
         _use_stock_hooks(model, setup)
 
 
 def _use_our_hooks(model: Any, setup: _Setup) -> None:
     plan = read_plan(model, setup.cp_plan)
-    if not attention_modules(model):
-        raise ValueError(f'{type(model).__name__} has no attention processor, so it cannot use "{BACKEND}"')
     if (earlier := model.__dict__.get(_SETUP)) and earlier.hooks:
         earlier.hooks.remove()
     compat.remove_stock_hooks(model)

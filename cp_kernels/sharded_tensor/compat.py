@@ -1,0 +1,48 @@
+"""The sharded tensor's use of torch's private API."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, overrides
+from torch.utils._device import DeviceContext
+
+make_wrapper: Any = Tensor._make_wrapper_subclass
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+def in_autograd_function() -> bool:
+    """Only a custom function's forward and inference mode turn forward-mode derivatives off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def version(x: Tensor) -> int:
+    """It grows with every write to `x` or to a view of it."""
+    return x._version
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)
+
+
+def has_function_modes() -> bool:
+    """Other than the one that sets the default device."""
+    if not torch._C._is_torch_function_mode_enabled():
+        return False
+    return any(not isinstance(mode, DeviceContext) for mode in overrides._get_current_function_mode_stack())
+
+
+@contextmanager
+def below_other_modes(mode: overrides.TorchFunctionMode) -> Iterator[None]:
+    """`mode` gets only the calls that the active modes pass on."""
+    above = [overrides._pop_mode() for _ in overrides._get_current_function_mode_stack()][::-1]
+    for each in (mode, *above):
+        overrides._push_mode(each)
+    try:
+        yield
+    finally:
+        for _ in (mode, *above):
+            overrides._pop_mode()
+        for each in above:
+            overrides._push_mode(each)

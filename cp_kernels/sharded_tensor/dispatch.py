@@ -1,0 +1,143 @@
+"""Sending an op to its rule, or running it on whole tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from cp_kernels.sharded_tensor import compat
+from cp_kernels.sharded_tensor.aliases import Buffer, note_write
+from cp_kernels.sharded_tensor.tensor import (
+    CUSTOM_FUNCTION,
+    GatheredView,
+    ShardedTensor,
+    Wrapper,
+    gathered_view,
+    whole,
+)
+
+Op = Callable[..., Any]
+Rule = Callable[..., Any]  # takes the op, then the op's arguments
+
+_RULES: dict[Op, Rule] = {}
+_QUERIES: dict[Op, Rule] = {}  # these read no values, and serve gathered views too
+
+
+class NoRule(Exception):
+    """The rule does not cover these arguments. It has written nothing, and all ranks raise this alike."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NoRule
+
+
+def ops_named(names: str) -> list[Op]:
+    """torch's functions, methods and property getters of these names. A user's function of that name is not one."""
+    found = [getattr(place, name, None) for name in names.split() for place in (torch, Tensor, F, torch.linalg)]
+    found = [op if callable(op) else getattr(op, "__get__", None) for op in found]
+    return [op for op in found if op is not None]
+
+
+def rule(names: str, *, query: bool = False) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        (_QUERIES if query else _RULES).update(dict.fromkeys(ops_named(names), function))
+        return function
+
+    return register
+
+
+def name_of(op: Op) -> str:
+    name = getattr(op, "__name__", str(op))
+    return op.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+
+
+# Strides decide whether these return a view, and a gathered tensor's are not the unsharded one's.
+MAY_COPY = frozenset(ops_named("reshape reshape_as flatten ravel contiguous"))
+
+
+def _torch_function(cls: type, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    kwargs = kwargs or {}
+    if op in _QUERIES:
+        return _QUERIES[op](op, *args, **kwargs)
+    if compat.in_autograd_function():
+        _refuse_lost_gradient(args, kwargs)
+    found = _RULES.get(op)
+    if found is not None and GatheredView not in types and (not kwargs or _is_usual(op, args, kwargs)):
+        try:
+            return found(op, *args, **kwargs)
+        except NoRule:
+            pass
+    return run_whole(op, args, kwargs, GatheredView if GatheredView in types else ShardedTensor)
+
+
+def _is_usual(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Rules take their first operand by position, and know neither `out` nor numpy's names."""
+    return op is F.scaled_dot_product_attention or (bool(args) and kwargs.get("out") is None and "axis" not in kwargs)
+
+
+def _refuse_lost_gradient(*arguments: Any) -> None:
+    if any(isinstance(x, Wrapper) and x.domain.training for x in tree_leaves(arguments)):
+        raise RuntimeError(CUSTOM_FUNCTION)
+
+
+def run_whole(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[Wrapper] = ShardedTensor) -> Any:
+    """Run any op with plain tensors for the operands of one kind. What it writes to or returns a view of is seen."""
+    name = name_of(op)
+    if getattr(op, "__name__", "") == "__set__":
+        raise RuntimeError(f"{name} of a sharded tensor cannot be set; make a new tensor instead")
+    leaves, structure = tree_flatten((args, kwargs))
+    wrappers = {id(x): x for x in leaves if isinstance(x, kind)}
+    if not wrappers:
+        raise RuntimeError(f"{name} got a sharded tensor inside an object; pass it directly, or in a list or tuple")
+    plain = {key: _with_version(whole(x, name)) for key, x in wrappers.items()}
+    versions = {key: compat.version(x) for key, x in plain.items()}
+    args, kwargs = tree_unflatten([plain.get(id(x), x) for x in leaves], structure)
+    result = op(*args, **kwargs)
+
+    written = [key for key, x in plain.items() if compat.version(x) != versions[key]]
+    for key in written:
+        if plain[key].shape != wrappers[key].shape:
+            raise RuntimeError(f"{name} changes a sharded tensor's shape in place; use the op that returns a new one")
+        _write_back(wrappers[key], plain[key])
+
+    def track(y: Tensor) -> Tensor:
+        for key, x in plain.items():
+            if y is x and (key in written or op not in MAY_COPY):
+                return wrappers[key]
+            if type(y) is Tensor and y.layout is torch.strided and compat.shares_memory(y, x):
+                return _view_of(wrappers[key], x, y, is_sure=op not in MAY_COPY)
+        return y
+
+    return tree_map_only(Tensor, track, result)
+
+
+def _with_version(x: Tensor) -> Tensor:
+    if not x.is_inference():
+        return x
+    with torch.inference_mode(False):  # its tensors count no writes
+        return x.clone()
+
+
+def _write_back(x: Wrapper, values: Tensor) -> None:
+    source = (x, values) if isinstance(x, ShardedTensor) else x.source  # type: ignore[attr-defined]
+    if source is None:
+        note_write(x.buffer)
+        return
+    base, gathered = source
+    base.local.copy_(base.ownership.cut(gathered, base.axis))
+    note_write(x.buffer, base.buffer)
+
+
+def _view_of(x: Wrapper, plain: Tensor, view: Tensor, is_sure: bool) -> Tensor:
+    if not is_sure:
+        return gathered_view(view, x.domain, Buffer(x.buffer), None)
+    if isinstance(x, ShardedTensor):
+        return gathered_view(view, x.domain, Buffer(x.buffer), (x, plain))
+    return gathered_view(view, x.domain, x.buffer, x.source)  # type: ignore[attr-defined]
+
+
+Wrapper.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment, method-assign]

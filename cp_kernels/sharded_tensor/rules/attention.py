@@ -1,0 +1,86 @@
+"""SDPA, as `attention` across the ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cp_kernels.api.attention import attention
+from cp_kernels.sharded_tensor.dispatch import Op, require, rule
+from cp_kernels.sharded_tensor.ownership import Ownership, even
+from cp_kernels.sharded_tensor.rules.pointwise import broadcast_rows, longest_shard
+from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut, shard, whole
+
+_NAME = "scaled_dot_product_attention"
+FEW = 8  # a sequence this many times shorter than another is cheaper to hold whole
+
+
+@rule(_NAME)
+def sdpa(
+    op: Op,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    x = query if type(query) is ShardedTensor else longest_shard(key, value)
+    back, options = x.axis - x.ndim, {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    require(query.ndim == key.ndim == value.ndim and back != -1)
+    if back < -2:  # the tokens were folded into the batch or the heads
+        require(query.shape[back] == key.shape[back] == value.shape[back] and x.ownership.shortest and not dropout_p)
+        operands = [broadcast_rows(operand, back, x.ownership, op) for operand in (query, key, value, attn_mask)]
+        return x.like(op(*operands, **options), back)
+    fits = query.ndim == 4 and query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]
+    if fits and not (attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()):
+        return attend(query, key, value, attn_mask, dropout=dropout_p, causal=is_causal, scale=scale)
+    require(x is query and x.ownership.shortest and not is_causal and not dropout_p)
+    mask = broadcast_rows(attn_mask, -2, x.ownership, op)
+    return x.like(op(x.local, whole(key, _NAME), whole(value, _NAME), mask, **options), back)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    """`attention` on (batch, heads, tokens, head_dim), of which at least one is sharded. The result is as the query."""
+    domain = longest_shard(query, key, value).domain
+    options = domain.options | options
+    if not options.get("dropout"):
+        options.pop("dropout", None)
+    queries = _ownership(query) or even(domain.grid, query.shape[2])
+    keys = _ownership(key)
+    if options.get("causal") or options.get("dropout") or not queries.shortest:  # these go by global positions
+        keys = keys or even(domain.grid, key.shape[2])
+    elif keys is not None and keys.length * FEW <= queries.length:
+        key, value, keys = whole(key), whole(value), None  # far less to send than the queries
+
+    query = cut(query, 2, queries, _NAME)
+    if keys is None:
+        key, value = whole(key, _NAME), whole(value, _NAME)
+    else:
+        key, value = cut(key, 2, keys, _NAME), cut(value, 2, keys, _NAME)
+        options |= {"sharding": queries.sharding, "kv_sharding": keys.sharding}
+    if mask is not None:
+        options |= _mask_options(mask, queries, keys, key.shape[2] if keys is None else keys.length)
+    result = attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options)
+    if isinstance(result, Tensor):
+        return shard(result.transpose(1, 2), 2, queries, domain)
+    return tuple([shard(part.transpose(1, 2), 2, queries, domain) for part in result])
+
+
+def _ownership(x: Tensor) -> Ownership | None:
+    return x.ownership if type(x) is ShardedTensor and x.axis == 2 else None
+
+
+def _mask_options(mask: Tensor, queries: Ownership, keys: Ownership | None, length: int) -> dict[str, Tensor]:
+    if mask.ndim > 4 or any(size not in (1, n) for size, n in zip(mask.shape[::-1], (length, queries.length))):  # noqa: B905
+        raise ValueError(
+            f"the attention mask is {tuple(mask.shape)}; it must broadcast to (batch, heads, {queries.length} queries, "
+            f"{length} keys)"
+        )
+    mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, length)
+    if mask.shape[2] > 1 and mask.stride(2):
+        return {"bias": cut(mask, 2, queries, _NAME)}
+    row = mask[:, :, 0]  # every query's
+    return {"key_mask": (whole(row, _NAME) if keys is None else cut(row, 2, keys, _NAME))[:, :, None]}
