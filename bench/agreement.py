@@ -28,7 +28,7 @@ def tables(settings: Settings) -> Iterator[Table]:
     (spec,) = run.call_args.args
 
     def check_alone() -> bool:
-        with call.agreed(spec, "forward") as number:
+        with call.agreed(spec, "forward") as (number, _):
             return number > 0
 
     def all_gather() -> bool:

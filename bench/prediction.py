@@ -8,7 +8,7 @@ from cp_kernels.plan.balance import balanced, in_rank_order
 from cp_kernels.plan.choice import Workload, choose_assignment, choose_staging
 from cp_kernels.plan.cost import CostModel, Sizes
 from cp_kernels.plan.hardware import Hardware
-from cp_kernels.plan.mask import Mask
+from cp_kernels.plan.mask import Visibility
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import ring_layout, shares
 from cp_kernels.plan.schedule import Schedule
@@ -42,7 +42,7 @@ def predict(
     The first, the middle and the last ring rank stand for all.
     """
     world, length, causal, assumed = ring * ulysses, shape.keys, shape.mask == "causal", assumed or hardware
-    mask = Mask(right=0) if causal else Mask()
+    mask = Visibility(right=0) if causal else Visibility()
     layout = balanced(length, ring, ulysses, mask) if causal else in_rank_order(shares(length, world))
     gathered = ring_layout(layout, ulysses)
     work = Workload.of(gathered, gathered, mask)
@@ -71,6 +71,8 @@ def predict(
         return results + inner + backward.ulysses_bytes(assignment, work.queries, work.keys, sizes)
 
     plans = [RingPlan(gathered, gathered, mask, rank) for rank in {0, ring // 2, ring - 1}]
-    floor = mask.pairs(length, length) * shape.heads * (forward.pair_seconds(sizes) + backward.pair_seconds(sizes))
+    floor = (
+        mask.regions(length, length).pairs * shape.heads * (forward.pair_seconds(sizes) + backward.pair_seconds(sizes))
+    )
     slowest = max(seconds(plan, forward) + seconds(plan, backward) for plan in plans)
     return Prediction(slowest, floor / world, max(map(peak_bytes, plans)))

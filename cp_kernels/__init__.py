@@ -2,6 +2,7 @@
 
 from cp_kernels import integrations as _integrations
 from cp_kernels.api.attention import attention
+from cp_kernels.api.mask import Mask
 from cp_kernels.api.merge import merge
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.backend import set_attention_backend
@@ -11,6 +12,7 @@ from cp_kernels.integrations.parallelize import parallelize, unsharded
 from cp_kernels.integrations.verify import verify
 
 __all__ = [
+    "Mask",
     "Sharding",
     "attention",
     "broadcast",

@@ -9,6 +9,7 @@ from cp_kernels import Sharding
 from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.plan.runs import coalesce, consecutive, shares
 from cp_kernels.runtime.adjoints import sum_ranks
+from tests import masks
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,18 @@ class Case:
     head_dim: int = 16
     value_dim: int | None = None
     dtype: torch.dtype = torch.float32
-    layout: str = "contiguous"  # or balanced, cat, shuffled, asked
+    layout: str = "contiguous"  # or balanced, cat, shuffled, asked, zigzag, stripe, permuted
     strides: str = "dense"  # or heads_first, fused, every_other, unaligned, broadcast
     causal: bool = False
     window: tuple | None = None
     cu_seqlens: tuple | None = None
+    mask: tuple | None = None  # as `tests.masks` describes one
     key_mask: str | None = None  # bool, left_padding, right_padding, per_head, additive, additive_per_head, lowest
     bias: tuple | None = None  # whether it has (the batch, the heads)
     scale: float | None = None
     softcap: float | None = None
     sinks: bool = False
+    dropout: float = 0.0
     return_lse: bool = True
     training: bool = True  # on a CPU, only inference merges blocks of 16 bits
     block: str | None = None
@@ -64,6 +67,10 @@ def whole_inputs(case):
     if case.strides == "broadcast":  # as `out.sum()` gives dout, and as K/V shared by a batch are
         tensors[1:] = [x[:1].expand_as(x) for x in tensors[1:3]] + [draw().expand_as(tensors[3])]
     options = {name: getattr(case, name) for name in ("causal", "window", "cu_seqlens", "scale", "softcap")}
+    if case.mask:
+        options["visible"] = masks.matrix(case.mask, case.length, case.keys)
+    if case.dropout:
+        options |= {"dropout": case.dropout, "dropout_seed": case.seed * 0x1234567890ABCDEF % 2**64}
     if case.key_mask:
         options["key_mask"] = _key_mask(case, draw)
     if case.bias:
@@ -89,14 +96,23 @@ def _key_mask(case, draw):
 
 def make_sharding(case, length, mesh):
     if case.layout == "balanced":
-        return Sharding.balanced(length, mesh, window=case.window, cu_seqlens=case.cu_seqlens)
+        mask = masks.build(case.mask) if case.mask and case.length == case.keys else None
+        return Sharding.balanced(length, mesh, window=case.window, cu_seqlens=case.cu_seqlens, mask=mask)
     if case.layout == "cat":
         return Sharding.cat(Sharding.contiguous(length // 3, mesh), Sharding.contiguous(length - length // 3, mesh))
     contiguous = Sharding.contiguous(length, mesh)
+    generator, world = torch.Generator().manual_seed(case.seed), contiguous.grid.world
+    if case.layout == "zigzag":  # two documents, and what is left over
+        short, rest = length // (6 * world) * 2 * world, length % (2 * world)
+        documents = Sharding.zigzag(length - rest, mesh, cu_seqlens=(0, short, length - rest))
+        return Sharding.cat(documents, Sharding.contiguous(rest, mesh))
+    if case.layout == "stripe":
+        return Sharding.from_positions([range(rank, length, world) for rank in range(world)], mesh)
+    if case.layout == "permuted":
+        return Sharding.from_positions(torch.randperm(length, generator=generator).tensor_split(world), mesh)
     if case.layout != "shuffled":
         return contiguous
     # Short runs assigned at random, in no order, with no regard for equal sizes.
-    generator, world = torch.Generator().manual_seed(case.seed), contiguous.grid.world
     runs = consecutive(shares(length, 3 * world))
     order, owners = (
         torch.randperm(len(runs), generator=generator),
@@ -129,6 +145,8 @@ def run_case(case, mesh=None, attention=cp_kernels.attention):
     sharding, kv_sharding = make_sharding(case, case.length, mesh), make_sharding(case, case.keys, mesh)
     local = [sharding.split(query), kv_sharding.split(key), kv_sharding.split(value), sharding.split(dout)]
     *leaves, local_dout = (restride(x, case.strides).detach() for x in local)
+    if options.pop("visible", None) is not None:
+        options["mask"] = masks.build(case.mask)
     if case.key_mask:
         options["key_mask"] = kv_sharding.split(options["key_mask"], dim=-1)
     if case.bias:
@@ -227,6 +245,24 @@ POSITIONS = [
     Case(cu_seqlens=(0, 5, 16), length=16, causal=True, layout="balanced"),
     Case(cu_seqlens=(0, 1, 2, 30, 31, 47), length=47, causal=True, window=(6, 0), layout="shuffled"),
 ]
+PREFIX = ("|", masks.CAUSAL, ("rectangles", ((0, 11, 0, 11),)))
+IMAGES = ("|", ("window", 6, 0), ("rectangles", ((3, 12, 3, 12), (20, 31, 20, 31), (0, 37, 0, 2))))
+MASKS = [
+    Case(length=37, mask=PREFIX, layout="balanced"),
+    Case(length=37, mask=IMAGES, layout="zigzag", key_mask="bool"),
+    Case(length=37, mask=("&", IMAGES, ("documents", (0, 15, 37))), layout="stripe"),
+    Case(length=37, kv_length=29, mask=masks.random_blocks(37, 29, (8, 6)), layout="permuted", causal=True),
+    Case(length=37, mask=("rectangles", ())),
+    EVERYTHING.but(mask=IMAGES, causal=False, softcap=None, layout="permuted"),
+    EVERYTHING.but(mask=masks.random_blocks(37, 37, (5, 5), 0.7), dtype=torch.bfloat16),
+]
+DROPOUT = [
+    Case(dropout=0.3, heads=9, kv_heads=3, seed=1),
+    Case(dropout=0.5, causal=True, layout="stripe", schedule="staged", seed=2),
+    Case(dropout=0.5, window=(0, 0), layout="asked", seed=3),
+    Case(dropout=1.0),
+    EVERYTHING.but(dropout=0.1, mask=PREFIX, causal=False, layout="permuted", dtype=torch.float16, seed=4),
+]
 SCORES = [
     *(Case(bias=shape, layout="shuffled") for shape in ((False, False), (True, False), (False, True), (True, True))),
     Case(bias=(True, True), causal=True, key_mask="additive", kv_length=9),
@@ -256,4 +292,4 @@ FEW_KEYS = [
     Case(length=44, kv_length=1, batch=3, heads=1, head_dim=8, dtype=torch.float16, layout="balanced",
          strides="unaligned", window=(9, None), scale=0.05, sinks=True, seed=2772),
 ]  # fmt: skip
-ALL = [*LENGTHS, *HEADS, *STRIDES, *KEY_MASKS, *POSITIONS, *SCORES, *DTYPES]
+ALL = [*LENGTHS, *HEADS, *STRIDES, *KEY_MASKS, *POSITIONS, *MASKS, *SCORES, *DTYPES]

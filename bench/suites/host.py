@@ -17,7 +17,7 @@ from bench.results import Row, Table
 from bench.settings import Settings
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan import balance
-from cp_kernels.plan.mask import Mask
+from cp_kernels.plan.mask import Visibility
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Layout, Runs
 from cp_kernels.plan.schedule import Schedule
@@ -66,7 +66,7 @@ def _bare_kernel(problem: Problem, direction: str) -> Trial:
 def _planning(tokens: int, settings: Settings) -> Table:
     length, rank = tokens * _PLAN_RANKS, _PLAN_RANKS // 2
     documents = long_tailed_documents(length, _PLAN_DOCUMENTS)
-    mask = Mask(right=0, documents=tuple(documents))
+    mask = Visibility(right=0, documents=tuple(documents))
     lay_out = partial(balance.balanced.__wrapped__, length, _PLAN_RANKS, 1, mask)  # past the cache
     balanced, contiguous = lay_out(), balance.in_rank_order([tokens] * _PLAN_RANKS)
 

@@ -23,7 +23,7 @@ from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.network import Network, device_hardware, using
 from cp_kernels.plan.choice import SCHEDULES, Workload, choose_staging
 from cp_kernels.plan.cost import Sizes
-from cp_kernels.plan.mask import UNBOUNDED, Mask
+from cp_kernels.plan.mask import UNBOUNDED, Visibility
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.runtime.layouts import layout_of
 
@@ -126,7 +126,7 @@ class _RingRank:
         self.layout = layout_of(self.sharding._encoded, world)
         shape = replace(whole, queries=self.sharding.local_length)
         self.problem = Problem(shape, settings.attention_dtype, settings.device, self.sharding.positions())
-        mask = Mask(right=0 if causal else UNBOUNDED, documents=tuple(documents or Mask().documents))
+        mask = Visibility(right=0 if causal else UNBOUNDED, documents=tuple(documents) if documents else None)
         self.plan = RingPlan(self.layout, self.layout, mask, self.grid.rank)
         self.work = Workload.of(self.layout, self.layout, mask)
         self.whole = WholeKeys(self.problem.key, self.problem.value, self.layout, self.grid.rank)

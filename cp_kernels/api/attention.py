@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.api import validation
-from cp_kernels.api.mask import read_mask
+from cp_kernels.api.mask import Mask, read_mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.parallel import agreement, transport
 from cp_kernels.parallel.mesh import Grid, MeshLike
@@ -40,11 +40,14 @@ def attention(  # type: ignore[misc]
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     cu_seqlens: Sequence[int] | Tensor | None = None,
+    mask: Mask | None = None,
     key_mask: Tensor | None = None,
     bias: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    dropout_seed: int | None = None,
     return_lse: bool = False,
     block: str | None = None,
     ops: str | None = None,
@@ -63,11 +66,15 @@ def attention(  # type: ignore[misc]
         causal: A query sees the keys at or before its position.
         window: (left, right): a query sees the keys from `left` before it to `right` after it. None or -1: no bound.
         cu_seqlens: The global boundaries of packed documents, from 0 to the whole length, for the whole batch.
+        mask: Any other pattern. With `causal`, `window` or `cu_seqlens`, a pair must pass all of them.
         key_mask: (batch, local keys) or (batch, heads, local keys); bool or integer (nonzero attends), or additive.
         bias: Additive or bool; it broadcasts to (batch, heads, local queries, all keys in order). It has no gradient.
         scale: Default: 1 / sqrt(head_dim).
         softcap: Scaled scores become softcap * tanh(score / softcap), before masks are added.
         sinks: (heads,) logits that join each softmax. Like any parameter's, their gradient is this rank's share.
+        dropout: The probability of dropping an attention weight. It applies whenever it is not 0, as in SDPA.
+        dropout_seed: The same on all ranks. With it, every mesh, schedule and kernel drops the same weights.
+            Default: each rank draws one from torch's CPU generator, and all use the first rank's.
         return_lse: Also return the log-sum-exp: (batch, tokens, heads), fp32, with no gradient.
         block: The kernel for the blocks: "auto", "cudnn", "flash", "native" or "triton". Default: CP_KERNELS_BLOCK.
         ops: Who merges, packs and accumulates: "auto", "triton", "cuda", "cpp" or "torch". Default: CP_KERNELS_OPS.
@@ -92,9 +99,16 @@ def attention(  # type: ignore[misc]
         _check_fit("sharding", sharding, "query", inputs.query, grid)
         _check_fit("kv_sharding", kv_sharding, "key", inputs.key, grid)
         options = read_options(
-            scale=scale, softcap=softcap, return_lse=return_lse, block=block, ops=ops, schedule=schedule
+            scale=scale,
+            softcap=softcap,
+            dropout=dropout,
+            dropout_seed=dropout_seed,
+            return_lse=return_lse,
+            block=block,
+            ops=ops,
+            schedule=schedule,
         )
-        return inputs, read_mask(causal, window, cu_seqlens), options, attention_op.needs_gradient(inputs)
+        return inputs, read_mask(causal, window, cu_seqlens, mask), options, attention_op.needs_gradient(inputs)
 
     if grid.world > 1 and sharding is None:
         read_together = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together
@@ -153,7 +167,8 @@ def _placed(local: _LocalSpec, grid: Grid, sharding: Sharding | None, kv_shardin
         ring_group=ring_group,
         ulysses_group=ulysses_group,
     )
-    return Spec(inputs=inputs, mask=mask, options=options, placement=placement, training=training)
+    seed = torch.randint(2**63 - 1, (), device="cpu") if options.dropout and options.dropout_seed is None else None
+    return Spec(inputs=inputs, mask=mask, options=options, placement=placement, training=training, drawn_seed=seed)
 
 
 def _check_fit(name: str, sharding: Sharding | None, tensor_name: str, tensor: Tensor, grid: Grid) -> None:

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from cp_kernels.api.mask import read_mask
+from cp_kernels.api.mask import Mask, read_documents, read_integers, read_mask
 from cp_kernels.api.validation import share_refusal
 from cp_kernels.parallel.mesh import Grid, MeshLike
 from cp_kernels.plan.runs import Layout, count, share
 from cp_kernels.runtime import layouts, redistribute
+from cp_kernels.runtime.layouts import read_length
 from cp_kernels.runtime.library import grid_fields, refuse_tangent
-from cp_kernels.runtime.options import as_python
 
 
 @dataclass(frozen=True, eq=False)
 class Sharding:
-    """The global positions that each rank of a mesh holds. Build one with `contiguous`, `balanced` or `cat`.
+    """The global positions that each rank of a mesh holds. Build one with a static method.
 
     Building one sends nothing, and works inside compiled code. It holds no process group, so it can be deep-copied.
     """
@@ -34,7 +34,7 @@ class Sharding:
     def contiguous(length: int, mesh: MeshLike) -> "Sharding":
         """Consecutive runs in rank order, of the sizes that `tensor_split` gives."""
         grid = Grid.of(mesh)
-        length = _checked_length(length)
+        length = read_length("length", length)
         return _evenly_sized(length, grid, layouts.contiguous_layout(length, grid.world))
 
     @staticmethod
@@ -44,13 +44,63 @@ class Sharding:
         *,
         window: tuple[int | None, int | None] | None = None,
         cu_seqlens: Sequence[int] | Tensor | None = None,
+        mask: Mask | None = None,
     ) -> "Sharding":
-        """Equal causal work for the ring's ranks, and the sizes of `contiguous`. Ask `positions` for the order."""
+        """Equal work for the ring's ranks, and the sizes of `contiguous`. Ask `positions` for the order.
+
+        Args:
+            length: Of the whole sequence.
+            mesh: As for `attention`.
+            window, cu_seqlens, mask: As for `attention`. Without a `mask`, the work is that of a causal call.
+
+        Raises:
+            ValueError: The mask does not fit the length.
+        """
         grid = Grid.of(mesh)
-        mask = read_mask(causal=True, window=window, cu_seqlens=cu_seqlens)
-        length = _checked_length(length)
-        encoded = layouts.balanced_layout(length, grid.ring, grid.ulysses, *mask)
-        return _evenly_sized(length, grid, encoded)
+        spec = read_mask(causal=mask is None, window=window, cu_seqlens=cu_seqlens, mask=mask)
+        length = read_length("length", length)
+        return _evenly_sized(length, grid, layouts.balanced_layout(length, grid.ring, grid.ulysses, *spec))
+
+    @staticmethod
+    def zigzag(length: int, mesh: MeshLike, cu_seqlens: Sequence[int] | Tensor | None = None) -> "Sharding":
+        """The layout of Megatron, TransformerEngine, ring-flash-attention and torch's head-tail balancers.
+
+        Each document is cut into 2W equal chunks, for W ranks. Rank r holds chunk r, then chunk 2W - 1 - r.
+
+        Args:
+            length: Of the whole sequence.
+            mesh: As for `attention`.
+            cu_seqlens: The documents' global boundaries, padding included. Default: one document.
+
+        Raises:
+            ValueError: A document's length is not a multiple of 2W.
+        """
+        grid, length = Grid.of(mesh), read_length("length", length)
+        documents = None if cu_seqlens is None else read_documents(cu_seqlens)
+        return _evenly_sized(length, grid, layouts.zigzag_layout(length, grid.world, documents))
+
+    @staticmethod
+    def from_positions(positions: Sequence[Sequence[int] | Tensor] | Tensor, mesh: MeshLike) -> "Sharding":
+        """Any layout, such as a stripe. Every rank passes the positions of all ranks.
+
+        Args:
+            positions: For each rank, the global positions of its tokens in the order that it holds them: lists or
+                1-D tensors, or one tensor of shape (ranks, tokens).
+            mesh: As for `attention`. With a ring and Ulysses, ranks count along "ulysses" first.
+
+        Raises:
+            ValueError: A position is repeated or missing, or there is not one sequence for each rank.
+        """
+        grid = Grid.of(mesh)
+        held = list(positions)
+        if len(held) != grid.world:
+            raise ValueError(
+                f"positions has {len(held)} entries; it needs a sequence for each of the mesh's {grid.world} ranks, "
+                f"not only this rank's. Reshape a load balancer's indices to ({grid.world}, -1)"
+            )
+        parts = [read_integers(f"positions[{rank}]", own) for rank, own in enumerate(held)]
+        encoded = layouts.layout_from_positions(parts, not torch.compiler.is_compiling())
+        return _with_sizes([part.shape[0] for part in parts], grid, encoded)
 
     @staticmethod
     def cat(*parts: "Sharding") -> "Sharding":
@@ -73,10 +123,7 @@ class Sharding:
 
     @staticmethod
     def _from_layout(layout: Layout, mesh: MeshLike) -> "Sharding":
-        grid = Grid.of(mesh)
-        sizes = [count(runs) for runs in layout]
-        gathered = sum(sizes[rank] for rank in grid.ulysses_peers)
-        return Sharding(sum(sizes), sizes[grid.rank], grid, layouts.encode(layout), gathered, min(sizes))
+        return _with_sizes([count(runs) for runs in layout], Grid.of(mesh), layouts.encode(layout))
 
     def split(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of a whole tensor, as a copy. The gradient is zero at the other ranks' tokens."""
@@ -97,18 +144,14 @@ class Sharding:
         return self.split(torch.arange(self.length, device=device), dim=0)
 
 
+def _with_sizes(sizes: list[int], grid: Grid, encoded: Tensor) -> Sharding:
+    gathered = sum([sizes[rank] for rank in grid.ulysses_peers])
+    return Sharding(sum(sizes), sizes[grid.rank], grid, encoded, gathered, min(sizes))
+
+
 def _evenly_sized(length: int, grid: Grid, encoded: Tensor) -> Sharding:
     gathered = sum([share(length, grid.world, rank) for rank in grid.ulysses_peers])
     return Sharding(length, share(length, grid.world, grid.rank), grid, encoded, gathered, length // grid.world)
-
-
-def _checked_length(length: int) -> int:
-    length = as_python(length)
-    if not isinstance(length, (int, torch.SymInt)) or length < 0:
-        raise ValueError(f"length is {length!r}; it must be the whole sequence's number of tokens, an int")
-    if length >= 2**31:
-        raise ValueError(f"length is {length}; a sequence must have fewer than 2^31 tokens")
-    return length
 
 
 def _checked_dim(action: str, x: Tensor, dim: int, length: int, what: str) -> int:

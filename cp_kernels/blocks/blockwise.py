@@ -11,8 +11,9 @@ from torch import Tensor
 
 from cp_kernels.blocks.accumulation import RowMerge, RowSum
 from cp_kernels.blocks.contract import BackwardPass, ForwardPass, KernelRequest, Keys, Merged, Scoring
-from cp_kernels.blocks.inputs import BlockInputs, merged_rows
+from cp_kernels.blocks.inputs import BlockInputs, Positions, merged_rows
 from cp_kernels.ops import FusedOps
+from cp_kernels.ops.indices import indices
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.cut import cut
 from cp_kernels.plan.runs import Depths, depths
@@ -88,6 +89,7 @@ class _Forward:
     ) -> None:
         cuts = _cut(schedule, kernel.band_rows)
         self.kernel, self.blocks, self.query, self.scoring, self.ops = kernel, cuts.blocks, query, scoring, ops
+        self.schedule = schedule
         batch, queries, heads, _ = query.shape
         shape = (batch, queries, heads, value_dim)
         if sinks is None:
@@ -98,8 +100,10 @@ class _Forward:
             self.result.add(0, query.new_zeros(value_dim).expand(shape), sinks[:, None].expand(batch, heads, queries))
 
     def step(self, index: int, keys: Keys) -> None:
-        pending = deque(map(partial(BlockInputs.of, self.query, keys, scoring=self.scoring), self.blocks[index]))
-        del keys  # the received K/V can then be freed before the last merge, which may allocate the fp32 total
+        positions = _positions(self.schedule, index, self.scoring, self.query.device)
+        inputs_of = partial(BlockInputs.of, self.query, keys, scoring=self.scoring, positions=positions)
+        pending = deque(map(inputs_of, self.blocks[index]))
+        del keys, inputs_of  # the received K/V can then be freed before the last merge allocates the fp32 total
         for block in self.blocks[index]:
             self.result.add(block.q_start, *self.kernel.forward(pending.popleft(), self.ops))
 
@@ -118,7 +122,7 @@ class _Backward:
         ops: FusedOps,
     ) -> None:
         self.kernel, self.query, self.scoring, self.ops = kernel, query, scoring, ops
-        self.cuts, self.most_terms = _cut(schedule, kernel.band_rows), schedule.most_terms
+        self.schedule, self.cuts, self.most_terms = schedule, _cut(schedule, kernel.band_rows), schedule.most_terms
         # Made dense once, not for each block that needs it so.
         out, dout = ops.dense(merged.out, merged.dout) if len(schedule.steps) > 1 else merged[:2]
         self.merged = Merged(out, dout, merged.lse)
@@ -128,8 +132,9 @@ class _Backward:
         merged, key_depths = with_finite_lse(self.merged, keys), self.cuts.key_depths[index]
         like = merged.lse if index in self.cuts.unrounded else keys.key  # lse is fp32
         dk, dv = (RowSum(like, x.shape, key_depths, self.ops, self.most_terms) for x in (keys.key, keys.value))
+        positions = _positions(self.schedule, index, self.scoring, self.query.device)
         for block in self.cuts.blocks[index]:
-            inputs = BlockInputs.of(self.query, keys, block, self.scoring)
+            inputs = BlockInputs.of(self.query, keys, block, self.scoring, positions)
             block_dq, block_dk, block_dv = self.kernel.backward(inputs, merged_rows(merged, block), self.ops)
             self.dq.add(block.q_start, block_dq)
             dk.add(block.k_start, block_dk)
@@ -138,6 +143,12 @@ class _Backward:
 
     def finish(self) -> Tensor:
         return self.dq.finish()
+
+
+def _positions(schedule: Schedule, index: int, scoring: Scoring, device: torch.device) -> Positions | None:
+    if scoring.dropout is None:
+        return None
+    return indices(schedule.query_positions).on(device), indices(schedule.steps[index].positions).on(device)
 
 
 def with_finite_lse(merged: Merged, keys: Keys) -> Merged:

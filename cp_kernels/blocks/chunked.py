@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from cp_kernels.blocks import dropout
 from cp_kernels.blocks.blockwise import BlockwiseKernel
 from cp_kernels.blocks.contract import KernelRequest, Merged
 from cp_kernels.blocks.inputs import BlockInputs, merged_rows
@@ -28,19 +29,25 @@ class ChunkedKernel(BlockwiseKernel):
         for _, chunk in _chunks(inputs):
             scores = _masked(chunk, _scores(chunk))
             lse = scores.logsumexp(dim=-1, keepdim=True)
-            outs.append(_ungrouped(scores.sub_(lse).exp_() @ _grouped(chunk.value, chunk)))
+            weights = scores.sub_(lse).exp_()
+            if (factors := _dropout_factors(chunk)) is not None:
+                weights *= factors
+            outs.append(_ungrouped(weights @ _grouped(chunk.value, chunk)))
             lses.append(lse.flatten(1, 2).squeeze(-1))
         return torch.cat(outs, dim=1), torch.cat(lses, dim=2)
 
     def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (inputs.query, inputs.key, inputs.value))
-        scale, softcap = inputs.scoring
+        scale, softcap, _ = inputs.scoring
         for block, chunk in _chunks(inputs):
             out, dout, lse = merged_rows(merged, block)
             query, key, value, out, dout = (_grouped(x, chunk) for x in (*chunk[:3], out, dout))
             scores = _scores(chunk)
             weights = (_masked(chunk, scores) - lse.unflatten(1, query.shape[1:3])[..., None]).exp_()
-            dscores = _advantages(block, value, out, dout).mul_(scale) * weights
+            factors = _dropout_factors(chunk)
+            dscores = _advantages(block, value, out, dout, factors).mul_(scale) * weights
+            if factors is not None:
+                weights *= factors
             if softcap is not None:
                 dscores *= 1 - (scores / softcap).square()
             keys = slice(block.k_start, block.k_stop)
@@ -59,11 +66,23 @@ def _chunks(inputs: BlockInputs) -> Iterator[tuple[Block, BlockInputs]]:
         yield block, inputs.part(block)
 
 
-def _advantages(block: Block, value: Tensor, out: Tensor, dout: Tensor) -> Tensor:
-    """(v - out) . dout for each pair. Subtracting first gives exactly 0 for a query's only key, as is due."""
+def _advantages(block: Block, value: Tensor, out: Tensor, dout: Tensor, factors: Tensor | None) -> Tensor:
+    """(factor * v - out) . dout for each pair. Subtracting first gives exactly 0 for a query's only key, as is due."""
     if block.has_one_key_a_row:
+        if factors is not None:
+            value = value * (factors if block.keys == 1 else factors.diagonal(dim1=-2, dim2=-1)[..., None])
         return (value - out).mul_(dout).sum(dim=-1, keepdim=True)
-    return (dout @ value.mT).sub_((out * dout).sum(dim=-1, keepdim=True))
+    products = dout @ value.mT
+    return (products if factors is None else products.mul_(factors)).sub_((out * dout).sum(dim=-1, keepdim=True))
+
+
+def _dropout_factors(inputs: BlockInputs) -> Tensor | None:
+    if inputs.scoring.dropout is None:
+        return None
+    assert inputs.positions is not None
+    batch, _, heads, _ = inputs.query.shape
+    factors = dropout.factors(inputs.scoring.dropout, batch, heads, *inputs.positions)
+    return factors.unflatten(1, (inputs.key.shape[2], -1))
 
 
 def _grouped(x: Tensor, inputs: BlockInputs) -> Tensor:
@@ -75,7 +94,7 @@ def _ungrouped(x: Tensor) -> Tensor:
 
 
 def _scores(inputs: BlockInputs) -> Tensor:
-    scale, softcap = inputs.scoring
+    scale, softcap, _ = inputs.scoring
     scores = (_grouped(inputs.query, inputs) @ _grouped(inputs.key, inputs).mT).mul_(scale)
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 

@@ -30,11 +30,12 @@ class KernelRequest(NamedTuple):
     value_dim: int
     causal: bool = False
     window: bool = False
-    documents: bool = False
+    documents: bool = False  # or another mask of many blocks
     key_mask: Literal["bool", "additive"] | None = None
     key_mask_per_head: bool = False
     bias: bool = False
     softcap: bool = False
+    dropout: bool = False
     training: bool = True  # a backward pass may follow
     huge_grid: bool = False  # the batch or the heads exceed MOST_BATCH_OR_HEADS
     deterministic: bool = False  # torch.use_deterministic_algorithms is on
@@ -42,11 +43,26 @@ class KernelRequest(NamedTuple):
     sdpa_flags: tuple[bool, bool, bool] = (True, True, True)
 
 
+class Dropout(NamedTuple):
+    """`blocks/dropout.py` says which weights are dropped. They still count in lse."""
+
+    rate: float  # above 0, up to 1
+    seed: int  # from 0 to 2^63
+    first_head: int = 0  # the number, among all of the call's heads, of the first that the kernel is given
+
+
 class Scoring(NamedTuple):
     """score = softcap * tanh(scale * q.k / softcap), or just scale * q.k; the mask and the bias are added to that."""
 
     scale: float
     softcap: float | None = None
+    dropout: Dropout | None = None  # on the softmax's weights
+
+    def from_head(self, head: int) -> "Scoring":
+        """For a kernel that is given the heads from this one on."""
+        if self.dropout is None:
+            return self
+        return self._replace(dropout=self.dropout._replace(first_head=self.dropout.first_head + head))
 
 
 class Keys(NamedTuple):

@@ -28,6 +28,8 @@ class CudnnKernel(vendor.VendorKernel):
     name = "cudnn"
 
     def why_not(self, request: KernelRequest) -> str | None:
+        if request.dropout:
+            return vendor.NO_DROPOUT
         if request.softcap:
             return vendor.NO_SOFTCAP
         return vendor.why_not_gpu(request, torch.float16, torch.bfloat16) or vendor.why_torch_declines(

@@ -10,6 +10,8 @@ from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.pieces import aligned
 
+Positions = tuple[Tensor, Tensor]  # global: of the queries, and of the keys
+
 _BIAS_ALIGNMENT = 16  # elements; what torch's SDPA pads a mask's rows to before its GPU kernels see it
 
 
@@ -23,9 +25,12 @@ class BlockInputs(NamedTuple):
     bias: Tensor | None
     block: Block
     scoring: Scoring
+    positions: Positions | None = None  # only with dropout
 
     @staticmethod
-    def of(query: Tensor, keys: Keys, block: Block, scoring: Scoring) -> "BlockInputs":
+    def of(
+        query: Tensor, keys: Keys, block: Block, scoring: Scoring, positions: Positions | None = None
+    ) -> "BlockInputs":
         q_start, q_stop, k_start, k_stop, lower, upper = block
         corner = k_start - q_start
         return BlockInputs(
@@ -36,10 +41,12 @@ class BlockInputs(NamedTuple):
             None if keys.bias is None else keys.bias[:, :, q_start:q_stop, k_start:k_stop],
             Block(0, q_stop - q_start, 0, k_stop - k_start, lower - corner, upper - corner),
             scoring,
+            None if positions is None else (positions[0][q_start:q_stop], positions[1][k_start:k_stop]),
         )
 
     def part(self, block: Block) -> "BlockInputs":
-        return BlockInputs.of(self.query, Keys(self.key, self.value, self.mask, self.bias), block, self.scoring)
+        keys = Keys(self.key, self.value, self.mask, self.bias)
+        return BlockInputs.of(self.query, keys, block, self.scoring, self.positions)
 
     def heads_first(self) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v as (batch, heads, tokens, dim) views, as aten takes them."""

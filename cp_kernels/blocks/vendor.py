@@ -22,6 +22,7 @@ from cp_kernels.plan.block import Block
 from cp_kernels.plan.pieces import ALIGNMENT, aligned
 
 NO_SOFTCAP = 'it has no softcap; use block="triton" or "native"'
+NO_DROPOUT = 'its dropout would depend on how the sequence is split; use block="auto", "triton" or "native"'
 
 
 class VendorKernel(BlockwiseKernel):

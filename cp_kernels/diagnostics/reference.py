@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,13 +16,19 @@ def reference_attention(
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     cu_seqlens: Sequence[int] | None = None,
+    visible: Tensor | None = None,
     key_mask: Tensor | None = None,
     bias: Tensor | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    dropout_seed: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """out and lse, with all arithmetic in query's dtype. It shares no code with the planner or the kernels."""
+    """out and lse, with all arithmetic in query's dtype. It shares no code with the planner or the kernels.
+
+    `visible` is a bool (queries, keys) matrix, which stands for a `Mask`.
+    """
     batch, queries, heads, head_dim = query.shape
     keys = key.shape[1]
     key, value = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (key, value))
@@ -29,7 +36,8 @@ def reference_attention(
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
 
-    visible = visible_pairs(queries, keys, causal, window, cu_seqlens).to(query.device)
+    by_position = visible_pairs(queries, keys, causal, window, cu_seqlens).to(query.device)
+    visible = by_position if visible is None else by_position & visible.to(query.device)
     if key_mask is not None:
         key_mask = key_mask[:, None, None] if key_mask.ndim == 2 else key_mask[:, :, None]
     for mask in (key_mask, bias):
@@ -46,7 +54,25 @@ def reference_attention(
     sink = sink[:, None, None].expand(batch, heads, queries, 1)
     lse = torch.cat([scores, sink], dim=-1).detach().logsumexp(dim=-1)
     weights = torch.cat([scores, sink.masked_fill(empty, 0)], dim=-1).softmax(dim=-1)[..., :keys]
+    if dropout:
+        kept = kept_weights(dropout, dropout_seed, batch, heads, queries, keys).to(query.device)
+        weights = weights * kept / (1 - dropout) if dropout < 1 else weights * 0
     return torch.einsum("bhqk,bkhd->bqhd", weights, value), lse.mT
+
+
+def kept_weights(rate: float, seed: int, batch: int, heads: int, queries: int, keys: int) -> Tensor:
+    """bool (batch, heads, queries, keys), by the definition in `blocks/dropout.py`."""
+
+    def mix(x: np.ndarray) -> np.ndarray:
+        x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+        x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+        return x ^ (x >> 16)
+
+    low, high = (np.array([half], dtype=np.uint32) for half in (seed % 2**32, seed % 2**63 >> 32))
+    row, head, query, key = np.indices((batch, heads, queries, keys), dtype=np.uint32, sparse=True)
+    rows = mix(mix(mix(mix(low) + row) + head) + query)
+    columns = mix(mix(mix(high ^ np.uint32(0x9E3779B9)) + key) + low)
+    return torch.from_numpy(mix(rows ^ columns).astype(np.int64) >= round(rate * 2**32))
 
 
 def visible_pairs(

@@ -44,7 +44,11 @@ def is_enabled() -> bool:
 
 def checks(grid: Grid) -> bool:
     """Whether calls on this grid compare their arguments. All of its ranks ask together, and get one answer."""
-    return grid.checked and network.has_peers(grid) and is_enabled() and channel_of(grid) is not None
+    return grid.checked and can_check(grid)
+
+
+def can_check(grid: Grid) -> bool:
+    return network.has_peers(grid) and is_enabled() and channel_of(grid) is not None
 
 
 def exclusive(grid: Grid) -> AbstractContextManager[object]:

@@ -26,12 +26,13 @@ class Ring:
     choose_staging: Callable[[Inputs, bool], Staging]  # for these heads, and forward or backward
 
     def forward(self, inputs: Inputs) -> Results:
-        kernel, ops, scoring, out_dtype = self.kernels
+        kernel, ops, _, out_dtype = self.kernels
         staging, groups = self._staging(inputs, backward=False)
         schedule, parts = self.plan.schedule(staging), [inputs.some_heads(heads) for heads in groups]
         outs, lses = [], []
         with RingExchange(self.transport, schedule, staging.depth, parts, ops) as exchange:
-            for part, its_stages in zip(parts, stages(staging, False), strict=True):
+            for heads, part, its_stages in zip(groups, parts, stages(staging, False), strict=True):
+                scoring = self.kernels.scoring.from_head(heads.query[0])
                 query = part.query if part.query.dtype == out_dtype else part.query.to(out_dtype)
                 attend = kernel.start_forward(schedule, query, part.value.shape[3], part.sinks, scoring, ops)
                 for stage in its_stages:
@@ -46,7 +47,7 @@ class Ring:
         return Results.rounded(join_heads(outs), join_heads(lses, dim=1), inputs.query.dtype)
 
     def backward(self, inputs: Inputs, results: Results, dout: Tensor) -> Gradients:
-        kernel, ops, scoring, _ = self.kernels
+        kernel, ops, _, _ = self.kernels
         staging, groups = self._staging(inputs, backward=True)
         schedule, parts = self.plan.schedule(staging, True), [inputs.some_heads(heads) for heads in groups]
         merged = Merged(results.unrounded, dout, results.lse)
@@ -54,6 +55,7 @@ class Ring:
         dqs = []
         with RingExchange(self.transport, schedule, staging.depth, parts, ops, gradients) as exchange:
             for heads, part, its_stages in zip(groups, parts, stages(staging, True), strict=True):
+                scoring = self.kernels.scoring.from_head(heads.query[0])
                 attend = kernel.start_backward(schedule, part.query, _some_heads(merged, heads), scoring, ops)
                 for stage in its_stages:
                     step = schedule.steps[stage.step]

@@ -13,7 +13,7 @@ from cp_kernels.plan.block import Block
 
 
 class SingleBlock(NamedTuple):
-    """It gives what a ring of one would, for a call without sinks or a bias."""
+    """It gives what a ring of one would, for a call without sinks, a bias or dropout."""
 
     block: Block
     kernel: BlockwiseKernel

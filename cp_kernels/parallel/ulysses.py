@@ -4,7 +4,7 @@ Each direction takes two all-to-alls for each group of heads. While one group co
 and the one before on its way out.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -46,7 +46,7 @@ def saved_like(inputs: Inputs, gathered: Sequence[int], ranks: int, rank: int, d
 
 @dataclass
 class Ulysses:
-    inner: Runner  # for all of the group's tokens and some of this rank's heads
+    inner: Callable[[int], Runner]  # for all of the group's tokens, and some heads from the one with this number on
     transport: Transport
     kernels: Kernels
     tokens: TokenCounts
@@ -112,7 +112,7 @@ class Ulysses:
         groups = len(self.assignment)
         text = f"Ulysses ({groups} group{'s' * (groups > 1)} of heads)"
         parts = regular_parts(self._own(0), self.per_kv)
-        return f"{text} around {self.inner.describe(inputs.some_heads(parts[0]))}" if parts else text
+        return f"{text} around {self.inner(0).describe(inputs.some_heads(parts[0]))}" if parts else text
 
     def _own(self, group: int) -> Heads:
         return self.assignment[group][self.transport.rank]
@@ -142,7 +142,10 @@ class Ulysses:
             yield Inputs(received.query, key, value, sinks=own_sinks, key_mask=key_mask, bias=bias)
 
     def _attend(self, inputs: Inputs, own: Heads) -> Results:
-        parts = [self.inner.forward(inputs.some_heads(part)) for part in regular_parts(own, self.per_kv)]
+        parts = [
+            self.inner(own.query[0] + part.query[0]).forward(inputs.some_heads(part))
+            for part in regular_parts(own, self.per_kv)
+        ]
         if len(parts) == 1:
             return parts[0]
         out, lse = join_heads([part.unrounded for part in parts]), join_heads([part.lse for part in parts], dim=1)
@@ -150,9 +153,11 @@ class Ulysses:
 
     def _attend_backward(self, inputs: Inputs, results: Results, dout: Tensor, own: Heads) -> Gradients:
         if len(regular := regular_parts(own, self.per_kv)) == 1:
-            return self.inner.backward(inputs, results, dout)
+            return self.inner(own.query[0]).backward(inputs, results, dout)
         parts = [
-            self.inner.backward(inputs.some_heads(part), results.some_heads(part), dout[:, :, slice(*part.query)])
+            self.inner(own.query[0] + part.query[0]).backward(
+                inputs.some_heads(part), results.some_heads(part), dout[:, :, slice(*part.query)]
+            )
             for part in regular
         ]
         dqs, dks, dvs, dsinks = zip(*parts, strict=True)

@@ -1,5 +1,6 @@
 """The unit of work: a rectangle of queries and keys, crossed by a band of visible diagonals."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -62,6 +63,10 @@ class Block(NamedTuple):
             self.q_start, self.q_stop, self.k_start + rows, self.k_stop + rows, self.lower + rows, self.upper + rows
         )
 
+    def transposed(self) -> "Block":
+        """With the keys as its queries."""
+        return Block(self.k_start, self.k_stop, self.q_start, self.q_stop, -self.upper, -self.lower)
+
     def within(self, q_start: int, q_stop: int, k_start: int, k_stop: int) -> "Block | None":
         """The part of this block that lies in a rectangle."""
         return tight(
@@ -83,18 +88,23 @@ def tight(q_start: int, q_stop: int, k_start: int, k_stop: int, lower: int, uppe
     return Block(q_start, q_stop, k_start, k_stop, max(lower, k_start - q_stop + 1), min(upper, k_stop - 1 - q_start))
 
 
-def join(blocks: list[Block]) -> tuple[Block, ...]:
-    """Replace neighbours in the list by one block wherever that adds no pair, and makes no band where none was."""
+def join(blocks: Iterable[Block], into_bands: bool = False) -> tuple[Block, ...]:
+    """Replace neighbours in the list by one block wherever that adds no pair.
+
+    A band costs a vendor kernel a dense mask, so none is made where none was, unless `into_bands`.
+    """
     joined: list[Block] = []
     for block in blocks:
-        while joined and (hull := _union(joined[-1], block)):
+        while joined and (hull := _union(joined[-1], block, into_bands)):
             joined.pop()
             block = hull
         joined.append(block)
     return tuple(joined)
 
 
-def _union(a: Block, b: Block) -> Block | None:
+def _union(a: Block, b: Block, into_bands: bool) -> Block | None:
+    if a.k_stop < b.k_start or b.k_stop < a.k_start or a.q_stop < b.q_start:
+        return None
     hull = Block(
         min(a.q_start, b.q_start),
         max(a.q_stop, b.q_stop),
@@ -103,5 +113,5 @@ def _union(a: Block, b: Block) -> Block | None:
         min(a.lower, b.lower),
         max(a.upper, b.upper),
     )
-    new_band = hull.has_lower_edge and not (a.has_lower_edge or b.has_lower_edge)
-    return hull if hull.pairs == a.pairs + b.pairs and not new_band else None
+    allowed = into_bands or not hull.has_lower_edge or a.has_lower_edge or b.has_lower_edge
+    return hull if allowed and hull.pairs == a.pairs + b.pairs else None

@@ -12,7 +12,7 @@ from cp_kernels.plan.balance import in_rank_order
 from cp_kernels.plan.cost import CostModel, Sizes
 from cp_kernels.plan.hardware import H100, NETWORK_RATE, Hardware
 from cp_kernels.plan.heads import HeadAssignment, assign_heads
-from cp_kernels.plan.mask import Mask
+from cp_kernels.plan.mask import Visibility
 from cp_kernels.plan.pieces import aligned
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Layout, count
@@ -39,10 +39,10 @@ class Workload(NamedTuple):
     used: float = 1.0  # the part of the queries, and of the keys: the root of the share of the pairs that are visible
 
     @staticmethod
-    def of(queries: Layout, keys: Layout, mask: Mask) -> "Workload":
+    def of(queries: Layout, keys: Layout, mask: Visibility) -> "Workload":
         query_counts, key_counts = [count(runs) for runs in queries], [count(runs) for runs in keys]
         all_queries, all_keys = sum(query_counts), sum(key_counts)
-        visible = mask.pairs(all_queries, all_keys) / max(all_queries * all_keys, 1)
+        visible = mask.regions(all_queries, all_keys).pairs / max(all_queries * all_keys, 1)
         # Rounded, so that another draw of documents finds its choice in the cache.
         used = max(math.ceil(32 * math.sqrt(visible)), 1) / 32
         return Workload(len(queries), max(query_counts), max(key_counts), used)
@@ -140,7 +140,7 @@ def _model(work: Workload, hardware: Hardware, backward: bool) -> CostModel:
 @lru_cache(maxsize=16)
 def _typical_plan(work: Workload) -> RingPlan:
     queries, keys = (in_rank_order([math.ceil(n * work.used)] * work.ring) for n in (work.queries, work.keys))
-    return RingPlan(queries, keys, Mask(), 0)
+    return RingPlan(queries, keys, Visibility(), 0)
 
 
 def _round_up(tokens: int) -> int:

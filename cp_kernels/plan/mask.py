@@ -1,66 +1,90 @@
-"""Masks as statements about global positions, and the blocks that they leave visible."""
+"""What the planner knows of a call's mask: who sees whom, in global positions."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
 
-from cp_kernels.plan.block import Block, tight
-from cp_kernels.plan.runs import Runs
+from cp_kernels.plan.cache import sized_cache
+from cp_kernels.plan.expression import (
+    AND,
+    UNBOUNDED,
+    BlockMatrix,
+    Combination,
+    Documents,
+    Expression,
+    Rectangles,
+    Window,
+    leaves,
+    operands,
+)
+from cp_kernels.plan.regions import Regions
+from cp_kernels.plan.sweep import regions_of
 
-UNBOUNDED = 1 << 60
+__all__ = ["UNBOUNDED", "Visibility"]
 
-# For each document that a rank has tokens of: (first position, last position + 1, row of the first).
-Segments = dict[int, list[tuple[int, int, int]]]
+_FEW_RECTANGLES = 4
 
 
 @dataclass(frozen=True)
-class Mask:
-    """A query sees a key of its own document when `query - left <= key <= query + right`. Causal is `right=0`."""
+class Visibility:
+    """A query sees a key of its own document when `query - left <= key <= query + right`, and the pattern has the pair.
+
+    Causal is `right=0`.
+    """
 
     left: int = UNBOUNDED
     right: int = UNBOUNDED
-    documents: tuple[int, ...] = (0, UNBOUNDED)  # boundaries, ascending from 0
+    documents: tuple[int, ...] | None = None  # boundaries
+    pattern: Expression | None = None
 
-    def pairs(self, queries: int, keys: int) -> int:
-        """How many pairs are visible in a whole sequence. With documents, there are as many keys as queries."""
-        if len(self.documents) == 2:
-            block = tight(0, queries, 0, keys, -self.left, self.right)
-            return block.pairs if block else 0
-        total = queries
-        for start, stop in pairwise(self.documents):
-            for side in (self.left, self.right):
-                reach = min(side, stop - start)
-                total += reach * (stop - start) - reach * (reach + 1) // 2
-        return total
+    def intersected(self, expression: Expression) -> "Visibility":
+        """Windows and documents leave the pattern where they can, so that `Mask.causal()` is `causal=True`."""
+        left, right, documents = self.left, self.right, self.documents
+        rest = [] if self.pattern is None else list(operands(self.pattern, AND))
+        for term in operands(expression, AND):
+            if isinstance(term, Window):
+                left, right = min(left, term.left), min(right, term.right)
+            elif isinstance(term, Documents) and documents in (None, term.boundaries):
+                documents = term.boundaries
+            else:
+                rest.append(term)
+        return Visibility(left, right, documents, _all_of(rest) if rest else None)
 
-    def segments(self, runs: Runs) -> Segments:
-        """The runs, cut at the document boundaries."""
-        segments: Segments = {}
-        row = 0
-        for start, stop in runs:
-            while start < stop:
-                document = bisect_right(self.documents, start)
-                end = min(stop, self.documents[document])
-                segments.setdefault(document, []).append((start, end, row))
-                row += end - start
-                start = end
-        return segments
+    @property
+    def is_full(self) -> bool:
+        return min(self.left, self.right) >= UNBOUNDED and self.documents is None and self.pattern is None
 
-    def blocks(self, queries: Segments, keys: Segments) -> list[Block]:
-        """Every visible pair, once, in the rows of the two ranks."""
-        blocks = []
-        for document, query_segments in queries.items():
-            for q_start, q_stop, q_row in query_segments if document in keys else ():
-                for k_start, k_stop, k_row in keys[document]:
-                    same_position = (k_row - k_start) - (q_row - q_start)  # the diagonal on which key == query
-                    block = tight(
-                        q_row,
-                        q_row + q_stop - q_start,
-                        k_row,
-                        k_row + k_stop - k_start,
-                        same_position - self.left,
-                        same_position + self.right,
-                    )
-                    if block is not None:
-                        blocks.append(block)
-        return blocks
+    @cached_property
+    def reach(self) -> tuple[int, int]:
+        """The narrowest left and right of any window in it."""
+        windows = [Window(self.left, self.right), *(leaf for leaf in self._leaves if isinstance(leaf, Window))]
+        return min(window.left for window in windows), min(window.right for window in windows)
+
+    @cached_property
+    def has_many_blocks(self) -> bool:
+        """Whether a kernel that takes one block at a time may need many small launches."""
+        if self.documents is not None or any(isinstance(leaf, (Documents, BlockMatrix)) for leaf in self._leaves):
+            return True
+        return sum(len(leaf.corners) for leaf in self._leaves if isinstance(leaf, Rectangles)) > _FEW_RECTANGLES
+
+    def regions(self, queries: int, keys: int) -> Regions:
+        """Raises if it does not fit a sequence of these lengths. The result is shared: do not change it."""
+        return _regions(self, queries, keys)
+
+    @property
+    def _leaves(self) -> list[Expression]:
+        return [] if self.pattern is None else list(leaves(self.pattern))
+
+
+def _all_of(terms: list[Expression]) -> Expression:
+    return terms[0] if len(terms) == 1 else Combination(AND, tuple(terms))
+
+
+@sized_cache(16, 8 << 20, lambda regions, *_: 200 * regions.entries)
+def _regions(mask: Visibility, queries: int, keys: int) -> Regions:
+    terms: list[Expression] = [] if mask.documents is None else [Documents(mask.documents)]
+    terms += [] if mask.pattern is None else operands(mask.pattern, AND)
+    expression = _all_of(terms or [Rectangles(((0, queries, 0, keys),))])
+    for leaf in leaves(expression):
+        if not isinstance(leaf, Window):
+            leaf.check_fit(queries, keys)
+    return regions_of(expression, queries, keys).within_window(mask.left, mask.right)

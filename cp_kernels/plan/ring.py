@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from cp_kernels.plan.block import Block, join
-from cp_kernels.plan.mask import Mask
+from cp_kernels.plan.mask import Visibility
+from cp_kernels.plan.regions import Regions
+from cp_kernels.plan.rows import Rows, blocks_of, seen_by
 from cp_kernels.plan.runs import (
     Layout,
     Runs,
@@ -19,6 +21,7 @@ from cp_kernels.plan.runs import (
 )
 from cp_kernels.plan.schedule import Route, Schedule, Step
 from cp_kernels.plan.stages import Staging
+from cp_kernels.plan.work import Work
 
 _KEY_TILE = 128  # a split at a multiple of the kernels' tiles leaves no ragged one
 
@@ -29,16 +32,17 @@ class RingPlan:
     Every rank has a turn at every distance, idle or not, so that their batches of messages pair up.
     """
 
-    def __init__(self, queries: Layout, keys: Layout, mask: Mask, rank: int) -> None:
-        self.size, self.queries = len(queries), count(queries[rank])
-        own_queries, own_keys = mask.segments(queries[rank]), mask.segments(keys[rank])
-        self._local = Step(join(mask.blocks(own_queries, own_keys)), keys[rank], (0, count(keys[rank])))
+    def __init__(self, queries: Layout, keys: Layout, mask: Visibility, rank: int) -> None:
+        self.size, self.queries, self._positions = len(queries), count(queries[rank]), queries[rank]
+        regions = mask.regions(sum(map(count, queries)), sum(map(count, keys))).by_rank(queries)
+        own_queries, own_keys = Rows(queries[rank]), Rows(keys[rank])
+        self._local = Step(join(blocks_of(regions[rank], own_queries, own_keys)), keys[rank], (0, count(keys[rank])))
         self._by_distance = []
         for distance in range(1, self.size):
             source, target = (rank - distance) % self.size, (rank + distance) % self.size
-            blocks = mask.blocks(own_queries, mask.segments(keys[source]))
-            rows = _key_rows(blocks)
-            sent = _key_rows(mask.blocks(mask.segments(queries[target]), own_keys))
+            blocks = blocks_of(regions[rank], own_queries, Rows(keys[source]))
+            rows = union({(block.k_start, block.k_stop) for block in blocks})
+            sent = own_keys.at(seen_by(regions[target], Rows(queries[target])))
             step = Step(
                 join(_close_gaps(blocks, rows)),
                 select(keys[source], rows),
@@ -56,7 +60,7 @@ class RingPlan:
             first, *last = self._local_halves if name[2] else (self._local,)
             steps = (_as_one(self._by_distance[start:stop]) for start, stop in consecutive(staging.widths))
             remote = [part for step in steps for part in _in_parts(step, staging.key_parts)]
-            self._schedules[name] = Schedule(self.queries, (first, *remote, *last))
+            self._schedules[name] = Schedule(self.queries, (first, *remote, *last), self._positions)
         return self._schedules[name]
 
     @property
@@ -125,14 +129,12 @@ def _in_parts(step: Step, parts: int) -> list[Step]:
     ]
 
 
-def _key_rows(blocks: list[Block]) -> Runs:
-    return union((block.k_start, block.k_stop) for block in blocks)
-
-
 def _close_gaps(blocks: list[Block], rows: Runs) -> list[Block]:
     """The blocks as they lie once only `rows` of the keys have been sent."""
     starts = [start for start, _ in rows]
     moves = [row - start for (start, _), row in with_rows(rows)]
+    if not any(moves):
+        return blocks
     return [block.move_keys(moves[bisect_right(starts, block.k_start) - 1]) for block in blocks]
 
 
@@ -143,9 +145,7 @@ def _some_keys(step: Step, start: int, stop: int) -> Step:
 
 
 def _halfway_key(step: Step) -> int:
-    def pairs_before(key: int) -> int:
-        return sum(block.pairs for block in _some_keys(step, 0, key).blocks)
-
+    pairs_before = Work(Regions([], [block.transposed() for block in step.blocks])).before
     candidates = range(0, step.keys + 1, _KEY_TILE if step.keys >= 2 * _KEY_TILE else 1)
     index = bisect_left(candidates, pairs_before(step.keys) / 2, key=pairs_before)
     return candidates[min(index, len(candidates) - 1)]

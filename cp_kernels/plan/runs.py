@@ -1,5 +1,6 @@
 """Runs: half-open ranges of consecutive positions, or of rows in a tensor."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 
@@ -61,12 +62,17 @@ def union(runs: Iterable[Run]) -> Runs:
 
 def select(runs: Runs, rows: Iterable[Run]) -> Runs:
     """The positions at `rows` of a tensor whose rows hold the positions `runs`."""
+    firsts = list(accumulate((stop - start for start, stop in runs), initial=0))
     return coalesce(
-        (max(start, start + first - row), min(stop, start + last - row))
+        (runs[index][0] + max(first - firsts[index], 0), min(runs[index][1], runs[index][0] + last - firsts[index]))
         for first, last in rows
-        for (start, stop), row in with_rows(runs)
-        if first < row + stop - start and row < last
+        for index in range(bisect_right(firsts, first) - 1, min(bisect_left(firsts, last), len(runs)))
     )
+
+
+def ascending_order(runs: Runs) -> Runs:
+    """The rows of a tensor that holds the positions `runs`, in the order of those positions."""
+    return coalesce((row, row + stop - start) for (start, stop), row in sorted(with_rows(runs)))
 
 
 def depths(runs: Iterable[Run], length: int) -> Depths:

@@ -1,28 +1,49 @@
-"""The work of a set of queries."""
+"""The work of a set of queries: how many keys they see."""
 
 from bisect import bisect_right
-from itertools import accumulate, pairwise
+from collections import defaultdict
 
-from cp_kernels.plan.mask import Mask
-from cp_kernels.plan.runs import Runs
+from cp_kernels.plan.regions import Regions
+from cp_kernels.plan.runs import Runs, count
 
 
-class CausalWork:
-    """The number of keys that queries see, under a mask whose `right` is 0."""
+class Work:
+    """The number of keys that a query sees is linear in its position, between the corners of the regions."""
 
-    def __init__(self, mask: Mask) -> None:
-        self._reach, self._starts = mask.left + 1, mask.documents[:-1] or (0,)
-        lengths = (stop - start for start, stop in pairwise(self._starts))
-        self._before_document = list(accumulate(map(self._of_first, lengths), initial=0))
+    def __init__(self, regions: Regions) -> None:
+        jumps: defaultdict[int, int] = defaultdict(int, {0: 0})  # of that number, by position
+        bends: defaultdict[int, int] = defaultdict(int)  # and of its slope
+
+        def add(start: int, stop: int, keys: int, slope: int = 0) -> None:
+            if start < stop:
+                jumps[start] += keys
+                jumps[stop] -= keys + slope * (stop - start)
+                bends[start] += slope
+                bends[stop] -= slope
+
+        for q_start, q_stop, runs in regions.strips:
+            add(q_start, q_stop, count(runs))
+        for q_start, q_stop, k_start, k_stop, lower, upper in regions.bands:  # a rectangle, less two triangles
+            add(q_start, q_stop, k_stop - k_start)
+            add(q_start, k_stop - 1 - upper, q_start + upper + 1 - k_stop, slope=1)
+            add(k_start - lower, q_stop, 0, slope=-1)
+
+        self._corners = sorted(jumps)
+        self._lines: list[tuple[int, int, int]] = []  # at each corner: the work before it, its keys, and the slope
+        before = keys = slope = previous = 0
+        for corner in self._corners:
+            before += _sum_of_line(keys, slope, corner - previous)
+            keys, slope, previous = keys + slope * (corner - previous) + jumps[corner], slope + bends[corner], corner
+            self._lines.append((before, keys, slope))
 
     def of(self, queries: Runs) -> int:
-        return sum(self._before(stop) - self._before(start) for start, stop in queries)
+        return sum(self.before(stop) - self.before(start) for start, stop in queries)
 
-    def _before(self, position: int) -> int:
-        document = bisect_right(self._starts, position) - 1
-        return self._before_document[document] + self._of_first(position - self._starts[document])
+    def before(self, position: int) -> int:
+        index = bisect_right(self._corners, position) - 1
+        before, keys, slope = self._lines[index]
+        return before + _sum_of_line(keys, slope, position - self._corners[index])
 
-    def _of_first(self, queries: int) -> int:
-        """Of a document's first queries: a triangle, and past the window's width a rectangle."""
-        growing = min(queries, self._reach)
-        return growing * (growing + 1) // 2 + (queries - growing) * self._reach
+
+def _sum_of_line(first: int, slope: int, terms: int) -> int:
+    return terms * first + slope * terms * (terms - 1) // 2

@@ -27,8 +27,8 @@ def run(spec: Spec) -> tuple[Tensor, Tensor]:
     elif not spec.inputs.query.shape[0] or compat.needs_dispatcher(spec.inputs):
         out, lse, _ = _with_gradient(spec, None, spec.training)
     else:
-        with call.agreed(spec, "forward") as number:
-            out, lse, _ = _with_gradient(spec, call.prepare(spec), spec.training, number)
+        with call.agreed(spec, "forward") as (number, seed):
+            out, lse, _ = _with_gradient(spec, call.prepare(spec, seed), spec.training, number)
     return out, lse
 
 
@@ -104,19 +104,20 @@ def _directly(name: str, body: Callable[..., _T], runner: Runner, inputs: Inputs
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
     spec = unflatten(arguments)
-    with call.agreed(spec, "forward"):
+    with call.agreed(spec, "forward") as (_, seed):
         if spec.inputs.query.shape[0] == 0:
             return _empty_results(*arguments)
-        out, lse, saved = compat.as_kernel(spec.inputs.query, call.forward, call.prepare(spec), spec.inputs)
+        out, lse, saved = compat.as_kernel(spec.inputs.query, call.forward, call.prepare(spec, seed), spec.inputs)
     return out, lse, saved
 
 
 def _backward_kernel(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
     spec, results = unflatten(arguments), Results(out, lse, saved)
-    with call.agreed(spec, "backward"):
+    with call.agreed(spec, "backward") as (_, seed):
         if spec.inputs.query.shape[0] == 0:
             return [x.zero_() for x in _empty_gradients(dout, out, lse, saved, *arguments)]
-        gradients = compat.as_kernel(spec.inputs.query, call.backward, call.prepare(spec), spec.inputs, results, dout)
+        runner = call.prepare(spec, seed)
+        gradients = compat.as_kernel(spec.inputs.query, call.backward, runner, spec.inputs, results, dout)
     return [x for x in gradients if x is not None]
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from cp_kernels.blocks import registry, sdpa_flags
 from cp_kernels.blocks.blockwise import BlockwiseKernel
-from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS, KernelRequest, Scoring
+from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS, Dropout, KernelRequest, Scoring
 from cp_kernels.blocks.inputs import hide_lowest
 from cp_kernels.ops import FusedOps, select_ops
 from cp_kernels.parallel import agreement, differences
+from cp_kernels.parallel.ascending import Ascending, Order
 from cp_kernels.parallel.history import history_of
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.network import Network, connect, has_peers
@@ -28,14 +29,23 @@ from cp_kernels.plan.choice import Workload, choose_assignment, choose_staging
 from cp_kernels.plan.cost import Sizes
 from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.plan.ring import RingPlan
-from cp_kernels.plan.runs import Layout, count, ring_layout
+from cp_kernels.plan.rows import ascents
+from cp_kernels.plan.runs import Layout, coalesce, count, ring_layout
 from cp_kernels.plan.stages import Staging
 from cp_kernels.runtime import facts, layouts
 from cp_kernels.runtime.options import Options
-from cp_kernels.runtime.spec import MaskSpec, Spec, decode_mask
+from cp_kernels.runtime.spec import MaskKey, MaskSpec, Spec, decode_mask
 
 _logger = logging.getLogger("cp_kernels")
-_ALONE = nullcontext(0)
+_MOST_ASCENTS = 2  # in a rank's tokens, beyond which sorting them pays
+
+
+class Agreed(NamedTuple):
+    number: int  # of the pass, the same on all ranks; 0 if they were not compared
+    seed: int  # for dropout: the first rank's
+
+
+_ALONE = nullcontext(Agreed(0, 0))
 
 
 class _Plan(NamedTuple):
@@ -43,6 +53,7 @@ class _Plan(NamedTuple):
     ring: RingPlan
     work: Workload
     tokens: TokenCounts
+    orders: tuple[Order, Order] | None  # of the queries and the keys, if the ring is planned for sorted ones
 
 
 def choose_kernels(
@@ -50,18 +61,21 @@ def choose_kernels(
 ) -> tuple[registry.Choice, FusedOps]:
     """Raises if a kernel that was asked for by name cannot take the call."""
     query, key_mask = inputs.query, inputs.key_mask
+    visibility = decode_mask(*mask.key())
+    left, right = visibility.reach
     request = KernelRequest(
         query.device,
         query.dtype,
         query.shape[3],
         inputs.value.shape[3],
-        causal=mask.right < UNBOUNDED,
-        window=mask.left < UNBOUNDED,
-        documents=mask.documents is not None,
+        causal=right < UNBOUNDED,
+        window=left < UNBOUNDED,
+        documents=visibility.has_many_blocks,
         key_mask=None if key_mask is None else "bool" if key_mask.dtype == torch.bool else "additive",
         key_mask_per_head=key_mask is not None and key_mask.shape[1] > 1,
         bias=inputs.bias is not None,
         softcap=options.softcap is not None,
+        dropout=options.dropout > 0,
         training=training,
         huge_grid=max(query.shape[0], query.shape[2]) > MOST_BATCH_OR_HEADS,
         deterministic=torch.are_deterministic_algorithms_enabled(),
@@ -70,20 +84,26 @@ def choose_kernels(
     return registry.choose(options.block, request), select_ops(options.ops, request.device)
 
 
-def agreed(spec: Spec, direction: str, forward_number: int = 0) -> AbstractContextManager[int]:
+def agreed(spec: Spec, direction: str, forward_number: int = 0) -> AbstractContextManager[Agreed]:
     """Raise on every rank unless all are about to run this pass, and can. Run it inside.
 
-    The context gives a number for the pass. A backward passes that of its forward, or 0 if it is not known.
+    A backward passes the number of its forward, or 0 if it is not known.
     """
-    if not (spec.placement.ring_group or spec.placement.ulysses_group):
-        return _ALONE
-    grid = spec.placement.grid
-    return _agreed(spec, grid, direction, forward_number) if agreement.checks(grid) else _ALONE
+    if spec.placement.ring_group or spec.placement.ulysses_group:
+        grid = spec.placement.grid
+        # A model's layers skip the check, unless they have a seed to agree on.
+        if (grid.checked or spec.drawn_seed is not None) and agreement.can_check(grid):
+            return _agreed(spec, grid, direction, forward_number)
+    return nullcontext(Agreed(0, _own_seed(spec))) if spec.options.dropout else _ALONE
+
+
+def _own_seed(spec: Spec) -> int:
+    return (spec.options.dropout_seed or 0) if spec.drawn_seed is None else int(spec.drawn_seed)
 
 
 @contextmanager
-def _agreed(spec: Spec, grid: Grid, direction: str, forward_number: int) -> Iterator[int]:
-    inputs, mask, options, placement, training = spec
+def _agreed(spec: Spec, grid: Grid, direction: str, forward_number: int) -> Iterator[Agreed]:
+    inputs, mask, options, placement, training, _ = spec
     history = history_of(grid)
     with history.lock:
         try:
@@ -93,44 +113,49 @@ def _agreed(spec: Spec, grid: Grid, direction: str, forward_number: int) -> Iter
             raise
         shared = facts.attention_facts(direction, inputs, mask, options, training)
         shared |= facts.sharding_facts(grid, placement.query_layout, placement.key_layout)
-        numbers = [number for number, _ in agreement.require_agreement(grid, shared, facts.REMEDY, (forward_number, 0))]
+        by_rank = agreement.require_agreement(grid, shared, facts.REMEDY, (forward_number, _own_seed(spec)))
+        numbers, seeds = zip(*by_rank, strict=True)
         if len(set(numbers) - {0}) > 1:
             calls = differences.by_holder(f"call {number}" for number in numbers)
             raise ValueError(f"the ranks disagree on which forward this is the backward of ({calls}). {facts.REMEDY}")
-        yield history.comparisons
+        yield Agreed(history.comparisons, seeds[0])
 
 
-def prepare(spec: Spec) -> Runner:
+def prepare(spec: Spec, seed: int) -> Runner:
     """Everything that can refuse comes before the first message."""
-    inputs, mask, options, placement, training = spec
+    inputs, mask, options, placement, training, _ = spec
     queries = inputs.query.shape[1] if placement.query_layout is None else layouts.as_bytes(placement.query_layout)
     if placement.key_layout is None:
         keys: bytes | int = inputs.key.shape[1]
     else:
         keys = queries if placement.key_layout is placement.query_layout else layouts.as_bytes(placement.key_layout)
-    plan = _plan(queries, keys, mask.values(), *placement.place[:4], placement.ring_group, placement.ulysses_group)
+    plan = _plan(queries, keys, mask.key(), *placement.place[:4], placement.ring_group, placement.ulysses_group)
     (kernel, passed_over), ops = choose_kernels(inputs, mask, options, training)
     scale = inputs.query.shape[3] ** -0.5 if options.scale is None else options.scale
-    kernels = Kernels(kernel, ops, Scoring(scale, options.softcap), _out_dtype(spec))
+    dropout = Dropout(options.dropout, seed) if options.dropout else None
+    kernels = Kernels(kernel, ops, Scoring(scale, options.softcap, dropout), _out_dtype(spec))
 
     network = connect(plan.grid, inputs.query.device)
     recovery = Recovery(history_of(plan.grid)) if has_peers(plan.grid) else None
     if recovery is not None:
         ring, ulysses = (None if each is None else TrackedTransport(each, recovery) for each in network[:2])
         network = Network(ring, ulysses, network.hardware)
-    runner: Runner
-    if plan.ring.only_block and inputs.sinks is None and inputs.bias is None and isinstance(kernel, BlockwiseKernel):
-        single = SingleBlock(plan.ring.only_block, kernel, kernels)
-        runner = single if recovery is None else GuardedBlock(single, recovery)
-    else:
-        guarded = kernels if recovery is None else kernels._replace(block=GuardedKernel(kernel, recovery))
-        runner = _ring(spec, plan, network, guarded)
+    runner = _on_gathered(spec, plan, network, kernels, recovery)
     if network.ulysses is not None:
         sizes = _sizes(inputs)
         assignment = choose_assignment(options.schedule, plan.work, sizes, network.hardware, plan.grid.ulysses)
         per_kv = sizes.heads // sizes.kv_heads
+        inner = runner
+
+        def from_head(head: int) -> Runner:
+            if dropout is None:
+                return inner
+            return _on_gathered(
+                spec, plan, network, kernels._replace(scoring=kernels.scoring.from_head(head)), recovery
+            )
+
         runner = Ulysses(
-            runner, network.ulysses, kernels, plan.tokens, assignment, per_kv, options.return_lse, training
+            from_head, network.ulysses, kernels, plan.tokens, assignment, per_kv, options.return_lse, training
         )
 
     if _logger.isEnabledFor(logging.DEBUG):
@@ -166,29 +191,52 @@ def empty_results(spec: Spec) -> Results:
     return Results(out, lse, saved if spec.training else [])
 
 
-def _plan_bytes(plan: _Plan, queries: bytes | int, keys: bytes | int, mask: tuple[Any, Any, Any], *_: Any) -> int:
+def _plan_bytes(plan: _Plan, queries: bytes | int, keys: bytes | int, mask: MaskKey, *_: Any) -> int:
     """With what is derived from it later: the schedules of both directions, and the kernels' tables."""
-    layouts_bytes = sum(len(layout) for layout in (queries, keys) if isinstance(layout, bytes))
-    return 1000 * plan.ring.entries + 2 * plan.ring.queries + layouts_bytes + 40 * len(mask[2] or ())
+    encoded = sum(len(part) for part in (queries, keys, *mask) if isinstance(part, bytes))
+    return 1000 * plan.ring.entries + (34 if plan.orders else 2) * plan.ring.queries + encoded
 
 
 @sized_cache(64, 48 << 20, _plan_bytes)
-def _plan(queries: bytes | int, keys: bytes | int, mask: tuple[Any, Any, Any], *grid_fields: Any) -> _Plan:
+def _plan(queries: bytes | int, keys: bytes | int, mask: MaskKey, *grid_fields: Any) -> _Plan:
     """Layouts come as bytes, which hash faster than runs. One device may give a number of tokens instead."""
     grid = Grid(*grid_fields)
     held = [_layout(layout, grid.world) for layout in (queries, keys)]
-    decoded = decode_mask(*mask, length=sum(map(count, held[0])))
+    decoded = decode_mask(*mask)
     query_layout, key_layout = (ring_layout(layout, grid.ulysses) for layout in held)
+    orders = None
+    if not decoded.is_full and any(len(ascents(runs)) > _MOST_ASCENTS for runs in query_layout + key_layout):
+        orders = Order.of(query_layout[grid.ring_rank]), Order.of(key_layout[grid.ring_rank])
+        query_layout, key_layout = (
+            tuple(coalesce(sorted(runs)) for runs in each) for each in (query_layout, key_layout)
+        )
     return _Plan(
         grid,
         RingPlan(query_layout, key_layout, decoded, grid.ring_rank),
         Workload.of(query_layout, key_layout, decoded) if grid.world > 1 else Workload(1, 0, 0),
         TokenCounts(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in held)),
+        orders,
     )
 
 
 def _layout(layout: bytes | int, world: int) -> Layout:
     return (((0, layout),),) if isinstance(layout, int) else layouts.decode(layout, world)
+
+
+def _on_gathered(spec: Spec, plan: _Plan, network: Network, kernels: Kernels, recovery: Recovery | None) -> Runner:
+    """What runs on a rank's tokens, once Ulysses has gathered them."""
+    kernel, is_plain = (
+        kernels.block,
+        spec.inputs.sinks is None and spec.inputs.bias is None and not spec.options.dropout,
+    )
+    runner: Runner
+    if plan.ring.only_block and is_plain and isinstance(kernel, BlockwiseKernel):
+        single = SingleBlock(plan.ring.only_block, kernel, kernels)
+        runner = single if recovery is None else GuardedBlock(single, recovery)
+    else:
+        guarded = kernels if recovery is None else kernels._replace(block=GuardedKernel(kernel, recovery))
+        runner = _ring(spec, plan, network, guarded)
+    return runner if plan.orders is None else Ascending(runner, *plan.orders)
 
 
 def _ring(spec: Spec, plan: _Plan, network: Network, kernels: Kernels) -> Ring:

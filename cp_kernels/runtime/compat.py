@@ -32,6 +32,11 @@ def needs_dispatcher(tensors: Sequence[Tensor | None] = ()) -> bool:
     return has_torch_function(tensors)
 
 
+def mark_length_dynamic(x: Tensor) -> None:
+    """What `torch._dynamo.maybe_mark_dynamic(x, 0)` does, without importing the compiler."""
+    x._dynamo_weak_dynamic_indices = {0}  # type: ignore[attr-defined]
+
+
 def without_autograd(op: Any, *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op(*arguments)

@@ -9,6 +9,7 @@ from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.parallel.transport import group_of
 from cp_kernels.plan.cache import sized_cache
+from cp_kernels.plan.expression import outline, parse
 from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.runtime import layouts
 from cp_kernels.runtime.options import Options
@@ -34,6 +35,7 @@ def attention_facts(
         "device": query.device.type,
         "causal or window": [side if side < UNBOUNDED else None for side in (mask.left, mask.right)],
         "cu_seqlens": None if mask.documents is None else _integers(layouts.as_bytes(mask.documents)),
+        "mask": None if mask.program is None else _mask(layouts.as_bytes(mask.program)),
         "key_mask (dtype, heads)": None if key_mask is None else (key_mask.dtype, key_mask.shape[1]),
         "bias (dtype, batch, heads, keys)": None if bias is None else (bias.dtype, *bias.shape[:2], bias.shape[3]),
         "sinks": sinks is not None,
@@ -89,3 +91,8 @@ def _layout(encoded: bytes, world: int) -> Listed:
 @sized_cache(16, 4 << 20, lambda _, encoded: 6 * len(encoded))
 def _integers(encoded: bytes) -> Listed:
     return Listed(memoryview(encoded).cast("q").tolist())
+
+
+@sized_cache(16, 4 << 20, lambda _, program: 6 * len(program))
+def _mask(program: bytes) -> Listed:
+    return Listed(outline(parse(memoryview(program).cast("q"))))

@@ -12,8 +12,11 @@ from torch import Tensor
 
 from cp_kernels.plan import balance
 from cp_kernels.plan.cache import sized_cache
+from cp_kernels.plan.expression import Documents
 from cp_kernels.plan.runs import Layout, Run, coalesce, shares
+from cp_kernels.runtime import compat
 from cp_kernels.runtime.library import define_op
+from cp_kernels.runtime.options import as_python
 from cp_kernels.runtime.spec import MaskSpec, decode_mask, schema_of
 
 
@@ -26,6 +29,22 @@ def encode(layout: Layout, rows: int = 0) -> Tensor:
 def _tensor(encoded: np.ndarray) -> Tensor:
     with torch.inference_mode(False):  # a sharding made for validation may be used for training later
         return torch.from_numpy(encoded)
+
+
+def as_data(encoded: np.ndarray) -> Tensor:
+    """For numbers whose count follows the data, so that compiled code is not specialised on it."""
+    tensor = _tensor(encoded)
+    compat.mark_length_dynamic(tensor)
+    return tensor
+
+
+def read_length(name: str, length: int) -> int:
+    length = as_python(length)
+    if not isinstance(length, (int, torch.SymInt)) or length < 0:
+        raise ValueError(f"{name} is {length!r}; it must be the whole sequence's number of tokens, an int")
+    if length >= 2**31:
+        raise ValueError(f"{name} is {length}; a sequence must have fewer than 2^31 tokens")
+    return length
 
 
 def layout_of(encoded: Tensor, world: int) -> Layout:
@@ -49,13 +68,43 @@ def _contiguous(length: int, world: int) -> Tensor:
 
 
 def _balanced(length: int, ring: int, ulysses: int, *mask: Any) -> Tensor:
-    layout = balance.balanced(length, ring, ulysses, decode_mask(*MaskSpec(*mask).values(), length=length))
-    return encode(layout, _most_balanced_runs(ring, ulysses))
+    layout = balance.balanced(length, ring, ulysses, decode_mask(*MaskSpec(*mask).key()))
+    return encode(layout, balance.most_balanced_runs(ring, ulysses))  # the compiler needs the shape beforehand
 
 
-def _most_balanced_runs(ring: int, ulysses: int) -> int:
-    """The compiler needs the tensor's shape before it is made."""
-    return ring * (balance.CHUNKS_PER_RANK[-1] + ulysses)
+def _zigzag(length: int, world: int, documents: Tensor | None) -> Tensor:
+    boundaries = (0, length) if documents is None else tuple(documents.tolist())
+    Documents(boundaries).check_fit(length, length)
+    encoded = encode(balance.zigzag(boundaries, world), _zigzag_runs(world, documents))
+    return encoded if documents is None else as_data(encoded.numpy())
+
+
+def _zigzag_runs(world: int, documents: Tensor | None) -> int:
+    return 2 * world * (1 if documents is None else documents.shape[0] - 1)
+
+
+def _from_positions(parts: list[Tensor], compact: bool) -> Tensor:
+    """Unless `compact`, with a row for each token, since the compiler needs the shape beforehand."""
+    positions = torch.cat(parts).numpy()
+    _require_each_once(positions)
+    ranks = np.repeat(np.arange(len(parts)), [part.shape[0] for part in parts])
+    is_first = (np.diff(positions, prepend=-2) != 1) | (np.diff(ranks, prepend=-1) != 0) | (not compact)
+    firsts = np.flatnonzero(is_first)
+    runs = np.stack([ranks[firsts], positions[firsts], positions[firsts] + np.diff(firsts, append=len(ranks))], axis=1)
+    return as_data(runs) if compact else _tensor(runs)
+
+
+def _require_each_once(positions: np.ndarray) -> None:
+    length = len(positions)
+    is_inside = (positions >= 0) & (positions < length)
+    times = np.bincount(positions[is_inside], minlength=length)
+    if times.all():
+        return
+    fault = f"{positions[~is_inside][0]} is out of range" if times.max() < 2 else f"{times.argmax()} is repeated"
+    raise ValueError(
+        f"the ranks' positions must hold each of 0 to {length - 1} once, but {fault} and {times.argmin()} is missing. "
+        "Give each token's index in the whole sequence, padding included, not its position in its document"
+    )
 
 
 def _concatenated(parts: list[Tensor], offsets: list[int]) -> Tensor:
@@ -73,7 +122,17 @@ contiguous_layout = define_op(
 balanced_layout = define_op(
     f"balanced_layout(SymInt length, int ring, int ulysses, {schema_of(MaskSpec)}) -> Tensor",
     _balanced,
-    lambda length, ring, ulysses, *mask: _fake(_most_balanced_runs(ring, ulysses)),
+    lambda length, ring, ulysses, *mask: _fake(balance.most_balanced_runs(ring, ulysses)),
+)
+zigzag_layout = define_op(
+    "zigzag_layout(SymInt length, int world, Tensor? documents) -> Tensor",
+    _zigzag,
+    lambda length, world, documents: _fake(_zigzag_runs(world, documents)),
+)
+layout_from_positions = define_op(
+    "layout_from_positions(Tensor[] parts, bool compact) -> Tensor",
+    _from_positions,
+    lambda parts, compact: _fake(sum(part.shape[0] for part in parts)),
 )
 concatenated_layout = define_op(
     "concatenated_layout(Tensor[] parts, SymInt[] offsets) -> Tensor",

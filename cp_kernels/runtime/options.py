@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
+import torch
 
 from cp_kernels import ops
 from cp_kernels.blocks import registry
@@ -34,6 +35,20 @@ def _positive(name: str, number: float | None) -> float | None:
     return None if number is None else float(number)
 
 
+def _probability(name: str, number: float | None) -> float:
+    number = 0.0 if number is None else as_python(number)
+    if not (isinstance(number, (int, float)) and 0 <= number <= 1):
+        raise ValueError(f"{name} is {number!r}; it must be a Python number from 0 to 1")
+    return float(number)
+
+
+def _seed(name: str, seed: int | None) -> int | None:
+    seed = as_python(seed)
+    if seed is not None and not isinstance(seed, (int, torch.SymInt)):
+        raise TypeError(f"{name} is a {type(seed).__name__}; it must be an int, the same on all ranks, or None")
+    return None if seed is None else seed & (2**63 - 1) if seed < 0 or seed >= 2**63 else seed
+
+
 def _flag(name: str, value: object) -> bool:
     return bool(value)
 
@@ -55,6 +70,8 @@ def _one_of(names: Sequence[str], variable: str) -> Reader:
 class Options(NamedTuple):
     scale: Annotated[float | None, _positive]
     softcap: Annotated[float | None, _positive_unless_zero]
+    dropout: Annotated[float, _probability]
+    dropout_seed: Annotated[int | None, _seed]
     return_lse: Annotated[bool, _flag]
     block: Annotated[str, _one_of(registry.NAMES, "CP_KERNELS_BLOCK")]
     ops: Annotated[str, _one_of(ops.NAMES, "CP_KERNELS_OPS")]

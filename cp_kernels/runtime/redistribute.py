@@ -9,8 +9,10 @@ All have one signature, in which `size` is the length of the result along `dim`.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from cp_kernels.ops.indices import indices
 from cp_kernels.parallel import agreement, transport
 from cp_kernels.parallel.differences import CALL
 from cp_kernels.parallel.mesh import Grid
@@ -20,18 +22,19 @@ from cp_kernels.runtime import facts
 from cp_kernels.runtime.layouts import layout_of
 from cp_kernels.runtime.library import GRID_SCHEMA, define_gradient, define_op, grid_from, refuse_tangent
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_FEW_RUNS = 4  # which take a copy each. More take one launch, by their indices.
+
 
 def _take(whole: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> Tensor:
     local = _resized(whole, dim, size)
-    for tokens, rows in _pairs(whole, local, dim, layout[grid.rank]):
-        rows.copy_(tokens)
+    _read_runs(whole, local, dim, layout[grid.rank])
     return local
 
 
 def _spread(local: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> Tensor:
     whole = _resized(local, dim, size).zero_()
-    for tokens, rows in _pairs(whole, local, dim, layout[grid.rank]):
-        tokens.copy_(rows)
+    _write_runs(whole, local, dim, layout[grid.rank])
     return whole
 
 
@@ -40,8 +43,7 @@ def _gather(local: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> T
     padded.narrow(dim, 0, local.shape[dim]).copy_(local)
     whole = _resized(local, dim, size)
     for part, runs in zip(transport.all_gather(padded, grid), layout, strict=True):
-        for tokens, rows in _pairs(whole, part, dim, runs):
-            tokens.copy_(rows)
+        _write_runs(whole, part, dim, runs)
     return whole
 
 
@@ -49,17 +51,32 @@ def _scatter(whole: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> 
     shape = _shape(whole, dim, max(map(count, layout)))
     parts = whole.new_zeros((grid.world, *shape), dtype=transport.summing_dtype(whole.dtype))
     for part, runs in zip(parts, layout, strict=True):
-        for tokens, rows in _pairs(whole, part, dim, runs):
-            rows.copy_(tokens)
+        _read_runs(whole, part, dim, runs)
     return _resized(whole, dim, size).copy_(transport.reduce_scatter(parts, grid).narrow(dim, 0, size))
 
 
-def _pairs(whole: Tensor, local: Tensor, dim: int, runs: Runs) -> list[tuple[Tensor, Tensor]]:
-    """Each run in the whole tensor, beside its rows in the local one."""
-    return [
-        (whole.narrow(dim, start, stop - start), local.narrow(dim, row, stop - start))
-        for (start, stop), row in with_rows(runs)
-    ]
+def _read_runs(whole: Tensor, local: Tensor, dim: int, runs: Runs) -> None:
+    """Into the first rows of `local`."""
+    if len(runs) > _FEW_RUNS:
+        index = indices(runs).on(whole.device)
+        local.narrow(dim, 0, index.shape[0]).copy_(_as_bits(whole).index_select(dim, index).view(whole.dtype))
+        return
+    for (start, stop), row in with_rows(runs):
+        local.narrow(dim, row, stop - start).copy_(whole.narrow(dim, start, stop - start))
+
+
+def _write_runs(whole: Tensor, local: Tensor, dim: int, runs: Runs) -> None:
+    if len(runs) > _FEW_RUNS:
+        index = indices(runs).on(whole.device)
+        _as_bits(whole).index_copy_(dim, index, _as_bits(local).narrow(dim, 0, index.shape[0]))
+        return
+    for (start, stop), row in with_rows(runs):
+        whole.narrow(dim, start, stop - start).copy_(local.narrow(dim, row, stop - start))
+
+
+def _as_bits(x: Tensor) -> Tensor:
+    """Indexing lacks some dtypes that copying has, such as fp8 and uint16."""
+    return x if x.is_complex() else x.resolve_neg().view(_INTEGERS[x.itemsize])
 
 
 def _shape(x: Tensor, dim: int, size: int) -> tuple[int, ...]:

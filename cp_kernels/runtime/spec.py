@@ -1,30 +1,40 @@
 """A call's spec: its checked arguments, as a few records. The ops' schema is derived from them."""
 
 from collections.abc import Sequence
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.runner import Inputs
-from cp_kernels.plan.mask import UNBOUNDED, Mask
+from cp_kernels.plan.cache import sized_cache
+from cp_kernels.plan.expression import parse
+from cp_kernels.plan.mask import UNBOUNDED, Visibility
 from cp_kernels.runtime.library import grid_from
 from cp_kernels.runtime.options import Options
 
 SymInt = Annotated[int, "the compiler may leave it symbolic"]
+MaskKey = tuple[int, int, bytes | None, bytes | None]
 
 
 class MaskSpec(NamedTuple):
-    """A `Mask` as it reaches an op. The compiler treats a tensor's values as data, so new ones do not recompile."""
+    """A call's mask as it reaches an op. The compiler treats a tensor's values as data, so none recompiles."""
 
     left: SymInt = UNBOUNDED
     right: SymInt = UNBOUNDED
     documents: Tensor | None = None  # the boundaries: int64, on the CPU
+    program: Tensor | None = None  # a `Mask`'s, likewise
 
-    def values(self) -> tuple[int, int, tuple[int, ...] | None]:
-        """What `decode_mask` takes, which can be hashed."""
-        return self.left, self.right, None if self.documents is None else tuple(self.documents.tolist())
+    def key(self) -> MaskKey:
+        """What `decode_mask` takes. Bytes hash faster than numbers."""
+        left, right, documents, program = self
+        return (
+            left,
+            right,
+            None if documents is None else documents.numpy().tobytes(),
+            None if program is None else program.numpy().tobytes(),
+        )
 
 
 class Placement(NamedTuple):
@@ -49,6 +59,7 @@ class Spec(NamedTuple):
     options: Options
     placement: Placement
     training: bool  # a backward pass may follow
+    drawn_seed: Tensor | None = None  # this rank's, where dropout was given none: int64, on the CPU
 
 
 _RECORDS: Sequence[Any] = (Inputs, MaskSpec, Options, Placement)
@@ -57,6 +68,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     Tensor | None: "Tensor?",
     SymInt: "SymInt",
     int: "int",
+    int | None: "SymInt?",
     list[int]: "int[]",
     float: "float",
     float | None: "float?",
@@ -72,12 +84,12 @@ def schema_of(record: Any) -> str:
     return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in types.items())
 
 
-SCHEMA = ", ".join([*map(schema_of, _RECORDS), "bool training"])
+SCHEMA = ", ".join([*map(schema_of, _RECORDS), "bool training", "Tensor? drawn_seed"])
 
 
 def flatten(spec: Spec) -> list[Any]:
     """The arguments of `SCHEMA`."""
-    return [*spec.inputs, *spec.mask, *spec.options, *spec.placement, spec.training]
+    return [*spec.inputs, *spec.mask, *spec.options, *spec.placement, spec.training, spec.drawn_seed]
 
 
 def unflatten(arguments: Sequence[Any]) -> Spec:
@@ -85,16 +97,7 @@ def unflatten(arguments: Sequence[Any]) -> Spec:
     return Spec(*[record(*islice(remaining, len(record._fields))) for record in _RECORDS], *remaining)
 
 
-def decode_mask(left: int, right: int, boundaries: tuple[int, ...] | None, length: int) -> Mask:
-    if boundaries is None:
-        return Mask(left, right)
-    if not boundaries or boundaries[0] != 0 or boundaries[-1] != length:
-        ends = f"runs from {boundaries[0]} to {boundaries[-1]}" if boundaries else "is empty"
-        raise ValueError(
-            f"cu_seqlens {ends}; it must run from 0 to the whole sequence's length, {length}. "
-            f"If padding follows, append {length}. If it runs over batch x tokens, reshape the tensors to a batch of 1"
-        )
-    for before, after in pairwise(boundaries):
-        if after < before:
-            raise ValueError(f"cu_seqlens has {after} after {before}; it must ascend (boundaries, not lengths)")
-    return Mask(left, right, boundaries)
+@sized_cache(64, 8 << 20, lambda _, left, right, documents, program: 6 * len((documents or b"") + (program or b"")))
+def decode_mask(left: int, right: int, documents: bytes | None, program: bytes | None) -> Visibility:
+    mask = Visibility(left, right, None if documents is None else tuple(memoryview(documents).cast("q")))
+    return mask if program is None else mask.intersected(parse(memoryview(program).cast("q")))

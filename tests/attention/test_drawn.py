@@ -7,12 +7,14 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from tests import masks
 from tests.cases import Case, check_results, run_case
 from tests.choices import Choice
 from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
 
 WORLDS = (1, 2, 3, 4, 6)
+LAYOUTS = ["contiguous", "balanced", "cat", "shuffled", "asked", "zigzag", "stripe", "permuted"]
 KEY_MASKS = ["bool", "left_padding", "right_padding", "per_head", "additive", "additive_per_head", "lowest"]
 # Triton's interpreter is slow, so it is drawn less often, and smaller. With a GPU it is off.
 INTERPRETED = [] if torch.cuda.is_available() else ["triton"]
@@ -26,9 +28,12 @@ def calls(draw, world):
     length, kv_heads = draw(st.integers(0, 70)), draw(st.integers(1, 4))
     inner = sometimes(st.lists(st.integers(0, length), max_size=5))
     side = st.none() | st.integers(0, 30)
+    keys = sometimes(st.integers(0, 70)) if inner is None else None
     case = Case(
         length=length,
-        kv_length=sometimes(st.integers(0, 70)) if inner is None else None,
+        kv_length=keys,
+        mask=draw(st.none() | masks.descriptions(length, length if keys is None else keys)),
+        dropout=sometimes(st.sampled_from([0.1, 0.5])) or 0.0,
         cu_seqlens=None if inner is None else (0, *sorted(inner), length),
         batch=draw(st.integers(1, 3)),
         heads=kv_heads * draw(st.integers(1, 3)),
@@ -36,7 +41,7 @@ def calls(draw, world):
         head_dim=draw(st.sampled_from([16, 1, 5, 8, 40])),
         value_dim=sometimes(st.sampled_from([3, 16, 24])),
         dtype=draw(st.sampled_from([torch.float32, torch.float16, torch.bfloat16])),
-        layout=draw(st.sampled_from(["contiguous", "balanced", "cat", "shuffled", "asked"])),
+        layout=draw(st.sampled_from(LAYOUTS)),
         strides=draw(st.sampled_from(["dense", "heads_first", "fused", "every_other", "unaligned", "broadcast"])),
         causal=draw(st.booleans()),
         window=sometimes(st.tuples(side, side)),
@@ -107,6 +112,8 @@ CHANGES = {
     "dtype": lambda case: case.but(dtype=torch.float16 if case.dtype == torch.bfloat16 else torch.bfloat16),
     "causal or window": lambda case: case.but(window=(31, None)),
     "cu_seqlens": lambda case: case.but(cu_seqlens=(0, 0, *(case.cu_seqlens or (0, case.length)))),
+    "mask": lambda case: case.but(mask=("|", masks.CAUSAL, case.mask or masks.CAUSAL)),
+    "dropout": lambda case: case.but(dropout=0.2),
     "key_mask": lambda case: case.but(key_mask=None if case.key_mask else "bool"),
     "bias": lambda case: case.but(bias=None if case.bias else (False, False)),
     "scale": lambda case: case.but(scale=0.7),
@@ -124,7 +131,7 @@ CHANGES = {
 def check_differences(world, drawn):
     meshes = {ring: make_mesh(ring, world // ring) for ring in sorted({ring for (ring, _, _), _, _ in drawn})}
     for (ring, _, case), field, odd_rank in drawn:
-        case = case.but(kv_length=None) if field == "cu_seqlens" else case
+        case = case.but(kv_length=None, mask=None) if field == "cu_seqlens" else case
         odd = CHANGES[field](case)
         if field != "sharding" and case.layout == "balanced":  # which follows the mask
             case, odd = case.but(layout="cat"), odd.but(layout="cat")

@@ -25,11 +25,11 @@ def check_cases(ring, degree, some_cases):
 
 @pytest.mark.parametrize(("ring", "degree"), [(1, 1), (2, 1), (3, 1), (1, 2), (1, 4), (2, 2)])
 def test_every_case(ring, degree):
-    run_ranks(ring * degree, check_cases, ring, degree, [*cases.ALL, *cases.INFERENCE, *cases.FEW_KEYS])
+    run_ranks(ring * degree, check_cases, ring, degree, [*cases.ALL, *cases.DROPOUT, *cases.INFERENCE, *cases.FEW_KEYS])
 
 
 def test_every_case_staged():
-    every_case = [*cases.ALL, *cases.INFERENCE, *cases.FEW_KEYS]
+    every_case = [*cases.ALL, *cases.DROPOUT, *cases.INFERENCE, *cases.FEW_KEYS]
     run_ranks(4, check_cases, 4, 1, [case.but(schedule="staged") for case in every_case])
 
 
@@ -39,7 +39,7 @@ def check_in_groups(ring, degree, choice):
     shapes += [Case(heads=12, kv_heads=3, kv_length=9, key_mask="bool", dtype=torch.bfloat16, bias=(False, False))]
     shapes += [Case(heads=8, kv_heads=2, length=n, kv_length=5 - n, key_mask="bool") for n in (0, 5)]
     with choice.forced():
-        check_cases(ring, degree, [*cases.HEADS, *cases.SCORES, *cases.INFERENCE, *shapes])
+        check_cases(ring, degree, [*cases.HEADS, *cases.SCORES, *cases.DROPOUT, *cases.INFERENCE, *shapes])
 
 
 @pytest.mark.parametrize(

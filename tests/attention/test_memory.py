@@ -22,7 +22,7 @@ from cp_kernels.parallel.transport import Transfer
 from cp_kernels.plan import hardware
 from cp_kernels.plan.balance import in_rank_order
 from cp_kernels.plan.cost import CostModel, Sizes
-from cp_kernels.plan.mask import Mask
+from cp_kernels.plan.mask import Visibility
 from cp_kernels.plan.ring import RingPlan
 from tests.choices import Choice
 from tests.ranks import make_mesh, run_ranks
@@ -153,7 +153,7 @@ def test_receive_buffers_are_reused(choice, peers):
 def test_the_cost_models_bound_holds(choice):
     peak, keys_and_values = run_alone(Hoarder(hoards=False), 8, choice)
     layout, staging = in_rank_order([64] * 8), choice.staging(8, 4)
-    schedule = RingPlan(layout, layout, Mask(), 0).schedule(staging, backward=True)
+    schedule = RingPlan(layout, layout, Visibility(), 0).schedule(staging, backward=True)
     bound = CostModel(hardware.CPU, backward=True).ring_bytes(schedule, staging, Sizes(1, 4, 4, 32, 32, 4))
     results = 2 * keys_and_values
     assert bound / 2 <= peak <= bound + results

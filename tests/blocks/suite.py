@@ -18,7 +18,7 @@ LARGE = [
     Case(length=270, head_dim=256, heads=2, bias=(False, True)),
 ]
 FLASH_ONLY_SOFTCAP = [Case(softcap=1.5, key_mask="bool"), Case(softcap=1.5, window=(3, 4))]
-CONTRACT = [*cases.LENGTHS, *cases.HEADS, *cases.STRIDES, *cases.KEY_MASKS, *cases.POSITIONS, *cases.SCORES]
+CONTRACT = [case for case in cases.ALL if case not in cases.DTYPES] + cases.DROPOUT[:1]
 # 64 keys past a multiple of 128, where cuDNN's backward gave NaN in real training.
 HALF_TILES = [
     Case(length=keys, head_dim=64, batch=1, heads=2, causal=causal, key_mask=key_mask)
@@ -42,8 +42,10 @@ def low_logits():
 def must_refuse(case, has_softcap):
     if case.batch == 0:
         return False
+    if case.dropout and case.block in ("cudnn", "flash"):
+        return True
     if case.block == "flash":
-        masked_under_softcap = case.softcap and case.key_mask and (case.causal or case.window)
+        masked_under_softcap = case.softcap and case.key_mask and (case.causal or case.window or case.mask)
         unfit_mask = case.key_mask not in (None, "bool", "left_padding", "right_padding")
         if case.bias or unfit_mask or masked_under_softcap:
             return True

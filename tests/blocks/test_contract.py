@@ -51,7 +51,7 @@ def test_adapters_in_stages():
 def test_plain_torch_block():
     with mock.patch.dict(registry.FAMILIES, native=(chunked.KERNEL,)):
         registry.choose.cache_clear()
-        for case in [*cases.ALL, *suite.LARGE[:3]]:
+        for case in [*cases.ALL, *cases.DROPOUT, *suite.LARGE[:3]]:
             check_case(case)
     registry.choose.cache_clear()
 

@@ -11,13 +11,13 @@ from cp_kernels.plan.balance import in_rank_order
 from cp_kernels.plan.choice import Workload, choose_assignment, choose_degrees, choose_staging
 from cp_kernels.plan.cost import CostModel, Sizes
 from cp_kernels.plan.hardware import CPU, H100
-from cp_kernels.plan.mask import Mask
+from cp_kernels.plan.mask import Visibility
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import count
 from cp_kernels.plan.stages import Staging, growing_widths
 
 FLUX, LLAMA, WIDE = (Sizes(1, heads, kv_heads, 128, 128, 2) for heads, kv_heads in ((24, 24), (32, 8), (32, 32)))
-FULL, CAUSAL = Mask(), Mask(right=0)
+FULL, CAUSAL = Visibility(), Visibility(right=0)
 
 
 def workload(ring, tokens, mask=FULL):
@@ -52,7 +52,7 @@ def test_auto_stages_on_a_gpu(mask, sizes, backward):
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_auto_lets_no_rank_wait_for_another_on_documents(backward):
-    documents = Mask(right=0, documents=(0, 300, 9000, 11000, 40000, 41000, 65536))
+    documents = Visibility(right=0, documents=(0, 300, 9000, 11000, 40000, 41000, 65536))
     staging = choose_staging("auto", workload(8, 8192, documents), LLAMA, H100, backward)
     assert staging.depth == len(staging.widths)
 
@@ -61,7 +61,7 @@ def test_auto_lets_no_rank_wait_for_another_on_documents(backward):
     st.integers(2, 64),
     st.integers(0, 1 << 17),
     st.sampled_from([FLUX, LLAMA, Sizes(4, 8, 1, 64, 64, 4)]),
-    st.sampled_from([FULL, CAUSAL, Mask(left=1000, right=0)]),
+    st.sampled_from([FULL, CAUSAL, Visibility(left=1000, right=0)]),
     st.sampled_from([CPU, H100, H100._replace(ring_rate=hardware.NETWORK_RATE)]),
     st.booleans(),
 )

@@ -19,11 +19,12 @@ from cp_kernels.parallel.transport import Transfer
 from cp_kernels.plan import balance
 from cp_kernels.plan.cut import cut
 from cp_kernels.plan.heads import assign_heads, first_uses, last_uses, regular_parts
-from cp_kernels.plan.mask import UNBOUNDED, Mask
+from cp_kernels.plan.mask import UNBOUNDED, Visibility
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import coalesce, count, ring_layout, select, shares
 from cp_kernels.plan.stages import Staging, growing_widths
-from cp_kernels.plan.work import CausalWork
+from cp_kernels.plan.work import Work
+from tests import masks
 from tests.choices import Choice
 from tests.nccl_rules import Batch, replay
 
@@ -41,6 +42,10 @@ def boundaries(draw, length):
 
 @st.composite
 def layouts(draw, length, world):
+    if draw(st.integers(0, 4)) == 0:  # a stripe
+        width = draw(st.integers(1, 3))
+        starts = (range(rank * width, length, world * width) for rank in range(world))
+        return tuple(coalesce((start, min(start + width, length)) for start in own) for own in starts)
     cuts = draw(boundaries(length))
     runs = draw(st.permutations([cuts[i : i + 2] for i in range(len(cuts) - 1)]))
     owners = [draw(st.integers(0, world - 1)) for _ in runs]
@@ -53,19 +58,24 @@ def problems(draw):
     documents = draw(st.none() | boundaries(length))
     keys = length if documents else draw(st.integers(0, 48))
     window = draw(st.tuples(st.none() | st.integers(0, 20), st.sampled_from([None, 0]) | st.integers(0, 20)))
-    mask = Mask(*(UNBOUNDED if side is None else side for side in window), documents or (0, UNBOUNDED))
+    mask = Visibility(*(UNBOUNDED if side is None else side for side in window), documents)
     visible = visible_pairs(length, keys, window=window, cu_seqlens=documents).numpy()
+    if description := draw(st.none() | masks.descriptions(length, keys)):
+        if draw(st.booleans()):
+            mask, visible = Visibility(), np.ones_like(visible)
+        mask = mask.intersected(masks.build(description)._expression())
+        visible &= masks.matrix(description, length, keys).numpy()
     return draw(layouts(length, world)), draw(layouts(keys, world)), mask, visible
 
 
 choices = st.builds(Choice, st.just(1) | st.integers(1, 7), *[st.integers(1, 3)] * 4)
 
 
-@settings(seeded, max_examples=250)
+@settings(seeded, max_examples=500)
 @given(problems(), st.integers(1, 5), st.booleans(), choices)
 def test_each_visible_pair_is_covered_once_and_no_hidden_one(problem, band_rows, backward, choice):
     queries, keys, mask, visible = problem
-    assert mask.pairs(*visible.shape) == visible.sum()
+    assert mask.regions(*visible.shape).pairs == visible.sum()
     covered = np.zeros(visible.shape, dtype=int)
     for rank in range(len(queries)):
         rows = positions(queries[rank])
@@ -77,7 +87,7 @@ def test_each_visible_pair_is_covered_once_and_no_hidden_one(problem, band_rows,
             columns, used = positions(step.positions), set()
             for block in (part for whole in step.blocks for part in cut(whole, band_rows)):
                 is_band = block.queries <= band_rows and block.queries <= block.keys <= 3 * band_rows
-                assert block.is_full or block.is_causal or (is_band and mask.left < UNBOUNDED)
+                assert block.is_full or block.is_causal or (is_band and mask.reach[0] < UNBOUNDED)
                 pairs = [
                     (rows[q], columns[k])
                     for q in range(block.q_start, block.q_stop)
@@ -117,7 +127,7 @@ def test_every_send_has_its_receive_under_nccls_rules(problem, choice, batch):
 
 
 def test_the_zigzag_takes_one_launch_a_step():
-    causal = Mask(right=0)
+    causal = Visibility(right=0)
     layout = balance.balanced(4096, 4, 1, causal)
     assert layout[1] == ((512, 1024), (3072, 3584))
     for rank in range(4):
@@ -132,13 +142,16 @@ def test_the_zigzag_takes_one_launch_a_step():
 
 def test_no_mask_takes_one_launch_whatever_the_order():
     layout = (((0, 2), (7, 9), (2, 4), (9, 12)), ((4, 7), (12, 15)))
-    assert [len(step.blocks) for step in RingPlan(layout, layout, Mask(), 0).schedule(Staging.ring(2)).steps] == [1, 1]
+    assert [len(step.blocks) for step in RingPlan(layout, layout, Visibility(), 0).schedule(Staging.ring(2)).steps] == [
+        1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("ring", [8, 13, 64])
 @pytest.mark.parametrize("ulysses", [1, 2])
 def test_a_wide_step_of_the_zigzag_is_at_most_two_rectangles(ring, ulysses):
-    causal = Mask(right=0)
+    causal = Visibility(right=0)
     layout = ring_layout(balance.balanced(512 * ring, ring, ulysses, causal), ulysses)
     for rank in range(ring):
         _, *remote = RingPlan(layout, layout, causal, rank).schedule(Staging(growing_widths(ring - 1, 3, False))).steps
@@ -146,31 +159,35 @@ def test_a_wide_step_of_the_zigzag_is_at_most_two_rectangles(ring, ulysses):
         assert sum(len(step.blocks) for step in remote) <= len(remote) + 1
 
 
+@st.composite
+def square_masks(draw, longest):
+    length = draw(st.integers(0, longest))
+    description = draw(masks.descriptions(length, length))
+    return Visibility().intersected(masks.build(description)._expression()), masks.matrix(description, length, length)
+
+
 @seeded
-@given(
-    st.integers(0, 300).flatmap(boundaries), st.integers(1, 6), st.integers(1, 3), st.sampled_from([UNBOUNDED, 0, 30])
-)
-def test_balanced_assigns_every_position_once_in_even_shares(documents, ring, ulysses, left):
-    length = documents[-1]
-    layout = balance.balanced(length, ring, ulysses, Mask(left, 0, documents))
+@given(square_masks(300), st.integers(1, 6), st.integers(1, 3))
+def test_balanced_assigns_every_position_once_in_even_shares(drawn, ring, ulysses):
+    mask, length = drawn[0], len(drawn[1])
+    layout = balance.balanced(length, ring, ulysses, mask)
     assert sorted(position for runs in layout for position in positions(runs)) == list(range(length))
     assert [count(runs) for runs in layout] == shares(length, ring * ulysses)
+    assert sum(map(len, layout)) <= balance.most_balanced_runs(ring, ulysses)
 
 
 @seeded
-@given(st.integers(0, 60).flatmap(boundaries), st.none() | st.integers(0, 20), st.data())
-def test_work_counts_visible_pairs(documents, left, data):
-    length = documents[-1]
-    runs = data.draw(layouts(length, 2))[0]
-    visible = visible_pairs(length, length, True, (left, None), documents)
-    work = CausalWork(Mask(UNBOUNDED if left is None else left, 0, documents))
-    assert work.of(runs) == visible[positions(runs)].sum()
+@given(square_masks(60), st.data())
+def test_work_counts_visible_pairs(drawn, data):
+    mask, visible = drawn
+    runs = data.draw(layouts(len(visible), 2))[0]
+    assert Work(mask.regions(*visible.shape)).of(runs) == visible[positions(runs)].sum()
 
 
 def imbalance(length, documents, ring=8, ulysses=1):
     """Counted from positions, not by the planner's cost model."""
     seen = np.arange(length) - np.repeat(documents[:-1], np.diff(documents)) + 1
-    layout = ring_layout(balance.balanced(length, ring, ulysses, Mask(UNBOUNDED, 0, documents)), ulysses)
+    layout = ring_layout(balance.balanced(length, ring, ulysses, Visibility(UNBOUNDED, 0, documents)), ulysses)
     work = [sum(seen[start:stop].sum() for start, stop in runs) for runs in layout]
     return max(work) / np.mean(work)
 

@@ -107,7 +107,8 @@ class Problem:
             key_mask=None if mask[0] is None else torch.cat(mask, 2),
             bias=torch.where(seen.to(self.query.device), 0.0 if bias[0] is None else torch.cat(bias, 3), -math.inf),
             sinks=self.sinks,
-            **self.scoring._asdict(),
+            scale=self.scoring.scale,
+            softcap=self.scoring.softcap,
         )
         assert all(ratio <= 1 for ratio in ratios.values()), ratios
         return results

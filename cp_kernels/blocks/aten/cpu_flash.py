@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cp_kernels.blocks.contract import KernelRequest, Merged
 from cp_kernels.blocks.inputs import BlockInputs
-from cp_kernels.blocks.vendor import NO_SOFTCAP, VendorKernel
+from cp_kernels.blocks.vendor import NO_DROPOUT, NO_SOFTCAP, VendorKernel
 from cp_kernels.plan.block import Block
 
 aten = torch.ops.aten
@@ -25,6 +25,8 @@ class CpuFlashKernel(VendorKernel):
     def why_not(self, request: KernelRequest) -> str | None:
         if request.device.type != "cpu":
             return "it runs on the CPU only"
+        if request.dropout:
+            return NO_DROPOUT
         return NO_SOFTCAP if request.softcap else None
 
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:

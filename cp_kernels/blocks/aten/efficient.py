@@ -23,6 +23,8 @@ class EfficientKernel(vendor.VendorKernel):
     name = "native (efficient)"
 
     def why_not(self, request: KernelRequest) -> str | None:
+        if request.dropout:
+            return vendor.NO_DROPOUT
         if request.softcap:
             return vendor.NO_SOFTCAP
         return vendor.why_not_gpu(request, torch.float32, torch.float16, torch.bfloat16) or vendor.why_torch_declines(

@@ -27,6 +27,8 @@ class FlashKernel(vendor.VendorKernel):
         self.name = f"flash ({library.name})"
 
     def why_not(self, request: KernelRequest) -> str | None:
+        if request.dropout:
+            return vendor.NO_DROPOUT
         if request.bias or request.key_mask == "additive" or request.key_mask_per_head:
             return 'it takes no bias and no additive or per-head key_mask; use block="cudnn", "triton" or "native"'
         head_dim, _ = self.head_dims(request.head_dim, request.value_dim)
@@ -80,7 +82,8 @@ def _problem(inputs: BlockInputs) -> Problem:
         # as long as the keys, in ways that are right only then.
         bottom_right = block.keys - block.queries
         window = (bottom_right - block.lower, block.upper - bottom_right)
-    return Problem(inputs.query, inputs.key, inputs.value, *inputs.scoring, block.is_causal, window)
+    scale, softcap, _ = inputs.scoring
+    return Problem(inputs.query, inputs.key, inputs.value, scale, softcap, block.is_causal, window)
 
 
 def _valid_first(mask: Tensor) -> Tensor:
