@@ -17,6 +17,13 @@ def in_autograd_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+@contextmanager
+def without_compiler() -> Iterator[None]:
+    """The stance covers compiled functions that are called inside, and the flag one that is running already."""
+    with torch.compiler.set_stance("force_eager"), torch._dynamo.config.patch(disable=True):
+        yield
+
+
 def version(x: Tensor) -> int:
     """It grows with every write to `x` or to a view of it."""
     return x._version

@@ -60,6 +60,8 @@ MAY_COPY = frozenset(ops_named("reshape reshape_as flatten ravel contiguous"))
 
 
 def _torch_function(cls: type, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    if torch.compiler.is_compiling():  # it would take the rules' sizes and caches for constants
+        return torch.compiler.disable(_torch_function)(cls, op, types, args, kwargs)
     kwargs = kwargs or {}
     if op in _QUERIES:
         return _QUERIES[op](op, *args, **kwargs)

@@ -206,7 +206,8 @@ _OTHERS = {
          "feats_pair_repr": ("xt_bb_ca_pair_dists",), "feats_pair_cond": ("time_emb_bb_ca",)},
         {"bb_ca": _randn(1, 20, 3), "local_latents": _randn(1, 20, 4), "bb_ca_time": _TIME,
          "local_latents_time": _TIME, "padding_mask": torch.arange(20)[None] < 18,
-         "conditioning": {"is_in_context_conditioning": torch.zeros(1, 20), "supports_local_latent": torch.ones(1, 20)}},
+         "conditioning": {"is_in_context_conditioning": torch.zeros(1, 20),
+                          "supports_local_latent": torch.ones(1, 20)}},
     ),
     "SanaWMLTX2RefinerTransformer3DModel": (
         _HEADS | {"in_channels": 8, "out_channels": 8, "cross_attention_dim": 16, "caption_channels": 12,

@@ -81,5 +81,5 @@ def _users_plan():
 
 
 @pytest.mark.slow
-def test_a_users_plan_compiles_with_graph_breaks():
+def test_a_users_plan_is_exact_under_compile():
     run_ranks(2, _users_plan)

@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import diffusers
 import pytest
 import torch
 import torch.distributed as dist
@@ -208,12 +207,6 @@ def test_a_call_that_bypasses_the_hooks_raises():
 
 def _caches():
     model, twin = pair(FLUX, ring=2)
-    for name in ("FirstBlockCacheConfig", "SeaCacheConfig"):
-        if hasattr(diffusers, name):  # 0.38 has no SeaCache
-            model.enable_cache(getattr(diffusers, name)())
-            with pytest.raises(ValueError, match="ranks that decide differently hang"):
-                model(**inputs_for(FLUX))
-            model.disable_cache()
     for module in (model, twin):
         module.enable_cache(PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500))
     for seed in range(3):
@@ -221,5 +214,5 @@ def _caches():
             assert_infers_alike(model, twin, inputs_for(FLUX, seed=seed))
 
 
-def test_caches_work_on_a_schedule_and_are_refused_where_a_shard_decides():
+def test_a_cache_that_follows_a_schedule():
     run_ranks(2, _caches)

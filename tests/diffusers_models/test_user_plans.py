@@ -1,4 +1,4 @@
-"""Plans and processors that `models.py` does not describe: exact, or refused on every rank."""
+"""Plans and processors that `models.py` does not describe: exact, since they get sharded tensors."""
 
 import pytest
 import torch
@@ -78,16 +78,11 @@ def _own_model():
     for options in ({"is_causal": True}, {"attn_mask": torch.randn(7, 7)}):
         assert_trains_alike(model, twin, _own_inputs(7) | options)
 
-    with pytest.raises(ValueError, match="needs the order"):
-        model(**_own_inputs(7, 5), attn_mask=torch.randn(12, 12))
-    with pytest.raises(ValueError, match="causal attention needs the order"):
-        model(**_own_inputs(7, 5), is_causal=True)
-    with pytest.raises(ValueError, match="a column for each of the 6 keys"):
+    for options in ({"is_causal": True}, {"attn_mask": torch.randn(12, 12)}):
+        assert_trains_alike(model, twin, _own_inputs(7, 5) | options)
+    assert_trains_alike(model, twin, _own_inputs(7, 2))
+    with pytest.raises(ValueError, match=r"must broadcast to .* 6 keys"):
         model(**_own_inputs(6), attn_mask=torch.randn(1, 1, 2, 2))
-    with pytest.raises(ValueError, match="fewer tokens than the 3 ranks"):
-        model(**_own_inputs(7, 2))
-    with pytest.raises(ValueError, match="no attention dropout"):
-        model(**_own_inputs(7), dropout_p=0.1)
     assert_trains_alike(model, twin, _own_inputs(9, 4))
 
 
@@ -108,11 +103,9 @@ def _whole_tensors_as_long_as_a_share():
         module.attn.set_processor(PoolingProcessor())
     assert_infers_alike(model, plain(twin), _own_inputs(2) | {"query": torch.randn(2, 1, 3, 8)})
 
-    plan = {"": {"encoder_hidden_states": TOKENS}}
-    model = enable(OwnModel(), ring=3, cp_plan=plan)
-    model.attn.register_forward_pre_hook(lambda _, args: (args[0][:, :2],))  # only the two whole tokens
-    with pytest.raises(ValueError, match="causal attention needs the order"):
-        model(**_own_inputs(2, 6), is_causal=True)
+    model, twin = enable(OwnModel(), ring=3, cp_plan={"": {"hidden_states": TOKENS}}), plain(OwnModel())
+    inputs = _own_inputs(7)  # a plan that gathers nothing gives each rank its share
+    assert_same(model(**inputs)[0], twin(**inputs)[0].tensor_split(3, 1)[torch.distributed.get_rank()])
 
 
 def test_whole_tensors_as_long_as_a_share():
@@ -123,7 +116,6 @@ def _flux_plan():
     model, twin = pair(FLUX, ulysses=2, cp_plan=FLUX_PLAN)
     mask = {"joint_attention_kwargs": {"attention_mask": torch.rand(2, 16) > 0.3}}
     assert_trains_alike(model, twin, inputs_for(FLUX, text=1) | mask)
-    assert count_all_gathers(model, inputs_for(FLUX)) > 1
     assert count_all_gathers(model, inputs_for(FLUX)) <= 1
 
     for module in (model, twin):
@@ -171,27 +163,30 @@ def plain_processor():
     return processor
 
 
-def _wrong_plans():
-    model, _ = pair(FLUX, ring=2, cp_plan={"": FLUX_IMAGE, "proj_out": GATHER})
+def _plans_that_leave_things_out():
+    model, twin = pair(FLUX, ring=2, cp_plan={"": FLUX_IMAGE, "proj_out": GATHER})
     for text in (7, 8):  # whole text beside a split image; the second is as long as a shard of the image
-        with pytest.raises(ValueError, match="Split every sequence that joins them"):
-            model(**inputs_for(FLUX, grid=(1, 4, 4), text=text))
+        assert_trains_alike(model, twin, inputs_for(FLUX, grid=(1, 4, 4), text=text))
 
-    model, _ = _own_pair("hidden_states", ring=2)
-    with pytest.raises(ValueError, match="Split every sequence that joins them"):
-        model(**_own_inputs(8, 4))
+    model, twin = _own_pair("hidden_states", ring=2)
+    model(**{name: x * 0 for name, x in _own_inputs(8, 4).items()})  # a warm-up, in which shards look whole
+    assert_trains_alike(model, twin, _own_inputs(8, 4))
 
     plan = dict(build(WAN)._cp_plan) | {"blocks.*": {"encoder_hidden_states": TOKENS}}
-    with pytest.raises(RuntimeError, match=r"blocks\.0\.attn2 saw only this rank's keys"):
-        enable(build(WAN), ring=2, cp_plan=plan)(**inputs_for(WAN, text=8))
+    assert_trains_alike(*pair(WAN, ring=2, cp_plan=plan), inputs_for(WAN, text=8))
+
+    # The joint rotary table is cut in two, but each rank holds part of the text and part of the image.
+    rope = dict.fromkeys((0, 1), ContextParallelInput(0, split_output=True))
+    plan = {"": {"hidden_states": TOKENS, "encoder_hidden_states": TOKENS}, "pos_embed": rope, "proj_out": GATHER}
+    model, twin = pair(FLUX, ring=2, cp_plan=plan)
+    report = cp_kernels.verify(model, **inputs_for(FLUX, grid=(1, 4, 4), text=8))
+    assert report.ok and report.gathers
 
     for cp_plan in (None, FLUX_PLAN):
         model, twin = pair(FLUX, ring=2, cp_plan=cp_plan)
-        model.set_attn_processor(LocalProcessor())
-        with pytest.raises(RuntimeError, match=r"LocalProcessor .* saw only this rank's keys"):
-            model(**inputs_for(FLUX))
-        model.set_attn_processor(FluxAttnProcessor())
-        assert_infers_alike(model, twin, inputs_for(FLUX))
+        for processor in (LocalProcessor(), FluxAttnProcessor()):
+            model.set_attn_processor(processor)
+            assert_infers_alike(model, twin, inputs_for(FLUX))
 
     for plan, message in (
         ({"blocks.0": GATHER}, "no module"),
@@ -201,9 +196,8 @@ def _wrong_plans():
     ):
         with pytest.raises(ValueError, match=message):
             enable(build(QWEN), ring=2, cp_plan=plan)
-    with pytest.raises(ValueError, match="has no `_cp_plan`"):
-        cp_kernels.parallelize(OwnModel(), ring=2)
+    assert_trains_alike(cp_kernels.parallelize(OwnModel(), ring=2), plain(OwnModel()), _own_inputs(7, 5))
 
 
-def test_plans_and_processors_that_would_be_wrong_are_refused():
-    run_ranks(2, _wrong_plans)
+def test_plans_that_leave_things_out_are_exact_and_malformed_ones_are_refused():
+    run_ranks(2, _plans_that_leave_things_out)

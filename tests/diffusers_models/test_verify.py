@@ -1,11 +1,9 @@
 """`cp_kernels.verify` on diffusers models."""
 
 import torch
-from diffusers.models._modeling_parallel import ContextParallelInput
 
 import cp_kernels
 from tests.diffusers_models.compare import assert_same, enable, gradients_of, pair, train_once
-from tests.diffusers_models.test_user_plans import GATHER, TOKENS
 from tests.diffusers_models.zoo import FLUX, LTX2, QWEN, build, inputs_for
 from tests.ranks import run_ranks
 
@@ -30,11 +28,13 @@ def test_a_right_plan_passes_and_the_model_is_left_as_it_was():
     run_ranks(2, _right_plans)
 
 
+def _by_local_position(module, args, output):
+    return output * torch.linspace(1, 2, output.shape[1])[:, None]
+
+
 def _wrong_plan():
-    # The joint rotary table is cut in two, but each rank holds part of the text and part of the image.
-    rope = dict.fromkeys((0, 1), ContextParallelInput(0, split_output=True))
-    plan = {"": {"hidden_states": TOKENS, "encoder_hidden_states": TOKENS}, "pos_embed": rope, "proj_out": GATHER}
-    model, inputs = enable(build(FLUX), ring=2, cp_plan=plan), inputs_for(FLUX, grid=(1, 4, 4), text=8)
+    model, inputs = enable(build(FLUX), ring=2), inputs_for(FLUX, grid=(1, 4, 4), text=8)
+    model.transformer_blocks[0].attn.to_v.register_forward_hook(_by_local_position)  # the built-in plan cannot know
     with torch.no_grad():
         assert not cp_kernels.verify(model, **inputs).ok
     report = cp_kernels.verify(model, **inputs)
@@ -42,5 +42,5 @@ def _wrong_plan():
     assert report.first_divergence.startswith("transformer_blocks.0.attn")
 
 
-def test_a_wrong_plan_is_caught_at_its_first_attention():
+def test_a_hook_that_reads_a_shards_length_is_caught_at_its_module():
     run_ranks(2, _wrong_plan)

@@ -114,6 +114,7 @@ READS = {
     "matmul": lambda x, y, c: c.choice([x, _noise(c, *x.shape)]).mT @ x / 8,
     "scores": lambda x, y, c: x @ c.choice([x, _noise(c, *x.shape)]).mT / 8,
     "biased scores": lambda x, y, c: torch.baddbmm(_noise(c, x.shape[1], 1), x, x.mT, alpha=0.1),
+    "outer": lambda x, y, c: torch.outer(x[(0,) * (x.ndim - 1)], _noise(c, 3)),
     "einsum": lambda x, y, c: torch.einsum("abc,abd->" + c.choice(["acd", "bd", "abcd"]), x, x.sin()) / 4,
     "complex": lambda x, y, c: torch.view_as_real(torch.complex(x, x.cos()).mul(1j).roll(1, _dim(x, c))),
     "attention": _attention,

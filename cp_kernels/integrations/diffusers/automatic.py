@@ -53,9 +53,7 @@ class SplitRows:
         dim = max([(size, dim) for dim, size in enumerate(x.shape[:-1])])[1]
         if x.shape[dim] < self.context.domain.grid.world or not self._has_tokens(x, dim, call.shapes):
             return None
-        return (torch.compiler.disable(split) if torch.compiler.is_compiling() else split)(
-            x, dim, self.context.domain
-        ), *args[1:]
+        return split(x, dim, self.context.domain), *args[1:]
 
     def _has_tokens(self, x: Tensor, dim: int, inputs: tuple[torch.Size, ...]) -> bool:
         if self.is_query or not inputs:

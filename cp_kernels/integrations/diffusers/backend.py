@@ -14,7 +14,7 @@ from cp_kernels.integrations.diffusers.models import Route
 from cp_kernels.integrations.diffusers.standalone import attend_without_a_model
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.integrations.lost_sharding import refuse_torch_context_parallel
-from cp_kernels.sharded_tensor.compat import has_function_modes
+from cp_kernels.sharded_tensor.compat import has_function_modes, shares_memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,10 @@ def cp_triton_attention(
         return as_sdpa.call_sdpa(query, key, value, attn_mask, return_lse, **given)
     if has_function_modes() and not return_lse:
         backend = partial(cp_triton_attention, _parallel_config=_parallel_config)
-        return as_sdpa.call_past_modes(backend, query, key, value, attn_mask, **given)
+        out = as_sdpa.call_past_modes(backend, query, key, value, attn_mask, **given)
+        if isinstance(_parallel_config, Site) and shares_memory(out, value):  # skipped scores need no other rank
+            _parallel_config.context.keys.take()
+        return out
     if dropout_p:
         raise ValueError(f'"cp_triton" has no attention dropout, and got dropout_p={dropout_p}; set it to 0')
     options: dict[str, Any] = {"causal": is_causal, "scale": scale, "return_lse": return_lse}
@@ -52,9 +55,9 @@ def cp_triton_attention(
         _parallel_config.context.keys.take()
         options.update(_parallel_config.context.parallelism.options)
         queries, keys = _tokens_at(_parallel_config)
-        if is_causal and (call := _parallel_config.context.sharded_call()) is not None and not call.tracked:
-            if queries is None or keys is None:
-                raise ValueError("causal attention in a parallel model needs both its queries and its keys split")
+        call = _parallel_config.context.sharded_call()
+        if is_causal and call is not None and not call.tracked and (queries is None or keys is None):
+            raise ValueError("causal attention in a parallel model needs both its queries and its keys split")
     elif _parallel_config is not None:
         return attend_without_a_model(query, key, value, attn_mask, _parallel_config, options)
     if keys is not None:

@@ -12,6 +12,7 @@ from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.integrations.lost_sharding import KeyWatch
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.sharded_tensor import Domain, unwrap
+from cp_kernels.sharded_tensor.compat import without_compiler
 
 
 @dataclass
@@ -80,7 +81,7 @@ class Checkpoint:
         if call is None:
             return self.function(module, *args, **kwargs)
         if call.tracked:
-            return torch.compiler.disable(self._on_plain_tensors)(module, call, args, kwargs)
+            return self._on_plain_tensors(module, call, args, kwargs)
         return self.function(_Replay(module, self.context, call, call.copy()), *args, **kwargs)
 
     def _on_plain_tensors(self, module: nn.Module, call: ModelCall, args: Any, kwargs: Any) -> Any:
@@ -105,7 +106,8 @@ class _Rewrapped:
         # A reentrant checkpoint first runs inside an autograd function, and gets its gradients from a second run.
         training, self._domain.training = self._domain.training, torch.is_grad_enabled()
         try:
-            outputs, self.wrap_outputs = unwrap(self._module(*args, **kwargs))
+            with without_compiler():  # a recomputation comes after the model's call
+                outputs, self.wrap_outputs = unwrap(self._module(*args, **kwargs))
         finally:
             self._domain.training = training
         return outputs

@@ -241,6 +241,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def is_compiled(module: object) -> bool:
+    """By `module.compile()`, as `compile_repeated_blocks` does it, or inside `torch.compile`'s wrapper."""
+    return isinstance(module, nn.Module) and (module._compiled_call_impl is not None or "_orig_mod" in module._modules)
+
+
 def _remove(module: nn.Module, registry: Any, name: str) -> None:
     """accelerate's offloading wraps and restores `forward` too, and the registry knows nothing of that."""
     link = registry.hooks[name].fn_ref

@@ -1,5 +1,7 @@
 """A model's hooks: those at its root, which keep the others in place."""
 
+import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -27,6 +29,12 @@ from cp_kernels.integrations.weights import synchronize_weights
 from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.sharded_tensor import Domain, Wrapper, own_share, whole
+from cp_kernels.sharded_tensor.compat import without_compiler
+
+_EAGER = (
+    "it runs on sharded tensors, which torch.compile cannot trace. Only a model that follows its built-in plan, with "
+    "diffusers' processors and no cache that decides from values, is compiled"
+)
 
 
 def attention_modules(model: nn.Module) -> dict[str, Any]:
@@ -45,6 +53,7 @@ class Hooks:
         self._names = argument_names(model)
         self._root_split = self._split("", model)
         self._replace_mesh = replace_mesh
+        self._eager = ExitStack()  # open during a tracked call
         self._placed_on: list[Any] = []
         self._handles: list[RemovableHandle] = []
         self._root_handles = [
@@ -135,8 +144,18 @@ class Hooks:
             context.call = ModelCall(sharded=False)
             return args, kwargs
         if self._needs_tracking():
-            return torch.compiler.disable(self._start)(model, args, kwargs, tracked=True)
+            return torch.compiler.disable(self._start_tracked, reason=_EAGER)(
+                model, args, kwargs, torch.compiler.is_compiling()
+            )
         return self._start(model, args, kwargs, tracked=False)
+
+    def _start_tracked(self, model: nn.Module, args: Any, kwargs: Any, compiling: bool) -> Arguments:
+        self._eager.close()  # left by an interrupt
+        if compiling or any(map(compat.is_compiled, self._placed_on)):
+            warnings.warn(f"{type(model).__name__} is not compiled: {_EAGER}", stacklevel=1)
+        arguments = self._start(model, args, kwargs, tracked=True)
+        self._eager.enter_context(without_compiler())
+        return arguments
 
     def _start(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tracked: bool) -> Arguments:
         context, parallelism = self._context, self._context.parallelism
@@ -188,6 +207,8 @@ class Hooks:
         except Exception:
             self._finish(None, identity)
             raise
+        finally:
+            self._eager.close()
         return self._finish(output, identity)
 
     def _gives_whole_outputs(self) -> bool:

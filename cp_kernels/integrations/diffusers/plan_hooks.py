@@ -62,9 +62,7 @@ class Split:
         if how.expected_dims not in (None, value.ndim) or not -value.ndim <= how.split_dim < value.ndim:
             return value  # as in diffusers: a timestep, say, may be one for all tokens
         if call.tracked:
-            if isinstance(value, ShardedTensor):
-                return value
-            return torch.compiler.disable(split)(value, how.split_dim, self.context.domain)
+            return value if isinstance(value, ShardedTensor) else split(value, how.split_dim, self.context.domain)
         if name in self.measured:
             call.measure(name, value, how.split_dim)
         if not torch.compiler.is_compiling():
@@ -90,7 +88,7 @@ class Gather:
 
     def _gather(self, call: ModelCall, x: Tensor, dim: int) -> Tensor:
         if call.tracked:
-            return torch.compiler.disable(whole)(x)
+            return whole(x)
         held = self.context.tokens(call, (self.context.plan.known.output,))
         return held.sharding().gather(held.drop_stand_ins(x, dim), dim)
 

@@ -25,6 +25,13 @@ def matmul(op: Op, *operands: Tensor, **kwargs: Any) -> Tensor:
     return x.like(op(x.local, whole(b, name)) if x is a else op(a, x.local), back)
 
 
+@rule("outer")
+def outer(op: Op, *operands: Tensor, **kwargs: Any) -> Tensor:
+    """Positions times frequencies, for rotary tables."""
+    require(len(operands) == 2 and all(operand.ndim == 1 for operand in operands))
+    return operands[0][:, None] * operands[1]
+
+
 @rule("baddbmm")
 def baddbmm(op: Op, *operands: Tensor, **kwargs: Any) -> Tensor:
     """Attention scores, in processors that do not use SDPA."""

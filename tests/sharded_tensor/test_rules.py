@@ -1,0 +1,98 @@
+"""What stays on the shards, what is gathered, and what is refused."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.sharded_tensor import Domain, ShardedTensor, split, whole
+from tests.ranks import make_mesh, run_ranks
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, weight: x * weight)
+    backward = staticmethod(lambda ctx, gradient: (gradient, gradient.sum()))
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def _nothing_is_gathered(x, domain, gathers):
+    def chain(x):
+        joint = torch.cat([torch.ones(2, 4, 6), x], 1) * torch.arange(11)[:, None]
+        folded = joint.unflatten(2, (2, 3)).permute(2, 0, 1, 3).flatten(1, 2).reshape(4, 11, 3)
+        return folded[:, torch.tensor([9, 4, 4, -1, 5])] - folded[:, 4:].mean(1, keepdim=True)
+
+    result = chain(split(x, 1, domain))
+    assert isinstance(result, ShardedTensor) and result.local.shape[1] < 5 and not gathers
+    torch.testing.assert_close(whole(result), chain(x))
+    split(x, 1, domain).cumsum(1)
+    assert gathers == ["cumsum"]
+
+
+def _writes(x, domain, gathers):
+    y, right = split(x, 1, domain), x.clone()
+    for each in (y, right):
+        each[:, ::2].mul_(2)
+        each[:, 3] += 1
+        each.view(2, 7, 2, 3)[..., 0].zero_()
+    torch.testing.assert_close(whole(y), right)
+
+    earlier_view = y[:, ::2]
+    y.add_(1)
+    with pytest.raises(RuntimeError, match="read after an in-place write"):
+        earlier_view.sum()
+    y.reshape(2, 7, 3, 2).mul_(2)
+    with pytest.raises(RuntimeError, match="read after an in-place write"):
+        y.sum()
+
+
+def _lost_gradients(x, domain, gathers):
+    y = split(x.clone().requires_grad_(), 1, domain)
+    with pytest.raises(RuntimeError, match="custom autograd function"):
+        Doubled.apply(split(x, 1, domain), torch.ones((), requires_grad=True))
+    with pytest.raises(RuntimeError, match="custom autograd function"):
+        Reversed.apply(y)
+    with pytest.raises(RuntimeError, match="share of the gradient"):
+        y.register_hook(lambda gradient: gradient / gradient.norm())
+    with pytest.raises(RuntimeError, match="compiled extension"):
+        y.data_ptr()
+    with pytest.raises(RuntimeError, match="cannot be set"):
+        y.data = x
+    with pytest.raises(RuntimeError, match="shape in place"):
+        split(x, 1, domain).unsqueeze_(0)
+
+
+def _an_operand_as_long_as_a_share(x, domain, gathers):
+    with pytest.raises(RuntimeError, match="must match the size"):
+        split(x[:, :6], 1, domain) + torch.ones(2, 2, 6)
+
+
+def _dropout(x, domain, gathers):
+    kept = whole(F.dropout(split(torch.ones(300, 20), 0, domain), 0.25))
+    assert kept.unique().tolist() == pytest.approx([0, 4 / 3]) and abs(kept.mean() - 1) < 0.05
+    assert not torch.equal(kept[:100], kept[100:200])
+    draws = [None] * 3
+    dist.all_gather_object(draws, torch.rand(1).item())
+    assert len(set(draws)) == 1
+
+
+def _compiled(x, domain, gathers):
+    def function(x):
+        return (x[:, 2:] * torch.arange(x.shape[1] - 2)[:, None]).flatten(0, 1)
+
+    torch.testing.assert_close(whole(torch.compile(function, backend="eager")(split(x, 1, domain))), function(x))
+
+
+def _all_cases():
+    grid = Grid.of(make_mesh(ring=3))
+    for case in (_nothing_is_gathered, _writes, _lost_gradients, _an_operand_as_long_as_a_share, _dropout, _compiled):
+        gathers = []
+        case(torch.randn(2, 7, 6), Domain(grid, on_gather=gathers.append), gathers)
+
+
+def test_rules_and_refusals():
+    run_ranks(3, _all_cases)
