@@ -24,7 +24,7 @@ from bench.problem import MASKS
 from bench.race import Unavailable, explain
 from bench.results import FAILED, UNAVAILABLE, Report, Row, Table
 from bench.settings import Rates, Settings
-from bench.suites import attention, blocks, host, kernels, replay, scale, stages, traffic
+from bench.suites import attention, blocks, host, kernels, models, replay, scale, stages, traffic
 
 # Under torchrun only `attention` needs the other ranks, so it comes first and they can leave.
 SUITES = {
@@ -34,6 +34,7 @@ SUITES = {
     "replay": replay,
     "stages": stages,
     "host": host,
+    "models": models,
     "traffic": traffic,
     "scale": scale,
 }

@@ -1,9 +1,9 @@
-"""Train a LoRA for QwenImage with the sequence split over the ranks, under DDP and gradient checkpointing.
+"""Train a LoRA for QwenImage under accelerate, with the sequence split over the ranks, and validate it with a pipeline.
 
     torchrun --standalone --nproc-per-node 2 examples/diffusers_lora.py [Qwen/Qwen-Image]
 
-The model is a pipeline's name or folder. Without one, it is a tiny random transformer. The data is one random sample:
-put your own latents and prompt embeddings in its place, the same on every rank.
+`accelerate launch` works too. The model is a pipeline's name or folder. Without one, it is a tiny random transformer.
+The data is random: put your own latents and prompt embeddings in its place.
 """
 
 import argparse
@@ -11,11 +11,11 @@ import os
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
-from diffusers import QwenImageTransformer2DModel
+from accelerate import Accelerator
+from diffusers import FlowMatchEulerDiscreteScheduler, QwenImagePipeline, QwenImageTransformer2DModel
 from diffusers.training_utils import cast_training_params
 from peft import LoraConfig
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
 
 import cp_kernels
 
@@ -26,6 +26,22 @@ def load_model(name: str | None) -> QwenImageTransformer2DModel:
     return QwenImageTransformer2DModel(
         num_layers=2, num_attention_heads=3, attention_head_dim=16, joint_attention_dim=32, axes_dims_rope=(4, 6, 6)
     )
+
+
+def validate(model: QwenImageTransformer2DModel, prompt: torch.Tensor, side: int) -> torch.Tensor:
+    """The latents of one image. Give the pipeline its VAE to see it."""
+    pipe = QwenImagePipeline(FlowMatchEulerDiscreteScheduler(), None, None, None, model)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe(
+        prompt_embeds=prompt,
+        prompt_embeds_mask=prompt.new_ones(prompt.shape[:2]),
+        true_cfg_scale=1.0,
+        height=16 * side,
+        width=16 * side,
+        num_inference_steps=4,
+        generator=torch.Generator().manual_seed(0),
+        output_type="latent",
+    ).images
 
 
 def main() -> None:
@@ -43,40 +59,42 @@ def main() -> None:
         parser.exit(2, "error: start this with torchrun, as --help shows\n")
 
     use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if use_gpus else torch.device("cpu")
-    if use_gpus:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if use_gpus else "gloo")
-    torch.manual_seed(0)  # the ranks share one sample, so they must draw the same noise
+    accelerator = Accelerator(cpu=not use_gpus, mixed_precision="bf16")
+    torch.manual_seed(0)
 
-    model = load_model(args.model).to(device).requires_grad_(False)
+    model = load_model(args.model).requires_grad_(False)
     model.add_adapter(LoraConfig(r=8, lora_alpha=8, target_modules=["to_q", "to_k", "to_v", "to_out.0", "proj_out"]))
     cast_training_params(model, torch.float32)
     model.enable_gradient_checkpointing()
-    cp_kernels.parallelize(model)  # the mean of the ranks' gradients is the unsharded one, and DDP takes the mean
-    trained = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+    prompts = torch.randn(args.steps, 7, model.config.joint_attention_dim)
+    loader = DataLoader(TensorDataset(torch.randn(args.steps, args.side**2, model.config.in_channels), prompts))
+    if accelerator.num_processes > 1:
+        cp_kernels.parallelize(model)  # the mean of the ranks' gradients is the unsharded one, and DDP takes the mean
+    trained, optimizer = accelerator.prepare(model, optimizer)  # not the loader: the ranks share each batch
 
-    latents = torch.randn(1, args.side**2, model.config.in_channels, device=device)
-    prompt = torch.randn(1, 7, model.config.joint_attention_dim, device=device)
-    for step in range(args.steps):
-        noise, time = torch.randn_like(latents), torch.rand(1, device=device)
-        with torch.autocast(device.type, torch.bfloat16):
-            velocity = trained(
-                hidden_states=torch.lerp(latents, noise, time),
-                encoder_hidden_states=prompt,
-                timestep=time,
-                img_shapes=[[(1, args.side, args.side)]],
-            ).sample
+    for step, batch in enumerate(loader):
+        latents, prompt = (x.to(accelerator.device) for x in batch)
+        noise, time = torch.randn_like(latents), torch.rand(1, device=accelerator.device)  # one seed, so one noise
+        velocity = trained(
+            hidden_states=torch.lerp(latents, noise, time),
+            encoder_hidden_states=prompt,
+            timestep=time,
+            img_shapes=[[(1, args.side, args.side)]],
+        ).sample
         loss = torch.nn.functional.mse_loss(velocity.float(), noise - latents)
-        loss.backward()
+        accelerator.backward(loss)
+        accelerator.clip_grad_norm_(trained.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if dist.get_rank() == 0:
-            print(f"step {step}: loss {loss.item():.4f}")
-    if args.output and dist.get_rank() == 0:
+        accelerator.print(f"step {step}: loss {loss.item():.4f}")
+
+    # Every rank validates, so the image is split too. On the main process alone, use cp_kernels.unsharded(model).
+    latents = validate(model.eval(), prompts[:1].to(accelerator.device), args.side)
+    accelerator.print(f"validation: latents of shape {tuple(latents.shape)}, deviation {latents.std():.4f}")
+    if args.output and accelerator.is_main_process:
         model.save_lora_adapter(args.output)
-    dist.destroy_process_group()
+    accelerator.end_training()
 
 
 if __name__ == "__main__":

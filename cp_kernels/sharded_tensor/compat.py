@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, overrides
 from torch.utils._device import DeviceContext
 
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 make_wrapper: Any = Tensor._make_wrapper_subclass
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
@@ -27,10 +28,6 @@ def without_compiler() -> Iterator[None]:
 def version(x: Tensor) -> int:
     """It grows with every write to `x` or to a view of it."""
     return x._version
-
-
-def shares_memory(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
 
 
 def has_function_modes() -> bool:

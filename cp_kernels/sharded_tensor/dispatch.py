@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from cp_kernels.sharded_tensor import compat
@@ -24,6 +25,7 @@ Rule = Callable[..., Any]  # takes the op, then the op's arguments
 
 _RULES: dict[Op, Rule] = {}
 _QUERIES: dict[Op, Rule] = {}  # these read no values, and serve gathered views too
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 class NoRule(Exception):
@@ -60,7 +62,7 @@ MAY_COPY = frozenset(ops_named("reshape reshape_as flatten ravel contiguous"))
 
 
 def _torch_function(cls: type, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-    if torch.compiler.is_compiling():  # it would take the rules' sizes and caches for constants
+    if is_dynamo_compiling():  # it would take the rules' sizes and caches for constants
         return torch.compiler.disable(_torch_function)(cls, op, types, args, kwargs)
     kwargs = kwargs or {}
     if op in _QUERIES:
@@ -70,15 +72,15 @@ def _torch_function(cls: type, op: Op, types: Any, args: tuple[Any, ...] = (), k
     found = _RULES.get(op)
     if found is not None and GatheredView not in types and (not kwargs or _is_usual(op, args, kwargs)):
         try:
-            return found(op, *args, **kwargs)
+            return found(op, *args, **(kwargs and {_NUMPY_NAMES.get(key, key): x for key, x in kwargs.items()}))
         except NoRule:
             pass
     return run_whole(op, args, kwargs, GatheredView if GatheredView in types else ShardedTensor)
 
 
 def _is_usual(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Rules take their first operand by position, and know neither `out` nor numpy's names."""
-    return op is F.scaled_dot_product_attention or (bool(args) and kwargs.get("out") is None and "axis" not in kwargs)
+    """Rules take their first operand by position, and do not know `out`."""
+    return op is F.scaled_dot_product_attention or (bool(args) and kwargs.get("out") is None)
 
 
 def _refuse_lost_gradient(*arguments: Any) -> None:

@@ -1,6 +1,7 @@
 """The tensor classes, and the moves between a shard and the whole."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ class Wrapper(Tensor):
 
     domain: Domain
     _local: Tensor
-    _shape: torch.Size
     _buffer: Buffer | None  # made with its first alias
 
     @property
@@ -41,19 +41,22 @@ class Wrapper(Tensor):
 
     def holding(self, local: Tensor) -> "Wrapper":
         """The same tensor, around another form of its rows."""
-        twin = compat.make_wrapper(type(self), self._shape, dtype=local.dtype, device=local.device)
-        vars(twin).update(vars(self), _local=local, _buffer=self.buffer)
+        twin = _wrapper(type(self), self.shape, local, self.domain, self.buffer)
+        twin.__dict__ = vars(self) | vars(twin)
         return twin
 
-    # Models ask for these all the time, so they do not go through `__torch_function__`.
-    shape = property(lambda self: self._shape)  # type: ignore[assignment]
-    ndim = property(lambda self: len(self._shape))  # type: ignore[assignment]
-    dtype = property(lambda self: self._local.dtype)  # type: ignore[assignment]
-    device = property(lambda self: self._local.device)  # type: ignore[assignment]
+    # Rules and models read these all the time. An instance's own values spare them `__torch_function__`.
+    shape: Any = None
+    ndim: Any = None
+    dtype: Any = None
+    device: Any = None
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: Any) -> str:
         """One rank alone may print, so this sends nothing."""
-        return f"{type(self).__name__}(shape={tuple(self._shape)}, local={self._local!r})"
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, local={self._local!r})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self.ndim else format(self.local, spec)
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -79,20 +82,32 @@ class GatheredView(Wrapper):
     source: tuple[ShardedTensor, Tensor] | None  # the shard and its gathered form, if this is sure to be a view
 
 
-def shard(
-    local: Tensor, axis: int, ownership: Ownership, domain: Domain, buffer: Buffer | None = None
-) -> ShardedTensor:
-    sizes = list(local.shape)
-    sizes[axis] = ownership.length
-    x = compat.make_wrapper(ShardedTensor, sizes, dtype=local.dtype, device=local.device)
-    x._local, x._shape, x._buffer, x.domain = local, torch.Size(sizes), buffer, domain
-    x.axis, x.ownership = axis % len(sizes), ownership
+def _wrapper(kind: type, shape: torch.Size, local: Tensor, domain: Domain, buffer: Buffer | None) -> Any:
+    dtype, device = local.dtype, local.device
+    x = compat.make_wrapper(kind, shape, dtype=dtype, device=device)
+    x.shape, x.ndim, x.dtype, x.device = shape, len(shape), dtype, device
+    x._local, x._buffer, x.domain = local, buffer, domain
     return x
 
 
+def shard(
+    local: Tensor, axis: int, ownership: Ownership, domain: Domain, buffer: Buffer | None = None
+) -> ShardedTensor:
+    x = _wrapper(ShardedTensor, _whole_shape(local.shape, axis, ownership.length), local, domain, buffer)
+    x.axis, x.ownership = axis % x.ndim, ownership
+    return x
+
+
+@lru_cache(1024)
+def _whole_shape(shape: torch.Size, axis: int, length: int) -> torch.Size:
+    sizes = list(shape)
+    sizes[axis] = length
+    return torch.Size(sizes)
+
+
 def gathered_view(view: Tensor, domain: Domain, buffer: Buffer, source: tuple[ShardedTensor, Tensor] | None) -> Tensor:
-    x = compat.make_wrapper(GatheredView, view.shape, dtype=view.dtype, device=view.device)
-    x._local, x._shape, x._buffer, x.domain, x.source = view, view.shape, buffer, domain, source
+    x = _wrapper(GatheredView, view.shape, view, domain, buffer)
+    x.source = source
     return x
 
 
@@ -121,7 +136,7 @@ def own_share(x: Wrapper) -> Tensor:
 
 def cut(x: Tensor, dim: int, ownership: Ownership, op: str) -> Tensor:
     """The rows that `ownership` gives this rank, of a tensor that is whole or sharded in any way."""
-    if isinstance(x, ShardedTensor) and x.axis == dim % len(x._shape) and x.ownership.matches(ownership):
+    if isinstance(x, ShardedTensor) and x.axis == dim % x.ndim and x.ownership.matches(ownership):
         return x.local
     return ownership.cut(whole(x, op), dim)
 

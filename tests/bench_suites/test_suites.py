@@ -86,6 +86,12 @@ def test_a_wrong_kernel_is_a_failed_row_and_a_failed_run(monkeypatch, capsys):
     assert "ops=torch: failed for accumulate: Inexact" in capsys.readouterr().out
 
 
+def test_models(bench):
+    pytest.importorskip("diffusers")
+    rows = values(bench("models")["models-2"])
+    assert len(rows) == 4 and all("time / plan" in row for row in rows.values())
+
+
 def test_host(bench):
     tables = bench("host --tokens 32")
     assert len(values(tables["host-call"])) == 2 * 3 * 2

@@ -1,10 +1,16 @@
 """Caches, guiders and `dispatch_attention_fn`, with and without a plan."""
 
+import io
+import json
+import re
+from contextlib import redirect_stdout
+
 import diffusers
 import pytest
 import torch
 import torch.distributed as dist
 from diffusers import guiders
+from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.hooks import LayerSkipConfig, SmoothedEnergyGuidanceConfig
 from diffusers.models._modeling_parallel import ParallelConfig
 from diffusers.models.attention_dispatch import dispatch_attention_fn
@@ -52,12 +58,27 @@ def _caches():
         assert_same(got, expected)
 
 
+def _calibration():
+    printed = []
+    for model in pair(FLUX, ring=2):
+        model.enable_cache(diffusers.MagCacheConfig(calibrate=True, num_inference_steps=STEPS))
+        with redirect_stdout(io.StringIO()) as text:
+            _denoise(model, inputs_for(FLUX))
+        printed.append(torch.tensor(json.loads(re.search(r"\[[\d., ]+\]", text.getvalue())[0])))
+    assert len(printed[1]) == STEPS
+    assert_same(*printed)
+
+
+def test_magcache_calibrates_on_the_whole_sequence():
+    run_ranks(2, _calibration)
+
+
 def test_caches_that_decide_from_values_make_the_unsharded_decision():
     run_ranks(2, _caches)
 
 
 def _guiders():
-    skip = LayerSkipConfig([0], fqn="transformer_blocks")
+    skip = LayerSkipConfig([0], fqn="transformer_blocks", skip_attention=False)
     scores = LayerSkipConfig([0], fqn="transformer_blocks", skip_attention_scores=True)
     blur = SmoothedEnergyGuidanceConfig([0], fqn="transformer_blocks")
     return [
@@ -73,6 +94,8 @@ def _passes(model, guider, inputs):
     guider.set_state(step=5, num_inference_steps=10, timestep=torch.tensor(500))
     outputs = {}
     for index in range(3):
+        if isinstance(guider, guiders.SmoothedEnergyGuidance):  # it forgets to count its passes
+            BaseGuidance.prepare_models(guider, model)
         guider.prepare_models(model)
         outputs[index] = model(**inputs)[0]
         guider.cleanup_models(model)

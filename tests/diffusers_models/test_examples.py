@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
@@ -15,6 +16,7 @@ import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
+import cp_kernels
 from cp_kernels.integrations.diffusers import masks
 from tests.diffusers_models.zoo import QWEN, build
 from tests.ranks import run_ranks
@@ -83,11 +85,19 @@ def test_inference_with_offloading(from_folder, tmp_path):
     assert "30x30 image on 2 ranks" in printed and (tmp_path / "out.png").exists()
 
 
+def _train(*arguments):
+    launcher = {"RANK": str(dist.get_rank()), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    with patch.object(cp_kernels, "parallelize", side_effect=cp_kernels.parallelize) as parallelize:
+        result = _run("diffusers_lora.py", *arguments, **launcher)
+    parallelize.assert_called_once()
+    return result
+
+
 @pytest.mark.parametrize("from_folder", [False, True])
 def test_lora_training(from_folder, tmp_path):
     if from_folder:
         build(QWEN).save_pretrained(tmp_path / "transformer")
     model = [tmp_path] if from_folder else []
-    _, printed = run_ranks(2, _run, "diffusers_lora.py", *model, "--steps=2", "--output", tmp_path / "lora")[0]
-    assert "step 1: loss" in printed and "nan" not in printed
+    _, printed = run_ranks(2, _train, *model, "--steps=2", "--output", tmp_path / "lora")[0]
+    assert "step 1: loss" in printed and "validation: latents of shape (1, 81," in printed and "nan" not in printed
     assert (tmp_path / "lora" / "pytorch_lora_weights.safetensors").exists()

@@ -30,8 +30,8 @@ def _pipeline():
 def _generate(pipe, seed, **options):
     torch.manual_seed(0)
     prompt = {"prompt_embeds": torch.randn(1, 7, 32), "pooled_prompt_embeds": torch.randn(1, 64)}
-    control = {"control_image": [torch.rand(1, 3, 3, 5)] * 2, "controlnet_conditioning_scale": [1.0, 0.5]}
-    options |= {"height": 3, "width": 5}
+    control = {"control_image": [torch.rand(1, 3, 8, 8)] * 2, "controlnet_conditioning_scale": [1.0, 0.5]}
+    options |= {"height": 8, "width": 8}
     torch.manual_seed(seed)
     return pipe(**prompt, **control, **options, guidance_scale=1.0, num_inference_steps=2, output_type="pt").images
 

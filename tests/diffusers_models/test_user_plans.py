@@ -81,6 +81,8 @@ def _own_model():
     for options in ({"is_causal": True}, {"attn_mask": torch.randn(12, 12)}):
         assert_trains_alike(model, twin, _own_inputs(7, 5) | options)
     assert_trains_alike(model, twin, _own_inputs(7, 2))
+    expanded = cp_kernels.broadcast(model, torch.randn(7).expand(7, 7))  # dense on all ranks but the first
+    assert_trains_alike(model, twin, _own_inputs(7) | {"attn_mask": expanded})
     with pytest.raises(ValueError, match=r"must broadcast to .* 6 keys"):
         model(**_own_inputs(6), attn_mask=torch.randn(1, 1, 2, 2))
     assert_trains_alike(model, twin, _own_inputs(9, 4))

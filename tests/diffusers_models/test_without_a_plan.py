@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers import UNet2DConditionModel
 from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 from peft import LoraConfig
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
@@ -76,13 +77,20 @@ def _ways_in(folder):
         models[0].forward(**sd3_inputs())
 
 
+def _a_unet(folder):
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    twin = UNet2DConditionModel(**blocks, block_out_channels=[16], norm_num_groups=2, cross_attention_dim=8)
+    inputs = {"sample": torch.randn(1, 4, 3, 5), "timestep": 3, "encoder_hidden_states": torch.randn(1, 7, 8)}
+    assert_trains_alike(cp_kernels.parallelize(copy.deepcopy(twin), ring=2), twin, inputs)
+
+
 def _gathers_are_reported(folder):
     model, inputs = pair(SANA)[0], catalog.inputs_for(SANA)
     with patch.object(logging.getLogger("cp_kernels"), "warning") as warn, torch.no_grad():
         model(**inputs)
         report = cp_kernels.verify(model, **inputs)
     (place,) = report.gathers
-    assert re.fullmatch(r"unflatten at .*sana_transformer\.py:\d+", place) and place in str(report)
+    assert re.fullmatch(r"conv2d at .*sana_transformer\.py:\d+", place) and place in str(report), place
     assert report.ok, report
     assert [call.args[1] for call in warn.call_args_list] == [place] * (dist.get_rank() == 0)
 
@@ -182,7 +190,17 @@ def _compiled(folder):
 
 @pytest.mark.parametrize(
     "case",
-    [_ways_in, _gathers_are_reported, _ddp_lora_and_autocast, _checkpoints, _fsdp, _dropout, _offloading, _compiled],
+    [
+        _ways_in,
+        _a_unet,
+        _gathers_are_reported,
+        _ddp_lora_and_autocast,
+        _checkpoints,
+        _fsdp,
+        _dropout,
+        _offloading,
+        _compiled,
+    ],
 )
 def test_a_model_with_no_plan(case, tmp_path):
     run_ranks(2, case, tmp_path)

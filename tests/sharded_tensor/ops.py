@@ -87,6 +87,7 @@ READS = {
     "length": lambda x, y, c: x * (torch.arange(x.size(-1)) + len(x)) / x.numel(),
     "branch": lambda x, y, c: x + 1 if x.sum() > 0.123 else x - float(y.detach().max()),
     "sum": lambda x, y, c: c.choice([torch.sum, torch.mean])(x, _dim(x, c), keepdim=c.random() < 0.5),
+    "numpy's names": lambda x, y, c: x.mean(axis=_dim(x, c), keepdims=True),
     "centre": lambda x, y, c: x - x.mean(),
     "mix": lambda x, y, c: c.choice([torch.softmax, torch.cumsum, torch.logsumexp])(x, dim=_dim(x, c)),
     "largest": lambda x, y, c: (x + _noise(c, *x.shape)).max(_dim(x, c)).values,

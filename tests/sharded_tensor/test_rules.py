@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+import cp_kernels
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.sharded_tensor import Domain, ShardedTensor, split, whole
 from tests.ranks import make_mesh, run_ranks
@@ -80,6 +81,20 @@ def _dropout(x, domain, gathers):
     assert len(set(draws)) == 1
 
 
+def _attention_dropout(x, domain, gathers):
+    query, key = x.view(2, 7, 2, 3), x[:, :5].view(2, 5, 2, 3)
+    torch.manual_seed(1)
+    expected = cp_kernels.attention(query, key, key, dropout=0.5)
+    torch.manual_seed(1)
+    got = F.scaled_dot_product_attention(split(query, 1, domain).transpose(1, 2), *[key.transpose(1, 2)] * 2, None, 0.5)
+    torch.testing.assert_close(whole(got).transpose(1, 2), expected)
+
+
+def _printing_on_one_rank(x, domain, gathers):
+    if dist.get_rank() == 0:
+        assert "(2, 7, 6)" in f"{split(x, 1, domain)}"
+
+
 def _compiled(x, domain, gathers):
     def function(x):
         return (x[:, 2:] * torch.arange(x.shape[1] - 2)[:, None]).flatten(0, 1)
@@ -89,7 +104,8 @@ def _compiled(x, domain, gathers):
 
 def _all_cases():
     grid = Grid.of(make_mesh(ring=3))
-    for case in (_nothing_is_gathered, _writes, _lost_gradients, _an_operand_as_long_as_a_share, _dropout, _compiled):
+    cases = [_nothing_is_gathered, _writes, _lost_gradients, _an_operand_as_long_as_a_share, _printing_on_one_rank]
+    for case in (*cases, _dropout, _attention_dropout, _compiled):
         gathers = []
         case(torch.randn(2, 7, 6), Domain(grid, on_gather=gathers.append), gathers)
 

@@ -42,6 +42,10 @@ def attention_modules(model: nn.Module) -> dict[str, Any]:
     return {name: m for name, m in model.named_modules() if isinstance(m, kinds) and m.processor is not None}
 
 
+def _repeats_a_row(x: Tensor) -> bool:
+    return x.ndim > 1 and x.shape[-2] > 1 and x.stride(-2) == 0
+
+
 class Hooks:
     """The methods marked as constant are run by the compiler, on the real model, rather than traced."""
 
@@ -153,6 +157,9 @@ class Hooks:
         self._eager.close()  # left by an interrupt
         if compiling or any(map(compat.is_compiled, self._placed_on)):
             warnings.warn(f"{type(model).__name__} is not compiled: {_EAGER}", stacklevel=1)
+        # Attention reads a mask's strides, and those of an input may differ between the ranks.
+        if any(isinstance(x, Tensor) and _repeats_a_row(x) for x in tree_leaves((args, kwargs))):
+            args, kwargs = tree_map_only(Tensor, lambda x: x.contiguous() if _repeats_a_row(x) else x, (args, kwargs))
         arguments = self._start(model, args, kwargs, tracked=True)
         self._eager.enter_context(without_compiler())
         return arguments
@@ -174,10 +181,11 @@ class Hooks:
             args, kwargs = tree_map_only(Tensor, lambda x: x + zero if x.is_floating_point() else x, (args, kwargs))
         if tracked:
             take_first_ranks_stream(parallelism)
-            pass_sharded_tensors(model)
             domain = context.domain
             domain.grid, domain.options = parallelism.layer_grid, parallelism.options
             domain.training = torch.is_grad_enabled()
+            if domain.training:
+                pass_sharded_tensors(model)
         context.keys.take()  # left by a call that raised
         context.call = ModelCall(
             sharded=True,

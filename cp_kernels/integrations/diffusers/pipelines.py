@@ -30,7 +30,8 @@ def models_of(pipeline: Any) -> nn.ModuleList:
     """Its transformers, then its ControlNets."""
     from diffusers import ModelMixin
 
-    transformers, controlnets = [], []
+    transformers: list[nn.Module] = []
+    controlnets: list[nn.Module] = []
     for name, component in pipeline.components.items():
         parts = component.modules() if isinstance(component, nn.Module) else ()
         model = next((part for part in parts if isinstance(part, ModelMixin)), None)  # it may be compiled or wrapped

@@ -46,8 +46,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **opt
     """`attention` on (batch, heads, tokens, head_dim), of which at least one is sharded. The result is as the query."""
     domain = longest_shard(query, key, value).domain
     options = domain.options | options
-    if not options.get("dropout"):
-        options.pop("dropout", None)
     queries = _ownership(query) or even(domain.grid, query.shape[2])
     keys = _ownership(key)
     if options.get("causal") or options.get("dropout") or not queries.shortest:  # these go by global positions

@@ -15,13 +15,14 @@ from cp_kernels.sharded_tensor.rules.along_dims import read_dims
 from cp_kernels.sharded_tensor.rules.pointwise import broadcast_rows
 from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut
 
-_ALL = slice(None)
+_ALL: Any = slice(None)
 
 
 def _read_key(x: ShardedTensor, key: Any) -> list[Any]:
     """An int, a slice or a whole vector for each dim, and a None for each new one."""
     require(type(x) is ShardedTensor)
-    parts, ellipsis, dims = [], None, 0
+    parts: list[Any] = []
+    ellipsis, dims = None, 0
     for part in key if type(key) is tuple else (key,):
         if part is ...:
             require(ellipsis is None)
@@ -114,7 +115,7 @@ def narrow(op: Op, x: ShardedTensor, dim: int, start: int, length: int) -> Tenso
 @rule("index_select")
 def index_select(op: Op, x: ShardedTensor, dim: int, index: Tensor) -> Tensor:
     require(type(x) is ShardedTensor and type(index) is Tensor and index.ndim == 1)
-    return _take(x, *read_dims(x, dim), index)
+    return _take(x, read_dims(x, dim)[0], index)
 
 
 @rule("gather")

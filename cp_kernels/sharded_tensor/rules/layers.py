@@ -4,14 +4,18 @@ from typing import Any
 
 from torch import Tensor
 
-from cp_kernels.sharded_tensor.dispatch import Op, name_of, require, rule
+from cp_kernels.sharded_tensor.dispatch import NoRule, Op, name_of, require, rule
 from cp_kernels.sharded_tensor.tensor import ShardedTensor
 
 
 def _on_rows(op: Op, x: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any], mixed: int) -> Tensor:
     """The layer mixes the last `mixed` dims."""
-    require(type(x) is ShardedTensor and x.axis < x.ndim - mixed)
-    require(ShardedTensor not in map(type, (*args, *kwargs.values())))
+    if (
+        type(x) is not ShardedTensor
+        or x.axis >= x.ndim - mixed
+        or ShardedTensor in map(type, (*args, *kwargs.values()))
+    ):
+        raise NoRule
     return x.like(op(x.local, *args, **kwargs), x.axis)
 
 

@@ -12,7 +12,7 @@ from cp_kernels.sharded_tensor.tensor import CUSTOM_FUNCTION, Wrapper
 @rule(
     """size dim ndimension numel nelement __len__ stride storage_offset is_contiguous element_size itemsize nbytes
     is_floating_point is_complex is_signed is_cuda is_cpu is_xpu is_mps is_meta is_nested is_sparse is_quantized layout
-    get_device result_type is_same_size shape ndim dtype device _base __hash__ __dir__""",
+    get_device result_type is_same_size _base __hash__ __dir__""",
     query=True,
 )
 def of_the_whole(op: Op, *args: Any, **kwargs: Any) -> Any:

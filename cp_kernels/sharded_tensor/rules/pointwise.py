@@ -79,8 +79,10 @@ def in_place(op: Op, *args: Any, **kwargs: Any) -> Tensor:
 @rule("to type type_as float double half bfloat16 int long bool cpu cuda")
 def cast(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Of another tensor, these read only the dtype and the device."""
-    args = tuple([other.local if type(other) is ShardedTensor else other for other in args])
-    require(not any(type(other) is ShardedTensor for other in kwargs.values()))
+    if args and type(args[0]) is ShardedTensor:
+        args = (args[0].local, *args[1:])
+    if kwargs:
+        require(ShardedTensor not in map(type, kwargs.values()))
     if type(x) is not ShardedTensor:
         return op(x, *args, **kwargs)
     local = x.local
