@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import cp_kernels
+from bench.masks import BLOCK
 from bench.problem import FORWARD, Problem
 from bench.race import Trial, Unavailable
 from cp_kernels.blocks.contract import KernelRequest
@@ -27,9 +28,9 @@ def require_block(problem: Problem, direction: str, block: str) -> None:
         problem.dtype,
         shape.head_dim,
         shape.head_dim,
-        causal=shape.options["causal"],
+        causal=shape.options["causal"] or shape.mask == "prefix",
         window=shape.mask == "window",
-        documents=shape.mask == "documents",
+        documents=shape.mask in ("documents", "video"),
         key_mask=None if problem.key_mask is None else "bool",
         training=direction != FORWARD,
     )
@@ -40,11 +41,11 @@ def require_block(problem: Problem, direction: str, block: str) -> None:
 
 
 def sdpa(problem: Problem, direction: str) -> Trial:
-    """With the backend that torch picks. It can take a window or documents only as a dense mask."""
+    """With the backend that torch picks. Beyond causal and padding, it needs a dense mask."""
     shape = problem.shape
     attend = partial(
         scaled_dot_product_attention,
-        attn_mask=problem.visible() if shape.mask in ("window", "documents") else problem.key_mask,
+        attn_mask=problem.key_mask if shape.mask in ("full", "padding", "causal") else problem.visible(),
         is_causal=shape.mask == "causal",
         enable_gqa=shape.kv_heads < shape.heads,
     )
@@ -52,7 +53,7 @@ def sdpa(problem: Problem, direction: str) -> Trial:
 
 
 def flex(problem: Problem, direction: str) -> Trial:
-    """Every mask is the same function of two tensors, so all share one compilation. Making the mask is not timed."""
+    """All masks but the block-sparse one are one function, and share a compilation. Making the mask is not timed."""
     from torch.nn.attention.flex_attention import create_block_mask
 
     if problem.device.type == "cpu" and direction != FORWARD:
@@ -62,7 +63,12 @@ def flex(problem: Problem, direction: str) -> Trial:
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (first[query] <= key) & (key <= last[query])
 
-    mask = create_block_mask(sees, None, None, shape.queries, shape.keys, device=problem.device)
+    def sees_block(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        assert problem.blocks is not None
+        return problem.blocks[query, key // BLOCK]
+
+    function = sees if problem.blocks is None else sees_block
+    mask = create_block_mask(function, None, None, shape.queries, shape.keys, device=problem.device)
     attend = partial(_compiled_flex(), block_mask=mask, enable_gqa=shape.kv_heads < shape.heads)
     return problem.trial(partial(_heads_first, attend), direction)
 

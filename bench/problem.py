@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bench import masks
 from bench.race import Trial
 
-MASKS = ("full", "padding", "causal", "window", "documents")  # the last two are causal too
+MASKS = ("full", "padding", "causal", "window", "documents", "prefix", "video")  # window and documents: causal too
 FORWARD, BACKWARD, STEP = "forward", "backward", "forward+backward"
 PRODUCTS = {FORWARD: 2, BACKWARD: 5, STEP: 7}  # matrix products credited to a visible pair, as flash-attention does
 
@@ -44,7 +45,9 @@ class Shape:
     @property
     def options(self) -> dict[str, Any]:
         """The mask, as `cp_kernels.attention` takes it. Padding needs `Problem.key_mask` too."""
-        options: dict[str, Any] = {"causal": self.mask not in ("full", "padding")}
+        options: dict[str, Any] = {"causal": self.mask in ("causal", "window", "documents")}
+        if self.mask in ("prefix", "video"):
+            options["mask"] = masks.prefix(self.keys) if self.mask == "prefix" else masks.video(self.keys)
         if self.mask == "window":
             options["window"] = (self.keys // 4, 0)
         if self.mask == "documents":
@@ -82,19 +85,29 @@ class Problem:
             for tokens, heads in [(shape.queries, shape.heads)] * 2 + [(shape.keys, shape.kv_heads)] * 2
         )
         positions = torch.arange(shape.queries) if positions is None else positions
-        first, last = visible_keys(positions, shape.keys, **shape.options)
+        options = {name: option for name, option in shape.options.items() if name != "mask"}
+        first, last = visible_keys(positions, shape.keys, **options)
+        if shape.mask == "prefix":
+            last = positions.clamp(min=int(shape.keys * masks.PREFIX_SHARE) - 1)
         self.key_mask = None
         if shape.mask == "padding":
             valid = shape.keys - shape.keys // _PADDED
             self.key_mask, last = torch.arange(shape.keys, device=device)[None] < valid, last.clamp(max=valid - 1)
         self.pairs = int((last - first + 1).sum())
         self.first_key, self.last_key = first.to(device), last.to(device)
+        self.blocks = None  # of a block-sparse mask: (queries, key blocks)
+        if shape.mask == "video":
+            blocks = masks.video_blocks(-(-shape.keys // masks.BLOCK))[positions // masks.BLOCK]
+            self.pairs = int((blocks * torch.bincount(torch.arange(shape.keys) // masks.BLOCK)).sum())
+            self.blocks = blocks.to(device)
 
     def flop(self, direction: str) -> int:
         return 2 * PRODUCTS[direction] * self.pairs * self.shape.heads * self.shape.head_dim
 
     def visible(self, queries: slice = slice(None)) -> Tensor:
         keys = torch.arange(self.shape.keys, device=self.device)
+        if self.blocks is not None:
+            return self.blocks[queries][:, keys // masks.BLOCK]
         return (self.first_key[queries, None] <= keys) & (keys <= self.last_key[queries, None])
 
     def trial(self, attend: Attend, direction: str, rows: Tensor | None = None) -> Trial:

@@ -14,6 +14,8 @@ _NOTES = [
     "Only visible pairs count as work: 4 x head_dim FLOP each forward, and 2.5 times that backward.",
     "padding: a key mask that hides the last 2% of the keys.",
     "window: causal, over a quarter of the sequence. documents: 12 causal documents of log-normal lengths.",
+    "prefix: causal, but the first quarter sees itself both ways.",
+    "video: blocks of 128 that see their frame, their neighbourhood in the other frames, and one block of text.",
 ]
 
 

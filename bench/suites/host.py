@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import cp_kernels
-from bench import agreement, ranks
+from bench import agreement, planning, ranks
 from bench.problem import BACKWARD, FORWARD, STEP, Problem, Shape, long_tailed_documents, runner, visible_keys
 from bench.race import Trial, race
 from bench.results import Row, Table
@@ -33,6 +33,7 @@ def run(settings: Settings) -> Iterator[Table]:
     on_cpu = replace(settings, device=torch.device("cpu"))
     yield from ranks.on_own_ranks(partial(agreement.tables, on_cpu), settings.ranks or (2,))
     yield _planning(settings.tokens or 16384, on_cpu)
+    yield planning.table(on_cpu)
     yield _balance(settings.tokens or 8192)
 
 

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left
-from itertools import pairwise
+from itertools import pairwise, product, starmap
 
 from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.mask import Visibility
@@ -95,7 +95,7 @@ def _swapped(layout: Layout, work: Work) -> Layout:
     for unit in _SWAP_UNITS:
         while max(loads) > _GOOD_ENOUGH * mean and swaps < _SWAPS_PER_RANK * len(held):
             busiest, idlest = loads.index(max(loads)), loads.index(min(loads))
-            wanted = min(loads[busiest] - mean, mean - loads[idlest])
+            wanted = min(loads[busiest] - mean / _GOOD_ENOUGH, _GOOD_ENOUGH * mean - loads[idlest])
             if not held[idlest] or (swap := _best_swap(held[busiest], held[idlest], wanted, unit, work)) is None:
                 break
             for rank, (given, taken) in ((busiest, swap), (idlest, swap[::-1])):
@@ -108,21 +108,22 @@ def _swapped(layout: Layout, work: Work) -> Layout:
 def _best_swap(heavy: Runs, light: Runs, wanted: float, unit: int, work: Work) -> tuple[Run, Run] | None:
     """As many tokens from an end of a run of each, whose work differs by as much of `wanted` as can be."""
     lightest = min(light, key=lambda run: work.of((run,)) / (run[1] - run[0]))
+    longest = max(light, key=lambda run: run[1] - run[0])  # to reach heavy queries in the middle of a run
 
-    def swap_of(run: Run, from_start: bool) -> tuple[int, tuple[Run, Run]]:
+    def swap_of(run: Run, from_start: bool, other: Run) -> tuple[int, tuple[Run, Run]]:
         def parts(tokens: int) -> tuple[Run, Run]:
             end = (run[0], run[0] + tokens) if from_start else (run[1] - tokens, run[1])
-            return end, (lightest[0], lightest[0] + tokens)
+            return end, (other[0], other[0] + tokens)
 
         def gain(tokens: int) -> int:
             given, taken = parts(tokens)
             return work.of((given,)) - work.of((taken,))
 
-        sizes = range(0, min(run[1] - run[0], lightest[1] - lightest[0]) + 1, unit)
+        sizes = range(0, min(run[1] - run[0], other[1] - other[0]) + 1, unit)
         tokens = sizes[bisect_left(sizes, True, key=lambda size: gain(size) > wanted) - 1]
         return gain(tokens), parts(tokens)
 
-    moved, swap = max(swap_of(run, from_start) for run in heavy for from_start in (True, False))
+    moved, swap = max(starmap(swap_of, product(heavy, (True, False), {lightest, longest})))
     return swap if moved > (wanted / 2 if unit > 1 else 0) else None
 
 

@@ -64,8 +64,9 @@ class Documents:
         if not self.boundaries or self.boundaries[0] != 0 or self.boundaries[-1] != queries:
             ends = f"runs from {self.boundaries[0]} to {self.boundaries[-1]}" if self.boundaries else "is empty"
             raise ValueError(
-                f"cu_seqlens {ends}; the mask must run from 0 to the whole sequence's length, {queries}. If padding "
-                f"follows, append {queries}. If it runs over batch x tokens, reshape the tensors to a batch of 1"
+                f"cu_seqlens {ends}; it must run from 0 to the whole sequence's length, {queries}, or the mask does "
+                f"not fit. If padding follows, append {queries}. If it runs over batch x tokens, reshape the tensors "
+                "to a batch of 1"
             )
 
     def strips(self, queries: int, keys: int) -> list[Strip]:

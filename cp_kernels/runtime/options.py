@@ -46,7 +46,7 @@ def _seed(name: str, seed: int | None) -> int | None:
     seed = as_python(seed)
     if seed is not None and not isinstance(seed, (int, torch.SymInt)):
         raise TypeError(f"{name} is a {type(seed).__name__}; it must be an int, the same on all ranks, or None")
-    return None if seed is None else seed & (2**63 - 1) if seed < 0 or seed >= 2**63 else seed
+    return seed if seed is None or 0 <= seed < 2**63 else seed % 2**63
 
 
 def _flag(name: str, value: object) -> bool:

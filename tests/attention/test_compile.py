@@ -89,6 +89,7 @@ def test_the_ops_take_every_option_of_attention():
         "causal",
         "window",
         "cu_seqlens",
+        "mask",
     }
     assert set(Options._fields) <= keywords & {argument.name for argument in forward_op._schema.arguments}
 

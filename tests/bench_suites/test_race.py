@@ -53,10 +53,12 @@ def test_trouble_becomes_a_row_without_a_time():
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_the_check_passes_the_reference_and_catches_each_wrong_result(mask):
-    shape = Shape(40, 40, 4, 2, mask)
-    problem = Problem(shape, torch.float32, CPU)
-    assert problem.pairs == visible_pairs(40, 40, **shape.options).sum()
-    results = problem.trial(lambda *inputs: reference_attention(*inputs, **shape.options)[0], STEP).run()
+    length = 700 if mask == "video" else 40
+    problem = Problem(Shape(length, length, 4, 2, mask), torch.float32, CPU)
+    options = problem.shape.options
+    visible = options["mask"].dense(length, length) if "mask" in options else visible_pairs(length, length, **options)
+    assert problem.pairs == visible.sum()
+    results = problem.trial(lambda *inputs: reference_attention(*inputs, visible=visible)[0], STEP).run()
     assert problem.check(results) < 1e-5
     for index, name in enumerate(("out", "dq", "dk", "dv")):
         for fault in (0, torch.nan):

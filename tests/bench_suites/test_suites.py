@@ -42,7 +42,7 @@ def test_kernels_and_blocks_and_their_plots_from_saved_results(bench, tmp_path):
     for case in ("merge", "merge 3", "accumulate", "accumulate 8", "pack", "unpack"):
         assert {(case, name) for name in ("ops=cpp", "ops=torch", "eager", "copy")} <= set(values(tables["kernels"]))
     assert {("merge 3", "ops=cpp, pairwise"), ("accumulate 8", "ops=cpp, pairwise")} <= set(values(tables["kernels"]))
-    assert len(values(tables["blocks-forward"])) == len(values(tables["blocks-backward"])) == 5 * 2
+    assert len(values(tables["blocks-forward"])) == len(values(tables["blocks-backward"])) == 7 * 2
     assert "block=cudnn: unavailable: " in tables["blocks-forward"].markdown()
 
     pytest.importorskip("matplotlib")

@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 import cp_kernels
+from cp_kernels.diagnostics.reference import reference_attention
 from tests.blocks.stand_ins import standing_in
 from tests.ranks import make_mesh, run_ranks
 
@@ -168,7 +169,6 @@ def _refusals(style):
     mesh, whole = _start(), [torch.randn(1, 4, 12, 8)] * 3
     with _sharding(style, mesh, whole, True) as (module, (query, key, value)):
         for arguments, options, kind, message in (
-            ((query, key, value), {"dropout_p": 0.1}, NotImplementedError, "attention dropout"),
             ((query, key, value), {"attn_mask": torch.zeros(6, 6)}, NotImplementedError, "attn_mask"),
             ((query, key[:, :2], value[:, :2]), {}, ValueError, "enable_gqa=True"),
             ((query[0], key[0], value[0]), {}, ValueError, r"\(batch, heads, tokens, head_dim\)"),
@@ -184,17 +184,55 @@ def test_refusals(style):
     run_ranks(2, _refusals, style)
 
 
-def _other_balancer():
+def _per_document(*lengths):
+    return cp._PerDocumentHeadTailLoadBalancer(list(lengths), 2, "cpu")
+
+
+def _other_balancers():
     mesh = _start()
-    balancer = cp._PerDocumentHeadTailLoadBalancer([[4, 8]], 2, "cpu")
-    local = cp._context_parallel_shard(mesh, [torch.randn(1, 2, 12, 8)] * 3, [2] * 3, balancer)
-    with pytest.raises(NotImplementedError, match="laid out by _PerDocument"):
-        _parallel_module(mesh)(*local, is_causal=True)
+    module = _parallel_module(mesh)
+    for balancer in (_per_document([4, 8]), _per_document([8, 4], [8, 4]), _per_document([4, 8], [4, 4, 4])):
+        whole = [torch.randn(2, 2, 12, 8) for _ in range(4)]
+        right = F.scaled_dot_product_attention(*(x.requires_grad_() for x in whole[:3]), is_causal=True)
+        expected = [right, *torch.autograd.grad(right, whole[:3], whole[3])]
+        local = cp._context_parallel_shard(mesh, [x.detach() for x in whole + expected], [2] * 8, balancer)
+        leaves = [x.requires_grad_() for x in local[:3]]
+        out = checkpoint(module, *leaves, is_causal=True, use_reentrant=False)
+        torch.testing.assert_close([out, *torch.autograd.grad(out, leaves, local[3])], local[4:])
+
+    with pytest.raises(ValueError, match="2 rows of 4 tokens, but the last load balancer laid out 2 of 6"):
+        module(*[x[:, :, :4] for x in leaves], is_causal=True)
+    batches = [
+        cp._context_parallel_shard(mesh, [whole[3]] * 3, [2] * 3, _per_document(each)) for each in ([4, 8], [12])
+    ]
+    with pytest.raises(ValueError, match=r"two different orders.*just before its forward"):
+        module(*batches[0], is_causal=True)
 
 
 @needs_module_style
-def test_a_layout_other_than_head_tail_is_refused():
-    run_ranks(2, _other_balancer)
+def test_the_per_document_balancer():
+    run_ranks(2, _other_balancers)
+
+
+def _dropout(style):
+    mesh, whole = _start(), [torch.randn(2, 4, 12, 8) for _ in range(4)]
+    for balanced, causal in itertools.product((True, False), repeat=2):
+        torch.manual_seed(1)
+        options = {"causal": causal, "dropout": 0.4, "dropout_seed": int(torch.randint(2**63 - 1, ()))}
+        right_leaves = [x.clone().requires_grad_() for x in whole[:3]]
+        right = reference_attention(*(x.transpose(1, 2) for x in right_leaves), **options)[0].transpose(1, 2)
+        expected = [right, *torch.autograd.grad(right, right_leaves, whole[3])]
+        with _sharding(style, mesh, whole, balanced) as (module, (*leaves, dout)):
+            torch.manual_seed(1)
+            out = module(*(x.requires_grad_() for x in leaves), is_causal=causal, dropout_p=0.4)
+        torch.testing.assert_close(
+            [out, *torch.autograd.grad(out, leaves, dout)], [_mine(x, balanced) for x in expected]
+        )
+
+
+@STYLES
+def test_dropout(style):
+    run_ranks(2, _dropout, style)
 
 
 def _back_to_native():

@@ -116,17 +116,6 @@ def test_a_loss_that_sees_only_this_ranks_tokens():
     run_ranks(2, _fused_loss)
 
 
-def _dropout():
-    model, reference = build_pair(attention_dropout=0.1)
-    with pytest.raises(NotImplementedError, match=r"attention dropout is 0\.1"):
-        model(tokens())
-    check_logits(model.eval(), reference.eval(), input_ids=tokens())
-
-
-def test_attention_dropout_only_in_training():
-    run_ranks(2, _dropout)
-
-
 def _floats():
     grid, rank = Grid.of(make_mesh(ring=2)), dist.get_rank()
     x = torch.randn(3, 50)

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend
 from torch.utils import checkpoint
 
 SDPA = torch._C._nn.scaled_dot_product_attention  # what a TorchFunctionMode is shown
-HEAD_TAIL = "_HeadTailLoadBalancer"
+_HEAD_TAIL = "_HeadTailLoadBalancer"
 
 _PACKAGE = "torch.distributed.tensor.experimental"
 
@@ -69,14 +69,15 @@ def allowed_sdpa_backends() -> list[SDPBackend]:
     return torch.nn.attention._cur_sdpa_kernel_backends()
 
 
-def balancer_patches(note: Callable[[str], None]) -> list[Patch]:
-    """`note` gets the class name of each load balancer that lays buffers out."""
+def balancer_patches(note: Callable[[DeviceMesh, torch.Tensor | None], None]) -> list[Patch]:
+    """`note` gets the indices of each load balancer that lays buffers out, or None for the head-tail one."""
     shard_buffers = _loaded.module._context_parallel_buffers
 
     def note_balancer(mesh: DeviceMesh, buffers: Any, dims: Any, load_balancer: Any = None) -> Any:
+        sharded = shard_buffers(mesh, buffers, dims, load_balancer)
         if load_balancer is not None and not isinstance(load_balancer, torch.Tensor):  # 2.9 passes head-tail indices
-            note(type(load_balancer).__name__)
-        return shard_buffers(mesh, buffers, dims, load_balancer)
+            note(mesh, None if type(load_balancer).__name__ == _HEAD_TAIL else load_balancer._generate_indices())
+        return sharded
 
     return [(_loaded.module, "_context_parallel_buffers", note_balancer)]
 

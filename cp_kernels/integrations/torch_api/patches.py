@@ -1,7 +1,7 @@
 """What torch's context parallelism does while the backend is "cp_triton"."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import sdpa_kernel
 
 from cp_kernels.integrations.torch_api import compat
+from cp_kernels.integrations.torch_api.layout import BufferLayout
 from cp_kernels.integrations.torch_api.scope import Scope, open_scopes
 from cp_kernels.parallel.mesh import Grid
 
 
 @dataclass
 class _State:
-    balancer: str = compat.HEAD_TAIL  # the class that last laid buffers out
+    layout: BufferLayout = field(default_factory=BufferLayout)  # of the buffers that were last laid out
+    is_unused: bool = False  # no scope has opened since
     originals: list[compat.Patch] = field(default_factory=list)  # empty when "native"
 
 
@@ -50,12 +52,14 @@ def uninstall() -> None:
     _state.originals = []
 
 
-def _note_balancer(name: str) -> None:
-    _state.balancer = name
+def _note_balancer(mesh: DeviceMesh, indices: torch.Tensor | None) -> None:
+    layout = BufferLayout() if indices is None else BufferLayout.of(indices, Grid.of(mesh))
+    is_ambiguous = _state.is_unused and (_state.layout.is_ambiguous or not layout.is_same_order(_state.layout))
+    _state.layout, _state.is_unused = replace(layout, is_ambiguous=is_ambiguous), True
 
 
 def _enter_context(mesh: DeviceMesh) -> None:
-    Scope(Grid.of(mesh), _current_balancer()).open()
+    Scope(Grid.of(mesh), _use_layout()).open()
 
 
 def _leave_context() -> bool:
@@ -70,14 +74,15 @@ def _add_module_hooks(style: Any, module: nn.Module, mesh: DeviceMesh) -> None:
     module.register_forward_hook(partial(_leave_module, style, mesh), always_call=True)
 
 
-def _current_balancer() -> str | None:
-    return _state.balancer if compat.load_balancing() else None
+def _use_layout() -> BufferLayout | None:
+    _state.is_unused = False
+    return _state.layout if compat.load_balancing() else None
 
 
 def _enter_module(style: Any, mesh: DeviceMesh, grid: Grid, module: nn.Module, args: Any, kwargs: Any) -> Any:
     if not _state.originals:
         return compat.stock_input_hook(style, mesh, module, args, kwargs)
-    Scope(grid, _current_balancer(), module).open()
+    Scope(grid, _use_layout(), module).open()
     return None
 
 
@@ -92,13 +97,13 @@ def _leave_module(style: Any, mesh: DeviceMesh, module: nn.Module, args: Any, ou
 def _as_now(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, to run under the present scope, layout and kernels even if a checkpoint calls it after they end."""
     scope = open_scopes[-1] if open_scopes else None
-    layout, backends = (compat.load_balancing(), _state.balancer), compat.allowed_sdpa_backends()
+    layout, backends = (compat.load_balancing(), _state.layout), compat.allowed_sdpa_backends()
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        later = compat.load_balancing(), _state.balancer
+        later = compat.load_balancing(), _state.layout
         _set_layout(*layout)
         if scope:
-            Scope(scope.grid, scope.balancer).open()
+            Scope(scope.grid, scope.layout).open()
         try:
             with sdpa_kernel(backends):
                 return function(*args, **kwargs)
@@ -110,9 +115,9 @@ def _as_now(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _set_layout(load_balancing: bool, balancer: str) -> None:
+def _set_layout(load_balancing: bool, layout: BufferLayout) -> None:
     compat.set_load_balancing(load_balancing)
-    _state.balancer = balancer
+    _state.layout = layout
 
 
 def _refuse_torchs_ring(*_: Any, **__: Any) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from cp_kernels.integrations.torch_api import compat
+from cp_kernels.integrations.torch_api.layout import BufferLayout
 from cp_kernels.integrations.torch_api.sdpa import sharded_sdpa
 from cp_kernels.parallel.mesh import Grid
 
@@ -23,13 +24,13 @@ class Scope(TorchFunctionMode):
     another of torch's functions, such as `nn.MultiheadAttention`'s, where modes are off.
     """
 
-    def __init__(self, grid: Grid, balancer: str | None, module: nn.Module | None = None) -> None:
+    def __init__(self, grid: Grid, layout: BufferLayout | None, module: nn.Module | None = None) -> None:
         super().__init__()
-        self.grid, self.balancer = grid, balancer
+        self.grid, self.layout = grid, layout
         self.module = module  # whose forward this is, under `_ContextParallel`
 
     def attend(self, *args: Any, **kwargs: Any) -> Tensor:
-        return sharded_sdpa(self.grid, self.balancer, *args, **kwargs)
+        return sharded_sdpa(self.grid, self.layout, *args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self.attend if func is compat.SDPA else func)(*args, **(kwargs or {}))

@@ -2,20 +2,20 @@
 
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from cp_kernels.api.attention import attention
-from cp_kernels.api.sharding import Sharding
-from cp_kernels.integrations.torch_api.compat import HEAD_TAIL
+from cp_kernels.integrations.torch_api.layout import BufferLayout
 from cp_kernels.parallel.mesh import Grid
 
 
 def sharded_sdpa(
     grid: Grid,
-    balancer: str | None,
+    layout: BufferLayout | None,
     /,
     query: Tensor,
     key: Tensor,
@@ -27,38 +27,33 @@ def sharded_sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`balancer` names the class of torch's load balancer that laid the tokens out, if one did."""
-    _check(query, key, value, attn_mask, dropout_p, enable_gqa)
+    """`layout` is that of torch's load balancer, if one is on."""
+    _check(query, key, value, attn_mask, enable_gqa)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    sharding = kv_sharding = None  # consecutive shards, which may be uneven: `attention` asks the ranks
-    if balancer and is_causal:  # only causality depends on the order
-        sharding, kv_sharding = (_head_tail(x.shape[1], grid, balancer) for x in (query, key))
-    attend = partial(
-        attention,
-        query,
-        key,
-        value,
-        mesh=grid,
-        sharding=sharding,
-        kv_sharding=kv_sharding,
-        causal=is_causal,
-        scale=scale,
-    )
+    attend = partial(_attend, mesh=grid, causal=is_causal, scale=scale, dropout=dropout_p)
+    if layout is None or not (is_causal or dropout_p):  # nothing else depends on the order
+        return attend(query, key, value)  # consecutive shards, which may be uneven: `attention` asks the ranks
+    shardings, kv_shardings = layout.shardings_of(query, grid), layout.shardings_of(key, grid)
+    if len(shardings) == 1:
+        return attend(query, key, value, sharding=shardings[0], kv_sharding=kv_shardings[0])
+    rows = zip(query.split(1), key.split(1), value.split(1), shardings, strict=True)
+    return torch.cat([attend(*tensors, sharding=sharding) for *tensors, sharding in rows])
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     *preferred, last = _allowed_blocks(query.is_cuda)
     for block in preferred:
         with suppress(ValueError):  # a kernel declines on every rank, before anything is sent
-            return attend(block=block).transpose(1, 2)
-    return attend(block=last).transpose(1, 2)
+            return attention(query, key, value, block=block, **options).transpose(1, 2)
+    return attention(query, key, value, block=last, **options).transpose(1, 2)
 
 
-def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, enable_gqa: bool) -> None:
+def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> None:
     if mask is not None:
         raise NotImplementedError(
             "attn_mask has no defined layout under torch's context parallelism; pass is_causal, or call "
-            "cp_kernels.attention with key_mask, window, cu_seqlens or bias"
+            "cp_kernels.attention with mask, key_mask or bias"
         )
-    if dropout:
-        raise NotImplementedError(f'attention dropout is {dropout}, and "cp_triton" has none; pass dropout_p=0')
     for name, x in (("query", query), ("key", key), ("value", value)):
         if isinstance(x, DTensor):
             raise TypeError(f"{name} is a DTensor; pass this rank's part, {name}.to_local()")
@@ -66,22 +61,6 @@ def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropo
             raise ValueError(f"{name} has shape {tuple(x.shape)}; it must be (batch, heads, tokens, head_dim)")
     if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
         raise ValueError(f"query has {query.shape[1]} heads and key has {key.shape[1]}; pass enable_gqa=True")
-
-
-def _head_tail(tokens: int, grid: Grid, balancer: str) -> Sharding:
-    if balancer != HEAD_TAIL:
-        raise NotImplementedError(f"the buffers were laid out by {balancer}; causal SDPA needs {HEAD_TAIL} or none")
-    if tokens % 2:
-        raise ValueError(
-            f"this rank has {tokens} tokens, but head-tail load balancing gives each an even number; for consecutive "
-            "shards, set _cp_options.enable_load_balance = False"
-        )
-    # Of 2 x world equal chunks, rank r holds the r-th from the start and the r-th from the end.
-    chunk, length = tokens // 2, tokens * grid.world
-    heads = [(rank * chunk, (rank + 1) * chunk) for rank in range(grid.world)]
-    return Sharding._from_layout(
-        tuple([((start, stop), (length - stop, length - start)) for start, stop in heads]), grid
-    )
 
 
 @torch.compiler.assume_constant_result

@@ -77,11 +77,6 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From (batch, heads, tokens, head_dim) to (batch, tokens, heads, head_dim), and no attention weights."""
-    if dropout:
-        raise NotImplementedError(
-            f'attention dropout is {dropout}, and "cp_triton" has none; load the model with attention_dropout=0 '
-            "(attn_pdrop=0 for GPT-2), or call model.eval()"
-        )
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:
             raise NotImplementedError(
@@ -102,7 +97,7 @@ def attend(
     else:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         options = {"causal": bool(causal and query.shape[1] > 1)}  # one query is a decoding step, and sees its cache
-    return attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, **options), None
+    return attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout, **options), None
 
 
 def _options(mask: LayerMask, module: nn.Module) -> dict[str, Any]:

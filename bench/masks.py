@@ -1,0 +1,42 @@
+"""Masks as models have them, for the benchmarks and the manual's pictures."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from cp_kernels import Mask
+
+BLOCK = 128  # tokens; FlexAttention's too
+PREFIX_SHARE = 0.25
+
+
+def prefix(length: int, share: float = PREFIX_SHARE) -> Mask:
+    """A prompt that sees itself both ways, then causal text."""
+    tokens = int(length * share)
+    return Mask.causal() | Mask.rectangles([(0, tokens, 0, tokens)])
+
+
+def image_spans(length: int, images: int = 6, share: float = 0.6) -> Mask:
+    """Causal text, with images that each see themselves both ways."""
+    pitch = length // images
+    spans = [(stop - int(pitch * share), stop) for stop in range(pitch, length + 1, pitch)]
+    return Mask.causal() | Mask.rectangles([(*span, *span) for span in spans])
+
+
+def attention_sink(length: int, window: int, sinks: int = 4) -> Mask:
+    """A sliding window, and the first tokens."""
+    return Mask.causal() & (Mask.window(window, 0) | Mask.rectangles([(0, length, 0, sinks)]))
+
+
+def video_blocks(blocks: int, frames: int | None = None, text: int = 1) -> Tensor:
+    """A block sees its own frame, its neighbourhood in the others, and the text. The text comes last and sees all."""
+    index = torch.arange(blocks)
+    per_frame = max((blocks - text) // (frames or math.isqrt(blocks)), 1)
+    frame, place, is_text = index // per_frame, index % per_frame, index >= blocks - text
+    is_near = (place[:, None] - place).abs() <= per_frame // 16
+    return (frame[:, None] == frame) | is_near | is_text[:, None] | is_text
+
+
+def video(length: int, block: int = BLOCK, frames: int | None = None, text: int = 1) -> Mask:
+    return Mask.blocks(video_blocks(-(-length // block), frames, text), block)
