@@ -265,11 +265,10 @@ def test_weights(tmp_path):
 
 
 def _warm_up_on_zeros():
-    model, _ = _own_pair("hidden_states", ring=2)
+    model, twin = _own_pair("hidden_states", ring=2)
     inputs = _own_inputs(8, 4)
     model(**{name: torch.zeros_like(x) for name, x in inputs.items()})
-    with pytest.raises(ValueError, match="Split every sequence that joins them"):
-        model(**inputs)
+    assert_infers_alike(model, twin, inputs)
 
     model, twin = _own_pair("hidden_states", ring=2)  # a right plan is not blamed for its warm-up
     for x in (torch.zeros(2, 8, 24), torch.randn(2, 8, 24)):
@@ -300,11 +299,10 @@ def _lost_sharding():
         model(**inputs)
     assert_infers_alike(model, twin, inputs)
 
-    model, _ = _own_pair("hidden_states", ring=2)
+    model, twin = _own_pair("hidden_states", ring=2)  # sharded tensors carry their sharding themselves
     model.attn.set_processor(ForgetfulProcessor())
-    model(**_own_inputs(8))
-    with pytest.raises(RuntimeError, match="only this rank's keys"):
-        model(**_own_inputs(8), forget=True)
+    own_inputs = _own_inputs(8)
+    assert_same(model(**own_inputs, forget=True)[0], twin(**own_inputs)[0])
 
     model = build(FLUX, **SMALL)
     model.set_attention_backend("cp_triton")
