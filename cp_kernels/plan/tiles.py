@@ -24,11 +24,19 @@ from cp_kernels.plan.schedule import Schedule
 Record = tuple[int, int, int, int, int, int]
 
 
+class Tiling(NamedTuple):
+    rows: int  # of a tile
+    columns: int = 1  # that a program takes at a time
+    exact_order: bool = False  # longest tile first, and not just by powers of two
+
+
 class TileRange(NamedTuple):
     """The tiles of one launch."""
 
     first_tile: int  # the index of its record; the others follow
     num_tiles: int
+    loads_state: bool  # whether any of them does
+    columns: "array[int]"  # how many each loops over, in whole blocks
 
 
 class TileTable(NamedTuple):
@@ -37,9 +45,9 @@ class TileTable(NamedTuple):
     stores_state: bool  # whether any tile is in more than one step
 
 
-def query_tiles(schedule: Schedule, size: int) -> TileTable:
+def query_tiles(schedule: Schedule, tiling: Tiling) -> TileTable:
     """The query tiles that each step touches. The last step also gets those that none touches, to write them."""
-    steps = {index: _clip(step.blocks, size) for index, step in enumerate(schedule.steps) if step.blocks}
+    steps = {index: _clip(step.blocks, tiling.rows) for index, step in enumerate(schedule.steps) if step.blocks}
     last = {row: index for index, tiles in steps.items() for row in tiles}
     first = {row: index for index, tiles in reversed(steps.items()) for row in tiles}
     records: list[Record] = []
@@ -47,21 +55,21 @@ def query_tiles(schedule: Schedule, size: int) -> TileTable:
     for index, tiles in steps.items():
         states = {row: (first[row] < index, index < last[row]) for row in tiles}
         if index == max(steps):
-            tiles.update((row, []) for row in range(0, schedule.queries, size) if row not in last)
-        launches[index] = _append_launch(records, tiles, states, size, schedule.queries)
+            tiles.update((row, []) for row in range(0, schedule.queries, tiling.rows) if row not in last)
+        launches[index] = _append_launch(records, tiles, states, tiling, schedule.queries)
     return TileTable(_flat(records), launches, first != last)
 
 
-def key_tiles(schedule: Schedule, size: int) -> TileTable:
+def key_tiles(schedule: Schedule, tiling: Tiling) -> TileTable:
     """All of each step's key tiles, seen or not, since each gets a gradient."""
     records: list[Record] = []
     launches = {}
     for index, step in enumerate(schedule.steps):
         if step.blocks:
             keys = step.keys
-            tiles: dict[int, list[Record]] = {row: [] for row in range(0, keys, size)}
-            tiles |= _clip(map(_transposed, step.blocks), size)
-            launches[index] = _append_launch(records, tiles, {}, size, keys)
+            tiles: dict[int, list[Record]] = {row: [] for row in range(0, keys, tiling.rows)}
+            tiles |= _clip(map(_transposed, step.blocks), tiling.rows)
+            launches[index] = _append_launch(records, tiles, {}, tiling, keys)
     return TileTable(_flat(records), launches, False)
 
 
@@ -90,23 +98,29 @@ def _clip(blocks: Iterable[Record], size: int) -> dict[int, list[Record]]:
 
 
 def _append_launch(
-    records: list[Record], tiles: dict[int, list[Record]], states: dict[int, tuple[bool, bool]], size: int, rows: int
+    records: list[Record],
+    tiles: dict[int, list[Record]],
+    states: dict[int, tuple[bool, bool]],
+    tiling: Tiling,
+    rows: int,
 ) -> TileRange:
     order = []
     for row, bands in tiles.items():
-        spans, columns = [], 0
+        spans, columns, row_stop = [], 0, min(row + tiling.rows, rows)
         for start, stop, members in _spans(bands):
-            unmasked = _unmasked_columns(members[0], row, min(row + size, rows))
+            unmasked = _unmasked_columns(members[0], row, row_stop)
             spans.append((start, stop, *unmasked, len(records), len(records) + len(members)))
             records += members
-            columns += stop - start
-        # Most columns first, so that short tiles fill the launch's tail. But only by powers of two: neighbours read the
-        # same columns, and must run together to find them in the L2 cache.
+            columns += stop - start + (start - stop) % tiling.columns
+        # Most columns first, so that short tiles fill the launch's tail. Sorting only by powers of two fills it less
+        # well, but keeps neighbours together, which find each other's columns in the L2 cache.
         tile = row, *states.get(row, (False, False)), len(records), len(records) + len(spans), 0
-        order.append((-columns.bit_length(), tile))
+        order.append((-columns if tiling.exact_order else -columns.bit_length(), tile, columns))
         records += spans
-    records += [tile for _, tile in sorted(order)]
-    return TileRange(len(records) - len(order), len(order))
+    order.sort()
+    records += [tile for _, tile, _ in order]
+    loads_state = any(load for load, _ in states.values())
+    return TileRange(len(records) - len(order), len(order), loads_state, array("i", [entry[2] for entry in order]))
 
 
 def _spans(bands: list[Record]) -> list[tuple[int, int, list[Record]]]:

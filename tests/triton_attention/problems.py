@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
+from cp_kernels.blocks.triton.configs import DEFAULT, AttentionConfigs, KernelConfig
 from cp_kernels.blocks.triton.passes import TritonBackward, TritonForward
 from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.ops import select_ops
@@ -30,6 +31,21 @@ def documents(*boundaries, upper=0):
 def schedule_of(queries, *steps):
     """Each step is (the number of keys, blocks)."""
     return Schedule(queries, tuple(Step(tuple(blocks), ((0, keys),)) for keys, blocks in steps))
+
+
+# Documents inside and across tiles, a step without blocks, blocks that share rows and blocks that share columns, keys
+# that nobody sees, rows that only the first step touches or only the last, and a whole tile that none does.
+RING = schedule_of(
+    400,
+    (141, documents(0, 5, 11, 12, 70, 141)),
+    (10, []),
+    (90, [band(66, 150, 3, 40), band(100, 190, 40, 90, -90, -35), band(390, 400, 10, 30)]),
+    (75, [band(128, 140, 9, 20), band(140, 200, 1, 13)]),
+)
+SMALL = schedule_of(70, (70, documents(0, 9, 70)), (21, [band(30, 70, 0, 21)]))
+DESCRIPTORS = AttentionConfigs(
+    KernelConfig(64, 32, 4, 2, True), KernelConfig(128, 32, 4, 2, True), KernelConfig(32, 64, 4, 2, True)
+)
 
 
 def visible(queries, step):
@@ -83,20 +99,24 @@ class Problem:
     def steps(self):
         return [(index, keys) for index, keys in enumerate(self.keys) if self.schedule.steps[index].blocks]
 
-    def solve(self, configs=None):
-        ops = select_ops("torch", self.query.device)
-        forward = TritonForward(self.schedule, self.query, self.dout.shape[3], self.sinks, self.scoring, ops, configs)
+    def forward(self, configs=None, variant=DEFAULT):
+        options = self.scoring, select_ops("torch", self.query.device), configs, variant
+        forward = TritonForward(self.schedule, self.query, self.dout.shape[3], self.sinks, *options)
         for index, keys in self.steps:
             forward.step(index, keys)
-        out, lse = forward.finish()
-        backward = TritonBackward(self.schedule, self.query, Merged(out, self.dout, lse), self.scoring, ops, configs)
+        return forward.finish()
+
+    def solve(self, configs=None, variant=DEFAULT):
+        out, lse = self.forward(configs, variant)
+        options = self.scoring, select_ops("torch", self.query.device), configs, variant
+        backward = TritonBackward(self.schedule, self.query, Merged(out, self.dout, lse), *options)
         dkeys, dvalues = zip(*(backward.step(index, keys) for index, keys in self.steps), strict=True)
         return {"out": out, "lse": lse, "dq": backward.finish(), "dk": torch.cat(dkeys, 1), "dv": torch.cat(dvalues, 1)}
 
-    def check(self, configs=None):
+    def check(self, configs=None, variant=DEFAULT):
         """Solve it in fenced memory, and hold the results to the project's rule against the unsharded fp64 ones."""
         with fenced_memory():
-            results = self.solve(configs)
+            results = self.solve(configs, variant)
         assert all(result.is_contiguous() for result in results.values())
         assert {result.dtype for name, result in results.items() if name != "lse"} == {self.query.dtype}
         key, value, mask, bias = zip(*(keys for _, keys in self.steps), strict=True)

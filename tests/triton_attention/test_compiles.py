@@ -1,11 +1,14 @@
 """Every entry of CONFIGS, compiled through the real launchers. One that overflows shared memory raises there."""
 
+import re
+from unittest import mock
+
 import pytest
 import torch
 import triton
 from packaging.version import Version
 
-from cp_kernels.blocks.triton.configs import CONFIGS, choose_configs, config_key
+from cp_kernels.blocks.triton.configs import CONFIGS, DEFAULT, LOOK_AHEAD, Variant, choose_configs, config_key
 from tests.triton_attention.problems import Problem, band, documents, schedule_of
 from tests.triton_support.compiler import compile_launches
 
@@ -21,17 +24,29 @@ CONFIGS_FIT_THIS_COMPILER = Version(triton.__version__) >= Version("3.7")
 ENTRIES = [(target, *key[1:]) for target in TENSOR_CORES for key in CONFIGS if config_key(target, *key[1:]) == key]
 
 
-def attend(length=100, **options):
-    Problem.random(schedule_of(length, (length, documents(0, length))), device="cpu", **options).solve()
+def attend(length=100, loads_state=True, variant=DEFAULT, backward=True, device="cpu", **options):
+    """Only the last step is launched. With state to load, each kernel has all of its code."""
+    schedule = schedule_of(length, *[(length, documents(0, length))] * (1 + loads_state))
+    problem = Problem.random(schedule, device=device, **options)
+    with mock.patch.object(Problem, "steps", problem.steps[-1:]):
+        (problem.solve if backward else problem.forward)(variant=variant)
+
+
+def timeline(launch):
+    """Hopper's SASS in order, a letter for each matrix instruction (h), wait for those (w), exponential (e), store to
+    shared memory (s), and load or store of a spilled register (x)."""
+    letters = {"HGMMA": "h", "WARPGROUP.DEPBAR": "w", "MUFU.EX2": "e", "STS": "s", "LDL": "x", "STL": "x"}
+    return "".join(letters[name] for name in re.findall(rf"\b({'|'.join(letters)})\b", launch.assembly))
 
 
 def test_every_entry_is_compiled_below():
     assert {config_key(*entry) for entry in ENTRIES} == CONFIGS.keys()
 
 
+@pytest.mark.parametrize("loads_state", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("target", "kind", "size"), ENTRIES)
-def test_an_entry_of_the_configurations(target, kind, size):
-    launches = compile_launches(target, attend, dim=size, **CALLS[kind])
+def test_an_entry_of_the_configurations(target, kind, size, loads_state):
+    launches = compile_launches(target, attend, dim=size, loads_state=loads_state, **CALLS[kind])
     configs = choose_configs(target, kind, size)
     tile_sizes = configs.forward.block_m, configs.query_gradient.block_m, configs.key_gradients.block_n
     for launch, config, tile_size in zip(launches, configs, tile_sizes, strict=True):
@@ -41,6 +56,8 @@ def test_an_entry_of_the_configurations(target, kind, size):
             assert not launch.count("[HG]MMA|xf32"), f"{launch.name} rounds to TF32"
         else:  # the newer instructions need 64 rows
             assert launch.count(TENSOR_CORES[target] if tile_size >= 64 else "HMMA|v_mfma"), launch.name
+        if target == "sm_90" and kind == "half":
+            assert "hh" in timeline(launch), f"ptxas waits after each matrix instruction of {launch.name}"
         if kind == "half" and target in ("sm_80", "sm_86"):
             assert launch.count(r"LDGSTS\S*\.128"), f"{launch.name} does not prefetch in whole vectors"
         if kind != "fp32" and size <= 128 and CONFIGS_FIT_THIS_COMPILER:
@@ -54,6 +71,52 @@ def test_an_entry_has_room_for_every_option(target, kind, size):
     options = CALLS[kind] | {"mask": torch.float32, "softcap": 30.0, "sinks": True, "heads": 2, "kv_heads": 1}
     launches = compile_launches(target, attend, dim=dim, **options)
     assert len(launches) == 3 and all(launch.count("[HG]MMA|v_mfma") for launch in launches)
+
+
+def test_a_launch_that_carries_nothing_keeps_its_accumulator_in_registers():
+    carrying, fresh = (
+        compile_launches("sm_90", attend, dim=128, loads_state=loads, **CALLS["half"])[:2] for loads in (True, False)
+    )
+    # Before the first product. A thread's share of the accumulator takes 16 stores of 16 bytes.
+    forward, query_gradient = (
+        [timeline(launch).partition("h")[0].count("s") for launch in pair] for pair in zip(carrying, fresh, strict=True)
+    )
+    assert forward[0] >= 16 and forward[1] == 0
+    assert query_gradient[1] < 16 <= query_gradient[0]  # out . dout changes its layout there
+    assert all("hh" in timeline(launch) and not launch.spilled_bytes for launch in fresh)
+
+
+def exponentials_beside_a_product(launch):
+    """How many are issued after a matrix instruction and before the next wait, in the order of the code."""
+    return sum(stretch.partition("h")[2].count("e") for stretch in timeline(launch).split("w"))
+
+
+@pytest.mark.parametrize("options", [{}, {"mask": torch.bool, "softcap": 30.0}], ids=["plain", "mask and softcap"])
+@pytest.mark.parametrize(("target", "kind", "size"), LOOK_AHEAD)
+def test_the_look_ahead_loop_runs_the_softmax_beside_a_product(target, kind, size, options):
+    variant = Variant(look_ahead=True)
+    [forward] = compile_launches(target, attend, dim=size, variant=variant, backward=False, **CALLS[kind], **options)
+    config = choose_configs(target, kind, size, look_ahead=True, plain=not options).forward
+    weights_a_thread = config.block_m * config.block_n // (32 * config.num_warps)
+    assert exponentials_beside_a_product(forward) >= weights_a_thread  # a softcap has as many again
+    if CONFIGS_FIT_THIS_COMPILER:
+        loop = re.search("h.*e", timeline(forward))[0]
+        assert "x" not in loop and forward.spilled_bytes <= 16
+
+
+def test_the_plain_loop_does_not():
+    [forward] = compile_launches("sm_90", attend, dim=128, backward=False, **CALLS["half"])
+    assert forward.count("MUFU.EX2") and not exponentials_beside_a_product(forward)
+
+
+def test_split_key_gradients_fill_the_grid_without_atomics():
+    options = {"length": 8192, "heads": 8, "kv_heads": 1, "dim": 128, "device": "meta", **CALLS["half"]}
+    whole = compile_launches("sm_90", attend, **options)[2]
+    split = compile_launches("sm_90", attend, variant=Variant(split_key_gradients=True), **options)[2]
+    assert whole.grid[0] == 128 and split.grid[0] >= 2 * 132
+    assert "hh" in timeline(split) and not split.count(r"\b(ATOM|RED)G?\.")
+    if CONFIGS_FIT_THIS_COMPILER:
+        assert "x" not in re.search("h.*h", timeline(split))[0]
 
 
 def attend_at_many_lengths():
@@ -71,4 +134,6 @@ def attend_at_many_lengths():
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_a_new_length_compiles_nothing(target):
     launches = compile_launches(target, attend_at_many_lengths)
-    assert len(launches) == 21 and len({launch.hash for launch in launches}) == 3
+    assert (
+        len(launches) == 21 and len({launch.hash for launch in launches}) == 5
+    )  # forward and dQ with and without state

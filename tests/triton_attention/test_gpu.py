@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from cp_kernels.blocks.contract import Keys
+from cp_kernels.blocks.triton.kernel import VARIANTS
 from tests.triton_attention.problems import Problem, band, documents, schedule_of
 
 pytestmark = pytest.mark.gpu
@@ -34,6 +35,16 @@ def test_exact_and_the_same_bits_every_time(options, dim):
     first = problem.check()
     for _ in range(5):
         torch.testing.assert_close(problem.solve(), first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("mask", [None, torch.bool])
+@pytest.mark.parametrize("kernel", VARIANTS[1:], ids=lambda kernel: kernel.name)
+def test_each_variant_too(kernel, mask, dim):
+    problem = Problem.random(RING, torch.bfloat16, heads=4, kv_heads=1, dim=dim, mask=mask)
+    first = problem.check(variant=kernel.variant)
+    for _ in range(5):
+        torch.testing.assert_close(problem.solve(variant=kernel.variant), first, rtol=0, atol=0)
 
 
 def test_outputs_past_2_to_the_31_elements():

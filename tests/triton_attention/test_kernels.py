@@ -11,27 +11,23 @@ import torch
 
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
 from cp_kernels.blocks.triton import passes
-from cp_kernels.blocks.triton.configs import AttentionConfigs, KernelConfig
 from cp_kernels.blocks.triton.kernel import KERNEL
 from cp_kernels.ops import select_ops
 from tests.cases import restride
-from tests.triton_attention.problems import DEVICE, Problem, band, documents, fenced_memory, schedule_of
+from tests.triton_attention.problems import (
+    DESCRIPTORS,
+    DEVICE,
+    RING,
+    SMALL,
+    Problem,
+    band,
+    documents,
+    fenced_memory,
+    schedule_of,
+)
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
-# Documents inside and across tiles, a step without blocks, blocks that share rows and blocks that share columns, keys
-# that nobody sees, rows that only the first step touches or only the last, and a whole tile that none does.
-RING = schedule_of(
-    400,
-    (141, documents(0, 5, 11, 12, 70, 141)),
-    (10, []),
-    (90, [band(66, 150, 3, 40), band(100, 190, 40, 90, -90, -35), band(390, 400, 10, 30)]),
-    (75, [band(128, 140, 9, 20), band(140, 200, 1, 13)]),
-)
-SMALL = schedule_of(70, (70, documents(0, 9, 70)), (21, [band(30, 70, 0, 21)]))
-DESCRIPTORS = AttentionConfigs(
-    KernelConfig(64, 32, 4, 2, True), KernelConfig(128, 32, 4, 2, True), KernelConfig(32, 64, 4, 2, True)
-)
 # A GPU takes its own configurations, and older ones have no descriptors.
 either_load = pytest.mark.parametrize(
     "configs",
@@ -147,6 +143,18 @@ def test_steps_add_no_rounding():
     cut = [Keys(key, value) for key, value in zip(*(x.split(128, 1) for x in whole.keys[0][:2]), strict=True)]
     ring = replace(whole, schedule=schedule_of(40, *[(128, [band(0, 40, 0, 128)])] * 4), keys=cut)
     torch.testing.assert_close(ring.solve(), whole.solve(), rtol=0, atol=0)
+
+
+def test_out_is_read_only_in_a_tiles_first_step():
+    problem = Problem.random(schedule_of(20, *[(9, [band(0, 20, 0, 9)])] * 3), FP16)
+    expected = problem.solve()
+    merged = Merged(expected["out"].clone(), problem.dout, expected["lse"])
+    ops = select_ops("torch", problem.query.device)
+    backward, dkeys = KERNEL.start_backward(problem.schedule, problem.query, merged, problem.scoring, ops), []
+    for index, keys in problem.steps:
+        dkeys.append(backward.step(index, keys)[0])
+        backward.out.fill_(math.nan)
+    assert torch.equal(backward.finish(), expected["dq"]) and torch.equal(torch.cat(dkeys, 1), expected["dk"])
 
 
 @pytest.mark.parametrize("queries", [0, 5])

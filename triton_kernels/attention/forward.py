@@ -18,10 +18,17 @@ def attention_forward(
     sinks: tl.tensor, out_accum: tl.tensor, row_sums: tl.tensor, out: tl.tensor, lse: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
+    LOADS_STATE: tl.constexpr, LOOK_AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Between steps, a row's `acc` is kept in `out_accum`, its `row_sum` in `row_sums` and its `row_max` in `lse`.
 
     Combining the last two into one lse would shrink later weights by the number of keys seen, into fp16's subnormals.
+
+    LOADS_STATE says whether any tile of the launch does. If so, even an `acc` of zeros passes through shared memory.
+    Loading it inside the loop instead makes ptxas wait after every Hopper matrix instruction.
+
+    With LOOK_AHEAD, q.k and the softmax run one block ahead of p.v. Hopper's products are asynchronous, so the tensor
+    cores then work on one block's p.v during the next block's softmax. The results are the same.
     """
     batch, head, start_m, load_state, store_state, span_start, span_stop = read_tile(
         table, first_tile, num_tiles, heads, section_heads
@@ -36,17 +43,27 @@ def attention_forward(
     row_sum = tl.full((BLOCK_M,), 1, tl.float32)  # a sink's weight; without one, the first `row_scale` makes it 0
     if sinks is not None:
         row_max = tl.maximum(row_max, tl.load(sinks + head))
-    if load_state:
+    if LOADS_STATE and load_state:
         acc = memory.load_dense(out_accum, coords, BLOCK_M, VALUE_DIM)
         row_max, row_sum = tl.load(lse + offs_lse, in_bounds, 0.0), tl.load(row_sums + offs_lse, in_bounds, 1.0)
         tl.debug_barrier()  # several warps may read a row's state, and one of them overwrites it below
 
     kv_head = head // group_size
+    if LOOK_AHEAD:  # the block whose p.v is still to come. At first it has no weight, and lies before the keys
+        p, row_scale = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32), tl.full((BLOCK_M,), 1, tl.float32)
+        last_n, last_stop = -BLOCK_N, -BLOCK_N
     for span in range(span_start, span_stop):
         start, stop, visible = read_span(table, span, offs_m, key_mask is not None or bias is not None)
         for start_n in range(start, stop, BLOCK_N):
             k = memory.load_rows(key, key_strides, batch, kv_head, start_n, stop, BLOCK_N, DIM, VECTOR)
-            scores = compute_scores(dot(q, k.T), scale, softcap, FUSE_SCALE)[0]
+            qk = dot(q, k.T)
+            if LOOK_AHEAD:
+                v_start = tl.where(start_n == start, last_n, start_n - BLOCK_N)
+                v_stop = tl.where(start_n == start, last_stop, stop)
+                v = memory.load_rows(value, value_strides, batch, kv_head, v_start, v_stop, BLOCK_N, VALUE_DIM, VECTOR)
+                acc = dot(p, v, acc * row_scale[:, None])
+
+            scores = compute_scores(qk, scale, softcap, FUSE_SCALE)[0]
             if key_mask is not None:
                 mask_term = memory.load_slice(key_mask, key_mask_stride, batch_head, start_n, BLOCK_N)
                 scores = add_term(scores, mask_term[None, :])
@@ -61,8 +78,14 @@ def attention_forward(
             p = exp_scores(scores, softmax_shift(row_max, FUSE_SCALE)[:, None], scale, FUSE_SCALE)
             row_scale = tl.exp2((row_max_prev - softmax_shift(row_max, False)) * LOG2E)
             row_sum = row_sum * row_scale + tl.sum(p, 1)
-            v = memory.load_rows(value, value_strides, batch, kv_head, start_n, stop, BLOCK_N, VALUE_DIM, VECTOR)
-            acc = dot(p, v, acc * row_scale[:, None])
+            if not LOOK_AHEAD:
+                v = memory.load_rows(value, value_strides, batch, kv_head, start_n, stop, BLOCK_N, VALUE_DIM, VECTOR)
+                acc = dot(p, v, acc * row_scale[:, None])
+        if LOOK_AHEAD:
+            last_n, last_stop = start + (stop - 1 - start) // BLOCK_N * BLOCK_N, stop
+    if LOOK_AHEAD:
+        v = memory.load_rows(value, value_strides, batch, kv_head, last_n, last_stop, BLOCK_N, VALUE_DIM, VECTOR)
+        acc = dot(p, v, acc * row_scale[:, None])
 
     if store_state:
         memory.store_dense(out_accum, coords, acc, VALUE_DIM)

@@ -16,22 +16,34 @@ def attention_key_gradients(
     section_heads: tl.int32, heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32,
     scale: tl.tensor, softcap: tl.tensor,
     dout: tl.tensor, dout_strides: tl.tuple, stats: tl.tensor, stats_stride: tl.tensor,
-    kv_heads: tl.int32, seqlen_k: tl.int32, dkey: tl.tensor, dvalue: tl.tensor,
+    kv_heads: tl.int32, head_parts: tl.int32, query_parts: tl.int32, seqlen_k: tl.int32,
+    dkey: tl.tensor, dvalue: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
+    VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`scores`, `p`, `dp` and `ds` are (BLOCK_N, BLOCK_M) here, so that none has to be transposed in registers."""
-    batch, kv_head, start_n, _, _, span_start, span_stop = read_tile(
-        table, first_tile, num_tiles, kv_heads, section_heads
+    """`scores`, `p`, `dp` and `ds` are (BLOCK_N, BLOCK_M) here, so that none has to be transposed in registers.
+
+    With SPLIT, a tile has `head_parts * query_parts` programs. Each takes a share of the query heads and of every span,
+    and writes a partial sum as a head of its own: `dkey` and `dvalue` are (batch, keys, kv_heads * parts, dim).
+    """
+    parts = head_parts * query_parts if SPLIT else 1
+    batch, out_head, start_n, _, _, span_start, span_stop = read_tile(
+        table, first_tile, num_tiles, kv_heads * parts, section_heads
     )
+    kv_head, part_heads = out_head // parts, group_size // head_parts if SPLIT else group_size
+    first_head = (out_head // query_parts if SPLIT else out_head) * part_heads
     k = memory.load_rows(key, key_strides, batch, kv_head, start_n, seqlen_k, BLOCK_N, DIM, VECTOR)
     v = memory.load_rows(value, value_strides, batch, kv_head, start_n, seqlen_k, BLOCK_N, VALUE_DIM, VECTOR)
     dk = tl.full((BLOCK_N, memory.padded(DIM)), 0, tl.float32)
     dv = tl.full((BLOCK_N, memory.padded(VALUE_DIM)), 0, tl.float32)
 
-    for span_head in range(span_start * group_size, span_stop * group_size):  # two nested loops would spill
-        start, stop, visible = read_span(table, span_head // group_size, start_n + tl.arange(0, BLOCK_N), True)
-        head = kv_head * group_size + span_head % group_size
+    for span_head in range(span_start * part_heads, span_stop * part_heads):  # two nested loops would spill
+        start, stop, visible = read_span(table, span_head // part_heads, start_n + tl.arange(0, BLOCK_N), True)
+        if SPLIT:
+            share = (stop - start + BLOCK_M * query_parts - 1) // (BLOCK_M * query_parts) * BLOCK_M
+            start += out_head % query_parts * share
+            stop = tl.minimum(stop, start + share)
+        head = first_head + span_head % part_heads
         batch_head = batch * heads + head
         if key_mask is not None:
             mask_term = memory.load_slice(key_mask, key_mask_stride, batch_head, start_n, BLOCK_N)[:, None]
@@ -56,6 +68,6 @@ def attention_key_gradients(
             dv = dot(p, do, dv)
             dk = dot(ds, q, dk)
 
-    coords = (batch, kv_head, start_n, kv_heads, seqlen_k)
+    coords = (batch, out_head, start_n, kv_heads * parts, seqlen_k)
     memory.store_dense(dkey, coords, dk * scale, DIM)
     memory.store_dense(dvalue, coords, dv, VALUE_DIM)

@@ -18,9 +18,12 @@ def attention_query_gradient(
     dout: tl.tensor, dout_strides: tl.tuple, stats: tl.tensor, stats_stride: tl.tensor,
     out: tl.tensor, lse: tl.tensor, dquery_accum: tl.tensor, dquery: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
+    VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr, LOADS_STATE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For `key_gradients`, which runs next, it also writes two rows of `stats` for each head: `shift` and `delta`."""
+    """For `key_gradients`, which runs next, it also writes two rows of `stats` for each head: `shift` and `delta`.
+
+    `delta` is out . dout. A tile's first step computes it, and its later ones read it back along with `dq`.
+    """
     batch, head, start_m, load_state, store_state, span_start, span_stop = read_tile(
         table, first_tile, num_tiles, heads, section_heads
     )
@@ -31,14 +34,16 @@ def attention_query_gradient(
     q = memory.load_rows(query, query_strides, batch, head, start_m, seqlen_q, BLOCK_M, DIM, VECTOR)
     do = memory.load_rows(dout, dout_strides, batch, head, start_m, seqlen_q, BLOCK_M, VALUE_DIM, VECTOR)
     shift = softmax_shift(tl.load(lse + batch_head.to(tl.int64) * seqlen_q + offs_m, in_bounds, 0.0), FUSE_SCALE)
-    delta = tl.sum(memory.load_dense(out, coords, BLOCK_M, VALUE_DIM).to(tl.float32) * do.to(tl.float32), 1)
     stats += 2 * batch_head.to(tl.int64) * stats_stride
     tl.store(stats + offs_m, shift, in_bounds)
-    tl.store(stats + stats_stride + offs_m, delta, in_bounds)
-    dq = tl.full((BLOCK_M, memory.padded(DIM)), 0, tl.float32)
-    if load_state:
+    if LOADS_STATE and load_state:
+        delta = tl.load(stats + stats_stride + offs_m, in_bounds, 0.0)
         dq = memory.load_dense(dquery_accum, coords, BLOCK_M, DIM)
         tl.debug_barrier()  # several warps may read a row's state, and one of them overwrites it below
+    else:
+        delta = tl.sum(memory.load_dense(out, coords, BLOCK_M, VALUE_DIM).to(tl.float32) * do.to(tl.float32), 1)
+        tl.store(stats + stats_stride + offs_m, delta, in_bounds)
+        dq = tl.full((BLOCK_M, memory.padded(DIM)), 0, tl.float32)
 
     kv_head = head // group_size
     for span in range(span_start, span_stop):

@@ -16,10 +16,12 @@ def read_tile(
     """This program's batch entry and head, then the fields of its tile.
 
     Programs take the tiles in the table's order, for one section of heads at a time: as many as fit the L2 cache.
+    The heads that are left over go first, since a narrow section has too few short tiles to fill a launch's tail.
     """
-    batch_heads = tl.num_programs(0) // num_tiles
-    section_start = tl.program_id(0) // (num_tiles * section_heads) * section_heads
-    section_size = tl.minimum(section_heads, batch_heads - section_start)
+    missing = section_heads - 1 - (tl.num_programs(0) // num_tiles - 1) % section_heads  # from the first section
+    section_stop = ((tl.program_id(0) // num_tiles + missing) // section_heads + 1) * section_heads - missing
+    section_start = tl.maximum(section_stop - section_heads, 0)
+    section_size = section_stop - section_start
     index = tl.program_id(0) - section_start * num_tiles  # within the section
     batch_head = section_start + index % section_size
     row, load_state, store_state, span_start, span_stop, _ = _read_record(table, first_tile + index // section_size)

@@ -20,6 +20,7 @@ class KernelConfig(NamedTuple):
     num_stages: int
     descriptors: bool = False  # load by tensor descriptor, where the head sizes are whole 16-byte vectors
     max_registers: int | None = None  # NVIDIA only, per thread; a low limit fits one more program on a multiprocessor
+    look_ahead: bool = False  # forward only: overlap each block's softmax with the previous block's p.v
 
     def compile_options(self) -> dict[str, int]:
         options = {"num_warps": self.num_warps, "num_stages": self.num_stages}
@@ -34,6 +35,17 @@ class AttentionConfigs(NamedTuple):
     forward: KernelConfig
     query_gradient: KernelConfig
     key_gradients: KernelConfig
+
+
+class Variant(NamedTuple):
+    """Changes that counting cannot prove faster, so the benchmarks and the tuner time them. All are deterministic."""
+
+    look_ahead: bool = False  # in the forward loop, where LOOK_AHEAD has an entry
+    longest_first: bool = False  # sort the tiles exactly, at some cost in the L2 cache's hits
+    split_key_gradients: bool = False  # give a tile of dK/dV to several programs, if the GPU would otherwise idle
+
+
+DEFAULT = Variant()
 
 
 def _tma(block_m: int, block_n: int, num_warps: int, num_stages: int, max_registers: int | None = None) -> KernelConfig:
@@ -69,7 +81,14 @@ CONFIGS: dict[ConfigKey, tuple[KernelConfig, KernelConfig, KernelConfig]] = {
     (None, "bias", 256): (_pointers(64, 32, 4, 2), _pointers(32, 16, 4, 2), _pointers(32, 32, 8, 2)),
     (None, "fp32", 256): (_pointers(32, 16, 4, 2), _pointers(16, 16, 4, 2), _pointers(16, 16, 4, 2)),
 }
-INTERPRETER = AttentionConfigs(*[_pointers(64, 64, 4, 1)] * 3)
+# The look-ahead variant's forward: for plain scores, and for those with a key mask or a softcap, which take more
+# registers. Only Hopper's products are asynchronous and accumulate in registers, so other entries stay as they are.
+# Only compiled: chosen not to spill in the loop.
+LOOK_AHEAD: dict[ConfigKey, tuple[KernelConfig, KernelConfig]] = {
+    ("sm_90", "half", 64): (_tma(64, 64, 4, 3, 168), _tma(64, 64, 4, 3)),
+    ("sm_90", "half", 128): (_tma(128, 128, 8, 3), _tma(128, 64, 8, 3)),
+}
+_INTERPRETER = _pointers(64, 64, 4, 1)
 
 _SERVES = {"half": ("half", "bias", "fp32"), "bias": ("bias", "fp32"), "fp32": ("fp32",)}
 # Architectures that have no entries here, by the one that has their instructions and shared memory.
@@ -83,10 +102,19 @@ _ALIKE = {
 }
 
 
-def choose_configs(architecture: str, kind: str, head_size: int) -> AttentionConfigs:
-    configs = CONFIGS[config_key(architecture, kind, head_size)]
+def choose_configs(
+    architecture: str, kind: str, head_size: int, look_ahead: bool = False, plain: bool = True
+) -> AttentionConfigs:
+    key = config_key(architecture, kind, head_size)
+    configs = AttentionConfigs(*CONFIGS[key])
+    if look_ahead and key in LOOK_AHEAD:
+        configs = configs._replace(forward=LOOK_AHEAD[key][0 if plain else 1]._replace(look_ahead=True))
     is_nvidia = architecture.startswith("sm_")
     return AttentionConfigs(*(config if is_nvidia else config._replace(max_registers=None) for config in configs))
+
+
+def interpreter_configs(look_ahead: bool) -> AttentionConfigs:
+    return AttentionConfigs(_INTERPRETER._replace(look_ahead=look_ahead), _INTERPRETER, _INTERPRETER)
 
 
 def config_key(architecture: str, kind: str, head_size: int) -> ConfigKey:

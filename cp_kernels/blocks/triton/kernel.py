@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from cp_kernels import ops as fused_ops
-from cp_kernels.blocks.contract import BackwardPass, ForwardPass, KernelRequest, Merged, Scoring
-from cp_kernels.blocks.triton.configs import MAX_HEAD_SIZE
+from cp_kernels.blocks.contract import BackwardPass, ForwardPass, Kernel, KernelRequest, Merged, Scoring
+from cp_kernels.blocks.triton.configs import DEFAULT, MAX_HEAD_SIZE, Variant
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.schedule import Schedule
 
 
 class TritonKernel:
-    name = "triton"
+    def __init__(self, name: str, variant: Variant) -> None:
+        self.name, self.variant = name, variant
 
     def why_not(self, request: KernelRequest) -> str | None:
         if request.dtype not in (torch.float16, torch.bfloat16, torch.float32):
@@ -34,18 +35,25 @@ class TritonKernel:
     ) -> ForwardPass:
         from cp_kernels.blocks.triton.passes import TritonForward
 
-        return TritonForward(schedule, query, value_dim, sinks, scoring, ops)
+        return TritonForward(schedule, query, value_dim, sinks, scoring, ops, variant=self.variant)
 
     def start_backward(
         self, schedule: Schedule, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
     ) -> BackwardPass:
         from cp_kernels.blocks.triton.passes import TritonBackward
 
-        return TritonBackward(schedule, query, merged, scoring, ops)
+        return TritonBackward(schedule, query, merged, scoring, ops, variant=self.variant)
 
 
 def _release(package: str) -> tuple[int, ...]:
     return tuple(map(int, import_module(package).__version__.split(".")[:2]))
 
 
-KERNEL = TritonKernel()
+KERNEL = TritonKernel("triton", DEFAULT)
+VARIANTS: tuple[Kernel, ...] = (
+    KERNEL,
+    TritonKernel("triton (look-ahead)", Variant(look_ahead=True)),
+    TritonKernel("triton (longest first)", Variant(longest_first=True)),
+    TritonKernel("triton (split dK/dV)", Variant(split_key_gradients=True)),
+    TritonKernel("triton (all three)", Variant(look_ahead=True, longest_first=True, split_key_gradients=True)),
+)

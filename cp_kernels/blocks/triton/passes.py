@@ -15,23 +15,34 @@ from torch import Tensor
 
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
 from cp_kernels.blocks.triton import operands
-from cp_kernels.blocks.triton.configs import INTERPRETER, AttentionConfigs, KernelConfig, choose_configs
+from cp_kernels.blocks.triton.configs import (
+    DEFAULT,
+    AttentionConfigs,
+    KernelConfig,
+    Variant,
+    choose_configs,
+    interpreter_configs,
+)
 from cp_kernels.ops import FusedOps
 from cp_kernels.ops.constants import DeviceConstant
+from cp_kernels.plan.grid import Split, choose_split
 from cp_kernels.plan.pieces import ALIGNMENT
 from cp_kernels.plan.schedule import Schedule
-from cp_kernels.plan.tiles import TileTable, key_tiles, query_tiles
+from cp_kernels.plan.tiles import TileTable, Tiling, key_tiles, query_tiles
 from cp_kernels.triton_kernels.attention.forward import attention_forward
 from cp_kernels.triton_kernels.attention.key_gradients import attention_key_gradients
 from cp_kernels.triton_kernels.attention.query_gradient import attention_query_gradient
 from cp_kernels.triton_kernels.runtime import INTERPRETED, launching_on
 
 L2_BUDGET = 24 << 20  # bytes that the running programs loop over: half of an H100's cache
+RESIDENT_WARPS = 8  # on a multiprocessor, with the 255 registers a thread that dK/dV take
+INTERPRETER_MULTIPROCESSORS = 132
 
 
 class DeviceTileTable(NamedTuple):
     host: TileTable
     records: DeviceConstant
+    splits: dict[tuple[int, ...], Split]  # by the step and the other arguments of `choose_split`
 
 
 class StepInputs(NamedTuple):
@@ -59,9 +70,10 @@ class _Pass:
         scoring: Scoring,
         ops: FusedOps,
         configs: AttentionConfigs | None,
+        variant: Variant,
     ) -> None:
-        self.schedule, self.ops, self.device = schedule, ops, query.device
-        self.configs = configs or (INTERPRETER if INTERPRETED.value else None)
+        self.schedule, self.ops, self.device, self.variant = schedule, ops, query.device, variant
+        self.configs = configs or (interpreter_configs(variant.look_ahead) if INTERPRETED.value else None)
         self.scale, self.softcap = float(scoring.scale), None if scoring.softcap is None else float(scoring.softcap)
         (self.batches, self.seqlen_q, self.heads, self.dim), self.value_dim = query.shape, value_dim
         self.vector = math.gcd(self.dim, value_dim, ALIGNMENT // query.itemsize)  # elements in the widest load
@@ -74,7 +86,9 @@ class _Pass:
         additive = bias is not None or (mask is not None and mask.dtype != torch.bool)
         if self.configs is None:  # chosen once, since the stored state needs the same tiles in every step
             kind = "fp32" if not half else "half" if bias is None and self.vector == 8 else "bias"
-            self.configs = _configs(triton.runtime.driver.active, key.device, kind, max(self.dim, self.value_dim))
+            size, plain = max(self.dim, self.value_dim), mask is None and self.softcap is None
+            driver = triton.runtime.driver.active
+            self.configs = _configs(driver, key.device, kind, size, self.variant.look_ahead, plain)
         self.started = True
         return StepInputs(
             step_index=index,
@@ -90,11 +104,13 @@ class _Pass:
     def _readable(self, tensor: Tensor) -> Tensor:
         return operands.readable(tensor, self.vector, self.ops)
 
-    def _table(self, build: Callable[[Schedule, int], TileTable], tile_size: int) -> DeviceTileTable:
-        tables, name = _TABLES.setdefault(self.schedule, {}), (build, tile_size)
+    def _table(self, build: Callable[[Schedule, Tiling], TileTable], rows: int, columns: int) -> DeviceTileTable:
+        # Only an exact order needs the columns in whole blocks. Without it, forward and dQ can share a table.
+        tiling = Tiling(rows, columns, exact_order=True) if self.variant.longest_first else Tiling(rows)
+        tables, name = _TABLES.setdefault(self.schedule, {}), (build, tiling)
         if name not in tables:
-            host = build(self.schedule, tile_size)
-            tables[name] = DeviceTileTable(host, DeviceConstant(torch.frombuffer(host.records, dtype=torch.int32)))
+            host = build(self.schedule, tiling)
+            tables[name] = DeviceTileTable(host, DeviceConstant(torch.frombuffer(host.records, dtype=torch.int32)), {})
         return tables[name]
 
     def _section_heads(self, tokens: int, batch_heads: int, group_size: int = 1) -> int:
@@ -113,8 +129,9 @@ class TritonForward(_Pass):
         scoring: Scoring,
         ops: FusedOps,
         configs: AttentionConfigs | None = None,
+        variant: Variant = DEFAULT,
     ) -> None:
-        super().__init__(schedule, query, value_dim, scoring, ops, configs)
+        super().__init__(schedule, query, value_dim, scoring, ops, configs, variant)
         self.sinks = None if sinks is None else sinks.contiguous()
         self.out = query.new_empty(self.batches, self.seqlen_q, self.heads, value_dim)
         self.lse = query.new_empty(self.batches, self.heads, self.seqlen_q, dtype=torch.float32)
@@ -125,10 +142,10 @@ class TritonForward(_Pass):
         self.launch_forward(step, step.configs.forward)
 
     def launch_forward(self, step: StepInputs, config: KernelConfig) -> None:
-        table = self._table(query_tiles, config.block_m)
+        table = self._table(query_tiles, config.block_m, config.block_n)
         if table.host.stores_state and self.out_accum is self.lse:
             self.out_accum, self.row_sums = _accumulator_for(self.out), self.lse.new_empty(self.lse.shape)
-        first_tile, num_tiles = table.host.launches[step.step_index]
+        first_tile, num_tiles, loads_state, _ = table.host.launches[step.step_index]
         batch_heads = self.batches * self.heads
         section_heads = self._section_heads(step.key.shape[1], batch_heads, step.group_size)
 
@@ -148,6 +165,7 @@ class TritonForward(_Pass):
                 sinks=self.sinks, out_accum=self.out_accum, row_sums=self.row_sums, out=self.out, lse=self.lse,
                 BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
                 VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
+                LOADS_STATE=loads_state, LOOK_AHEAD=config.look_ahead,
                 **config.compile_options(),
             )  # fmt: skip
 
@@ -167,8 +185,9 @@ class TritonBackward(_Pass):
         scoring: Scoring,
         ops: FusedOps,
         configs: AttentionConfigs | None = None,
+        variant: Variant = DEFAULT,
     ) -> None:
-        super().__init__(schedule, query, merged.out.shape[3], scoring, ops, configs)
+        super().__init__(schedule, query, merged.out.shape[3], scoring, ops, configs, variant)
         self.out, self.dout, self.lse = ops.dense(merged.out)[0], self._readable(merged.dout), merged.lse.contiguous()
         # Zeros, since the dK/dV kernel may read past the queries that any step touches, and 0 * NaN is NaN.
         self.stats = self.lse.new_zeros(2 * self.batches * self.heads, operands.padded_length(self.seqlen_q))
@@ -181,10 +200,10 @@ class TritonBackward(_Pass):
         return self.launch_key_gradients(step, step.configs.key_gradients)
 
     def launch_query_gradient(self, step: StepInputs, config: KernelConfig) -> None:
-        table = self._table(query_tiles, config.block_m)
+        table = self._table(query_tiles, config.block_m, config.block_n)
         if table.host.stores_state and self.dquery_accum is self.stats:
             self.dquery_accum = _accumulator_for(self.dquery)
-        first_tile, num_tiles = table.host.launches[step.step_index]
+        first_tile, num_tiles, loads_state, _ = table.host.launches[step.step_index]
         batch_heads = self.batches * self.heads
         section_heads = self._section_heads(step.key.shape[1], batch_heads, step.group_size)
 
@@ -205,18 +224,21 @@ class TritonBackward(_Pass):
                 dout=dout, dout_strides=dout_strides, stats=self.stats, stats_stride=self.stats.shape[1],
                 out=self.out, lse=self.lse, dquery_accum=self.dquery_accum, dquery=self.dquery,
                 BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
-                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
+                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW, LOADS_STATE=loads_state,
                 **config.compile_options(),
             )  # fmt: skip
 
     def launch_key_gradients(self, step: StepInputs, config: KernelConfig) -> tuple[Tensor, Tensor]:
         """Reads the `stats` that `launch_query_gradient` wrote for this step."""
-        dkey, dvalue = step.key.new_empty(step.key.shape), step.value.new_empty(step.value.shape)
-        _, seqlen_k, kv_heads, _ = dkey.shape
-        table = self._table(key_tiles, config.block_n)
-        first_tile, num_tiles = table.host.launches[step.step_index]
+        _, seqlen_k, kv_heads, _ = step.key.shape
+        table = self._table(key_tiles, config.block_n, config.block_m)
+        first_tile, num_tiles, _, _ = table.host.launches[step.step_index]
         batch_heads = self.batches * kv_heads
         section_heads = self._section_heads(self.seqlen_q, batch_heads)
+        split = self._split(table, step, config, section_heads) if self.variant.split_key_gradients else Split()
+        parts, dtype = split.parts, step.key.dtype if split.parts == 1 else torch.float32
+        dkey = step.key.new_empty(self.batches, seqlen_k, kv_heads * parts, self.dim, dtype=dtype)
+        dvalue = step.value.new_empty(self.batches, seqlen_k, kv_heads * parts, self.value_dim, dtype=dtype)
 
         query, query_strides = operands.for_load_rows(self.query, config.block_m, self.vector, config.descriptors)
         key, key_strides = operands.for_load_rows(step.key, config.block_n, self.vector, config.descriptors)
@@ -226,20 +248,38 @@ class TritonBackward(_Pass):
         dout, dout_strides = operands.for_load_rows(self.dout, config.block_m, self.vector, config.descriptors)
         stats, stats_stride = operands.for_load_slice(self.stats, config.block_m, config.descriptors)
         with launching_on(self.device):
-            attention_key_gradients[(num_tiles * batch_heads,)](
+            attention_key_gradients[(num_tiles * batch_heads * parts,)](
                 query=query, query_strides=query_strides, key=key, key_strides=key_strides,
                 value=value, value_strides=value_strides,
                 key_mask=key_mask, key_mask_stride=key_mask_stride, bias=bias, bias_layout=bias_layout,
                 table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
-                section_heads=section_heads, heads=self.heads, group_size=step.group_size, seqlen_q=self.seqlen_q,
-                scale=self.scale, softcap=self.softcap,
+                section_heads=section_heads * parts, heads=self.heads, group_size=step.group_size,
+                seqlen_q=self.seqlen_q, scale=self.scale, softcap=self.softcap,
                 dout=dout, dout_strides=dout_strides, stats=stats, stats_stride=stats_stride,
-                kv_heads=kv_heads, seqlen_k=seqlen_k, dkey=dkey, dvalue=dvalue,
+                kv_heads=kv_heads, head_parts=split.head_parts, query_parts=split.query_parts, seqlen_k=seqlen_k,
+                dkey=dkey, dvalue=dvalue,
                 BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
-                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
+                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW, SPLIT=parts > 1,
                 **config.compile_options(),
             )  # fmt: skip
-        return dkey, dvalue
+        return (dkey, dvalue) if parts == 1 else (self._add_parts(dkey, step.key), self._add_parts(dvalue, step.value))
+
+    def _split(self, table: DeviceTileTable, step: StepInputs, config: KernelConfig, section_heads: int) -> Split:
+        if INTERPRETED.value:
+            multiprocessors = INTERPRETER_MULTIPROCESSORS
+        else:
+            multiprocessors = _multiprocessors(triton.runtime.driver.active, self.device)
+        slots = multiprocessors * max(1, RESIDENT_WARPS // config.num_warps)
+        grid = self.batches * step.key.shape[2], step.group_size, section_heads, slots
+        if (name := (step.step_index, *grid)) not in table.splits:
+            table.splits[name] = choose_split(table.host.launches[step.step_index].columns, *grid)
+        return table.splits[name]
+
+    def _add_parts(self, partial_sums: Tensor, like: Tensor) -> Tensor:
+        """In a fixed order, where atomics would give other bits at each run."""
+        total = like.new_empty(like.shape)
+        self.ops.accumulate(partial_sums.unflatten(2, (like.shape[2], -1)).unbind(3), total)
+        return total
 
     def finish(self) -> Tensor:
         return self.dquery if self.started else self.dquery.zero_()
@@ -250,7 +290,15 @@ def _accumulator_for(result: Tensor) -> Tensor:
 
 
 @cache
-def _configs(driver: Any, device: torch.device, kind: str, head_size: int) -> AttentionConfigs:
+def _configs(
+    driver: Any, device: torch.device, kind: str, head_size: int, look_ahead: bool, plain: bool
+) -> AttentionConfigs:
     with launching_on(device):
         target = driver.get_current_target()
-    return choose_configs(f"sm_{target.arch}" if target.backend == "cuda" else target.arch, kind, head_size)
+    architecture = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+    return choose_configs(architecture, kind, head_size, look_ahead, plain)
+
+
+@cache
+def _multiprocessors(driver: Any, device: torch.device) -> int:
+    return int(driver.utils.get_device_properties(device.index)["multiprocessor_count"])
