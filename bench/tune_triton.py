@@ -1,10 +1,10 @@
 """Search for better configurations of the Triton attention kernels on this GPU, or time today's beside other kernels.
 
     python -m bench.tune_triton search --head-size 64 128
-    python -m bench.tune_triton compare --head-size 128
+    python -m bench.tune_triton compare --head-size 128 --kv-heads 1
 
 `search` compiles and checks the candidates on every core, then times the sound ones alone. Copy the best that do not
-spill into `cp_kernels/blocks/triton/configs.py`.
+spill into `cp_kernels/blocks/triton/configs.py`. `compare` times every variant of the kernel.
 """
 
 import argparse
@@ -29,7 +29,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
 from cp_kernels.blocks.triton import passes
-from cp_kernels.blocks.triton.configs import AttentionConfigs, KernelConfig
+from cp_kernels.blocks.triton.configs import DEFAULT, AttentionConfigs, KernelConfig, Variant
+from cp_kernels.blocks.triton.kernel import VARIANTS
 from cp_kernels.ops import select_ops
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.schedule import Schedule, Step
@@ -44,6 +45,7 @@ PRODUCTS = {"forward": 2, "query_gradient": 3, "key_gradients": 4, "backward": 5
 class Shape:
     tokens: int
     heads: int
+    kv_heads: int
     head_size: int
     dtype: torch.dtype
     term: str | None  # "key_mask" or "bias"
@@ -53,8 +55,10 @@ class Workload:
     """Random inputs under one of `MASKS`, as a ring of one step."""
 
     def __init__(self, shape: Shape, mask: str) -> None:
-        size = (4, 1, shape.tokens, shape.heads, shape.head_size)
-        self.query, key, value, self.dout = torch.randn(size, device="cuda", dtype=shape.dtype)
+        (self.query, self.dout), (key, value) = (
+            torch.randn(2, 1, shape.tokens, heads, shape.head_size, device="cuda", dtype=shape.dtype)
+            for heads in (shape.heads, shape.kv_heads)
+        )
         bias = key.new_empty(1, 1, shape.tokens, shape.tokens).normal_() if shape.term == "bias" else None
         keep = torch.rand(1, 1, shape.tokens, device="cuda") < 0.9 if shape.term == "key_mask" else None
         self.keys, self.scoring, self.causal = (
@@ -76,19 +80,20 @@ class Workload:
             "documents": lambda batch, head, query, key: (key <= query) & (document[query] == document[key]),
         }[mask]
         self.product_flops = 2 * sum(block.pairs for block in blocks) * shape.heads * shape.head_size
-        self.ops = select_ops("torch", key.device)
+        self.ops = select_ops("auto", key.device)
 
-    def forward(self, configs: AttentionConfigs | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, configs: AttentionConfigs | None = None, variant: Variant = DEFAULT) -> tuple[Tensor, Tensor]:
         size = self.query.shape[3]
-        forward = passes.TritonForward(self.schedule, self.query, size, None, self.scoring, self.ops, configs)
+        forward = passes.TritonForward(self.schedule, self.query, size, None, self.scoring, self.ops, configs, variant)
         forward.step(0, self.keys)
         return forward.finish()
 
-    def start_backward(self, out: Tensor, lse: Tensor) -> passes.TritonBackward:
-        return passes.TritonBackward(self.schedule, self.query, Merged(out, self.dout, lse), self.scoring, self.ops)
+    def start_backward(self, out: Tensor, lse: Tensor, variant: Variant = DEFAULT) -> passes.TritonBackward:
+        merged = Merged(out, self.dout, lse)
+        return passes.TritonBackward(self.schedule, self.query, merged, self.scoring, self.ops, variant=variant)
 
-    def backward(self, out: Tensor, lse: Tensor) -> None:
-        self.start_backward(out, lse).step(0, self.keys)
+    def backward(self, out: Tensor, lse: Tensor, variant: Variant) -> None:
+        self.start_backward(out, lse, variant).step(0, self.keys)
 
     def runner(self, kernel: str, config: KernelConfig) -> Callable[[], dict[str, Tensor]]:
         """A function that launches one kernel alone, and returns what it computed."""
@@ -143,6 +148,8 @@ def candidates(kernel: str, shape: Shape, descriptors: bool) -> Iterator[KernelC
         wide = shape.dtype.itemsize == 2 and shape.head_size <= 128
         if 48 <= registers <= 200 + 96 * (not wide) and (not wide or (rows >= 16 * warps and columns >= 32)):
             yield KernelConfig(block_m, block_n, warps, stages, descriptors)
+            if kernel == "forward":
+                yield KernelConfig(block_m, block_n, warps, stages, descriptors, look_ahead=True)
             if registers <= 96:  # with a limit that fits two programs of 8 warps, or three of 4
                 yield KernelConfig(block_m, block_n, warps, stages, descriptors, 128 if warps == 8 else 168)
 
@@ -152,7 +159,7 @@ def prove(shape: Shape, kernel: str, config: KernelConfig) -> int:
     torch.set_num_threads(1)
     in_memory = getattr(passes, f"attention_{kernel}").device_caches
     for mask in MASKS:
-        small = workload(Shape(601, 2, shape.head_size, shape.dtype, shape.term), mask)
+        small = workload(Shape(601, 2, 2, shape.head_size, shape.dtype, shape.term), mask)
         expected = small.reference
         run = small.runner(kernel, config)
         in_memory.clear()
@@ -191,17 +198,24 @@ def compare(shape: Shape) -> None:
     print(f"\n{shape} on {torch.cuda.get_device_name()}, Triton {triton.__version__}: TFLOP/s forward and backward")
     functorch_config.donated_buffer = False  # or a backward pass could run only once
     flex = torch.compile(flex_attention, dynamic=False)
+    grouped = shape.kv_heads < shape.heads
     for mask in MASKS:
         load = workload(shape, mask)
-        runs: dict[str, Runs] = {"triton": (load.forward, partial(load.backward, *load.forward()))}
+        runs: dict[str, Runs] = {
+            kernel.name: (
+                partial(load.forward, variant=kernel.variant),
+                partial(load.backward, *load.forward(), kernel.variant),
+            )
+            for kernel in VARIANTS
+        }
         blocks = create_block_mask(load.sees, 1, 1, shape.tokens, shape.tokens, device="cuda")
-        runs["flex"] = _both_ways(load, partial(flex, block_mask=blocks))
+        runs["flex"] = _both_ways(load, partial(flex, block_mask=blocks, enable_gqa=grouped))
         if mask != "documents":
             cudnn = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(scaled_dot_product_attention)
-            runs["cudnn"] = _both_ways(load, partial(cudnn, is_causal=load.causal))
+            runs["cudnn"] = _both_ways(load, partial(cudnn, is_causal=load.causal, enable_gqa=grouped))
         for name, (forward, backward) in runs.items():
             rates = load.rate("forward", forward, 30), load.rate("backward", backward, 30)
-            print(f"{mask:10} {name:7} {rates[0]:4.0f} {rates[1]:4.0f}", flush=True)
+            print(f"{mask:10} {name:22} {rates[0]:4.0f} {rates[1]:4.0f}", flush=True)
 
 
 def _both_ways(load: Workload, attend: Callable[..., Tensor]) -> Runs:
@@ -218,13 +232,16 @@ def main() -> None:
     parser.add_argument("--head-size", type=int, nargs="+", default=[128])
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--heads", type=int, default=16)
+    parser.add_argument("--kv-heads", type=int, help="default: as many as --heads")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     parser.add_argument("--term", choices=("key_mask", "bias"), help="search with this added to the scores")
     parser.add_argument("--kernel", choices=AttentionConfigs._fields, nargs="+", default=AttentionConfigs._fields)
     parser.add_argument("--pointers", action="store_true", help="search without tensor descriptors, as before sm_90")
     options = parser.parse_args()
-    dtype = getattr(torch, options.dtype)
-    shapes = [Shape(options.tokens, options.heads, size, dtype, options.term) for size in options.head_size]
+    dtype, kv_heads = getattr(torch, options.dtype), options.heads if options.kv_heads is None else options.kv_heads
+    if kv_heads < 1 or options.heads % kv_heads:
+        parser.error(f"--kv-heads must divide --heads, and {kv_heads} does not divide {options.heads}")
+    shapes = [Shape(options.tokens, options.heads, kv_heads, size, dtype, options.term) for size in options.head_size]
     if options.action == "search":
         search(shapes, options.kernel, not options.pointers)
     else:

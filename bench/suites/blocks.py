@@ -5,9 +5,10 @@ from functools import partial
 
 from bench import contenders
 from bench.problem import BACKWARD, FORWARD, MASKS, Problem, Shape
-from bench.race import race
+from bench.race import Contender, race
 from bench.results import Row, Table
 from bench.settings import Settings, dtype_name
+from bench.variants import triton_variants
 from cp_kernels.blocks.registry import NAMES
 
 _NOTES = [
@@ -30,7 +31,10 @@ def run(settings: Settings) -> Iterator[Table]:
 
 
 def _rows(problem: Problem, direction: str, settings: Settings) -> Iterator[Row]:
-    entries = {f"block={name}": partial(contenders.ours, problem, direction, name) for name in NAMES}
+    entries: dict[str, Contender] = {
+        f"block={name}": partial(contenders.ours, problem, direction, name) for name in NAMES
+    }
+    entries |= triton_variants(problem, direction)
     entries["SDPA"] = partial(contenders.sdpa, problem, direction)
     entries["FlexAttention"] = partial(contenders.flex, problem, direction)
     outcomes = race(f"{problem.shape.mask}, {direction}", entries, settings)

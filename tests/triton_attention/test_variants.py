@@ -5,6 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
+from bench.problem import BACKWARD, FORWARD, Shape
+from bench.problem import Problem as BenchProblem
+from bench.variants import triton_variants
 from cp_kernels.blocks.contract import Merged
 from cp_kernels.blocks.triton import passes
 from cp_kernels.blocks.triton.configs import Variant
@@ -70,3 +73,17 @@ def test_the_split_is_chosen_once_for_a_schedule():
         problem.solve(variant=SPLIT)
         problem.solve(variant=SPLIT)
     choose_split.assert_called_once()
+
+
+@pytest.mark.parametrize("direction", [FORWARD, BACKWARD])
+def test_the_benchmark_runs_each_variant_under_its_name(direction):
+    problem = BenchProblem(Shape(20, 20, 1, 1, "causal"), torch.float16, torch.device(DEVICE))
+    entries = triton_variants(problem, direction)
+    assert list(entries) == [f"block={kernel.name}" for kernel in VARIANTS[1:]]
+    for contender, kernel in zip(entries.values(), VARIANTS[1:], strict=True):
+        with mock.patch.object(passes._Pass, "prepare", autospec=True, side_effect=passes._Pass.prepare) as prepare:
+            trial = contender()
+            trial.check()
+            trial.run()
+        assert {call.args[0].variant for call in prepare.call_args_list} == {kernel.variant}
+        assert not any(KERNEL.variant)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels import ops as fused_ops
-from cp_kernels.blocks.contract import BackwardPass, ForwardPass, Kernel, KernelRequest, Merged, Scoring
+from cp_kernels.blocks.contract import BackwardPass, ForwardPass, KernelRequest, Merged, Scoring
 from cp_kernels.blocks.triton.configs import DEFAULT, MAX_HEAD_SIZE, Variant
 from cp_kernels.ops import FusedOps
 from cp_kernels.plan.schedule import Schedule
@@ -50,7 +50,7 @@ def _release(package: str) -> tuple[int, ...]:
 
 
 KERNEL = TritonKernel("triton", DEFAULT)
-VARIANTS: tuple[Kernel, ...] = (
+VARIANTS: tuple[TritonKernel, ...] = (
     KERNEL,
     TritonKernel("triton (look-ahead)", Variant(look_ahead=True)),
     TritonKernel("triton (longest first)", Variant(longest_first=True)),
