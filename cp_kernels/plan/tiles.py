@@ -8,12 +8,13 @@ The table grows with the tiles and the blocks, not with the pairs. Its records a
     span: its columns' range, the range of the columns that every row sees, its bands' range
     band: its rows' range, its columns' range, lower, upper (a `Block`, clipped to the tile)
 
-A span's bands share no row, and together leave no gap in its columns. So a tile of many short documents has one span,
-whose columns are loaded once.
+A span's bands share no row, and each block of its columns is needed by one of them. So a tile of many short documents
+has one span, whose columns are loaded once.
 """
 
 from array import array
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
@@ -107,11 +108,11 @@ def _append_launch(
     order = []
     for row, bands in tiles.items():
         spans, columns, row_stop = [], 0, min(row + tiling.rows, rows)
-        for start, stop, members in _spans(bands):
-            unmasked = _unmasked_columns(members[0], row, row_stop)
-            spans.append((start, stop, *unmasked, len(records), len(records) + len(members)))
-            records += members
-            columns += stop - start + (start - stop) % tiling.columns
+        for span in _spans(bands, row, tiling.columns):
+            unmasked = _unmasked_columns(span.bands[0], row, row_stop)
+            spans.append((span.start, span.stop, *unmasked, len(records), len(records) + len(span.bands)))
+            records += span.bands
+            columns += span.reach - span.start
         # Most columns first, so that short tiles fill the launch's tail. Sorting only by powers of two fills it less
         # well, but keeps neighbours together, which find each other's columns in the L2 cache.
         tile = row, *states.get(row, (False, False)), len(records), len(records) + len(spans), 0
@@ -123,17 +124,34 @@ def _append_launch(
     return TileRange(len(records) - len(order), len(order), loads_state, array("i", [entry[2] for entry in order]))
 
 
-def _spans(bands: list[Record]) -> list[tuple[int, int, list[Record]]]:
-    """A tile's bands, joined wherever they follow one another in rows and leave no gap in columns."""
-    spans: list[tuple[int, int, list[Record]]] = []
+@dataclass(slots=True)
+class _Span:
+    start: int
+    stop: int
+    reach: int = 0  # the end of its last block of columns
+    rows: int = 0  # a bit for each row of the tile that a band has
+    bands: list[Record] = field(default_factory=list)
+
+
+def _spans(bands: list[Record], row: int, block_columns: int) -> list[_Span]:
+    """A tile's bands, each in the first span that has its rows free and whose last block of columns reaches it."""
+    spans: list[_Span] = []
+    reaching: list[_Span] = []  # no more than the tile's size allows, so the work is linear in the bands
     for band in sorted(bands, key=itemgetter(2, 0)):
-        top, _, start, stop, _, _ = band
-        if spans and start <= spans[-1][1] and top >= spans[-1][2][-1][1]:
-            span_start, span_stop, members = spans.pop()
-            members.append(band)
-            spans.append((span_start, max(stop, span_stop), members))
+        top, bottom, start, stop, _, _ = band
+        rows = (1 << bottom - row) - (1 << top - row)
+        reaching = [span for span in reaching if span.reach >= start]
+        for span in reaching:
+            if not span.rows & rows:
+                break
         else:
-            spans.append((start, stop, [band]))
+            span = _Span(start, stop)
+            spans.append(span)
+            reaching.append(span)
+        span.stop = max(span.stop, stop)
+        span.reach = span.stop + (span.start - span.stop) % block_columns
+        span.rows |= rows
+        span.bands.append(band)
     return spans
 
 

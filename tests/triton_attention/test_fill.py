@@ -49,7 +49,7 @@ def fill(durations, slots=MULTIPROCESSORS):
 def forward_fills(seed):
     """With the narrow section last and powers of two; then as the default runs; then longest first."""
     exact = list(query_tiles(packed(16384, seed), Tiling(128, 128, exact_order=True)).launches[0].columns)
-    rough = list(query_tiles(packed(16384, seed), Tiling(128, 128)).launches[0].columns)
+    rough = [count + count % 128 for count in query_tiles(packed(16384, seed), Tiling(128, 64)).launches[0].columns]
     narrow_last = [count for heads in (3, 3, 3, 3, 3, 1) for count in rough for _ in range(heads)]
     order = [tile for _, tile in programs(128, 16, SECTION_HEADS)]
     return fill(narrow_last), fill([rough[tile] for tile in order]), fill([exact[tile] for tile in order])

@@ -1,7 +1,9 @@
 """The Triton passes on hand-made schedules: in the interpreter, or on the GPU if there is one."""
 
 import gc
+import itertools
 import math
+import random
 import weakref
 from dataclasses import replace
 from unittest import mock
@@ -11,6 +13,7 @@ import torch
 
 from cp_kernels.blocks.contract import Keys, Merged, Scoring
 from cp_kernels.blocks.triton import passes
+from cp_kernels.blocks.triton.configs import Variant
 from cp_kernels.blocks.triton.kernel import KERNEL
 from cp_kernels.ops import select_ops
 from tests.cases import restride
@@ -88,6 +91,12 @@ def test_a_hundred_documents_in_one_launch():
     with mock.patch.object(kernel_type, "__getitem__", autospec=True, side_effect=kernel_type.__getitem__) as launch:
         Problem.random(schedule, FP16).check()
     assert launch.call_count == 3  # forward, dQ, and dK with dV
+
+
+@pytest.mark.parametrize("variant", [Variant(), Variant(True, True, True)], ids=["default", "variants"])
+def test_small_scattered_blocks(variant):
+    cells = random.Random(0).sample(list(itertools.product(range(0, 91, 7), repeat=2)), 25)
+    Problem.random(schedule_of(91, (91, [band(q, q + 7, k, k + 7) for q, k in cells])), FP16).check(variant=variant)
 
 
 def test_heads_in_sections_of_the_cache():

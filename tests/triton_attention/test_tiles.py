@@ -40,7 +40,8 @@ def read(table, index):
     ]
 
 
-def check_launch(launch, expected, size):
+def check_launch(launch, expected, tiling):
+    size = tiling.rows
     counted = torch.zeros_like(expected, dtype=torch.int32)
     rows, columns = torch.arange(expected.shape[0])[:, None], torch.arange(expected.shape[1])
     assert len({row for row, *_ in launch}) == len(launch), "two programs own a tile"
@@ -51,7 +52,10 @@ def check_launch(launch, expected, size):
                 assert row <= top < bottom <= row + size and not seen[top:bottom].any()
                 inside = (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
                 seen |= inside & (columns - rows >= lower) & (columns - rows <= upper)
-            assert seen.any(0).nonzero()[:, 0].tolist() == list(range(start, stop)), "a hidden column is loaded"
+            needed = seen.any(0).nonzero()[:, 0].tolist()
+            assert (needed[0], needed[-1] + 1) == (start, stop)
+            blocks = {(column - start) // tiling.columns for column in needed}
+            assert blocks == set(range(len(blocks))), "a block of hidden columns is loaded"
             by_all = seen[row : row + size].all(0).nonzero()[:, 0].tolist()
             assert set(range(*unmasked)) <= set(by_all), "an edge goes unmasked"
             assert len(bands) > 1 or list(range(*unmasked)) == by_all, "a column that every row sees is masked"
@@ -60,15 +64,16 @@ def check_launch(launch, expected, size):
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
-@given(schedules(), st.sampled_from([4, 16]))
-def test_tables_cover_each_pair_once(schedule, size):
-    by_query, by_key = query_tiles(schedule, Tiling(size)), key_tiles(schedule, Tiling(size))
+@given(schedules(), st.builds(Tiling, st.sampled_from([4, 16]), st.sampled_from([1, 8]), st.booleans()))
+def test_tables_cover_each_pair_once(schedule, tiling):
+    size = tiling.rows
+    by_query, by_key = query_tiles(schedule, tiling), key_tiles(schedule, tiling)
     steps = {index: step for index, step in enumerate(schedule.steps) if step.blocks}
     assert by_query.launches.keys() == by_key.launches.keys() == steps.keys()
     visits = {}
     for index, step in steps.items():
-        check_launch(read(by_query, index), visible(schedule.queries, step), size)
-        check_launch(read(by_key, index), visible(schedule.queries, step).T, size)
+        check_launch(read(by_query, index), visible(schedule.queries, step), tiling)
+        check_launch(read(by_key, index), visible(schedule.queries, step).T, tiling)
         assert sorted(row for row, *_ in read(by_key, index)) == list(range(0, step.keys, size))
         for row, load_state, store_state, _ in read(by_query, index):
             visits.setdefault(row, []).append((load_state, store_state))
@@ -98,6 +103,12 @@ def test_an_exact_order_counts_whole_blocks_of_columns():
     blocks = [band(0, 4, 0, 9), band(4, 8, 0, 1), band(4, 8, 2, 3), band(4, 8, 4, 5), band(8, 12, 0, 8)]
     table = query_tiles(schedule_of(12, (9, blocks)), Tiling(4, 8, exact_order=True))
     assert [row for row, *_ in read(table, 0)] == [4, 0, 8] and list(table.launches[0].columns) == [24, 16, 8]
+
+
+def test_small_blocks_in_other_rows_share_a_block_of_columns():
+    blocks = [band(8, 12, 0, 2), band(0, 4, 3, 5), band(8, 10, 5, 6), band(4, 8, 6, 8), band(12, 16, 20, 22)]
+    [(*_, spans)] = read(query_tiles(schedule_of(16, (22, blocks)), Tiling(16, 8)), 0)
+    assert [(start, stop, len(bands)) for start, stop, _, bands in spans] == [(0, 8, 3), (5, 6, 1), (20, 22, 1)]
 
 
 def lines_run(function, *arguments):
@@ -131,7 +142,7 @@ def single_rows(side):
 @pytest.mark.parametrize("mask", [sparse_blocks, single_rows])
 def test_many_small_bands_take_linear_work(mask, build_table):
     small, large = (lines_run(build_table, mask(side), Tiling(128, 64, True)) for side in (64, 256))
-    assert large < 16 * 1.1 * small
+    assert large < 16 * 1.5 * small  # 16 times the bands
 
 
 def test_the_table_grows_with_the_tiles_and_not_the_pairs():

@@ -105,8 +105,8 @@ class _Pass:
         return operands.readable(tensor, self.vector, self.ops)
 
     def _table(self, build: Callable[[Schedule, Tiling], TileTable], rows: int, columns: int) -> DeviceTileTable:
-        # Only an exact order needs the columns in whole blocks. Without it, forward and dQ can share a table.
-        tiling = Tiling(rows, columns, exact_order=True) if self.variant.longest_first else Tiling(rows)
+        exact = self.variant.longest_first
+        tiling = Tiling(rows, columns if exact else min(columns, 64), exact)  # so forward and dQ can share a table
         tables, name = _TABLES.setdefault(self.schedule, {}), (build, tiling)
         if name not in tables:
             host = build(self.schedule, tiling)
