@@ -14,6 +14,7 @@ from cp_kernels.blocks.triton.passes import TritonBackward, TritonForward
 from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.ops import select_ops
 from cp_kernels.plan.block import tight
+from cp_kernels.plan.runs import consecutive
 from cp_kernels.plan.schedule import Schedule, Step
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -29,8 +30,13 @@ def documents(*boundaries, upper=0):
 
 
 def schedule_of(queries, *steps):
-    """Each step is (the number of keys, blocks)."""
-    return Schedule(queries, tuple(Step(tuple(blocks), ((0, keys),)) for keys, blocks in steps))
+    """Each step is (the number of keys, blocks). The keys of those with blocks are numbered end to end."""
+    positions = consecutive(keys if blocks else 0 for keys, blocks in steps)
+    steps = (
+        Step(tuple(blocks), ((start, start + keys),))
+        for (keys, blocks), (start, _) in zip(steps, positions, strict=True)
+    )
+    return Schedule(queries, tuple(steps), ((0, queries),))
 
 
 # Documents inside and across tiles, a step without blocks, blocks that share rows and blocks that share columns, keys
@@ -69,7 +75,7 @@ class Problem:
     @classmethod
     def random(
         cls, schedule, dtype=torch.float32, batch=1, heads=1, kv_heads=None, dim=16, value_dim=None,
-        mask=None, bias=None, sinks=False, scale=None, softcap=None, device=DEVICE,
+        mask=None, bias=None, sinks=False, scale=None, softcap=None, dropout=None, device=DEVICE,
     ):  # fmt: skip
         """`mask` and `bias` are dtypes. A third of what they cover is hidden."""
         generator = torch.Generator().manual_seed(0)
@@ -92,7 +98,7 @@ class Problem:
             for step in schedule.steps
         ]
         query, dout = normal(batch, queries, heads, dim), normal(batch, queries, heads, value_dim)
-        scoring = Scoring(dim**-0.5 if scale is None else scale, softcap)
+        scoring = Scoring(dim**-0.5 if scale is None else scale, softcap, dropout)
         return cls(schedule, query, keys, dout, scoring, normal(heads, dtype=torch.float32) if sinks else None)
 
     @property
@@ -129,6 +135,7 @@ class Problem:
             sinks=self.sinks,
             scale=self.scoring.scale,
             softcap=self.scoring.softcap,
+            **({"dropout": dropout.rate, "dropout_seed": dropout.seed} if (dropout := self.scoring.dropout) else {}),
         )
         assert all(ratio <= 1 for ratio in ratios.values()), ratios
         return results
@@ -143,8 +150,10 @@ def fenced_memory(fence=1 << 12):
         if shape == (0,):  # the interpreter's, for a view of an argument
             return tensor.new_zeros(0, **options)
         shape = shape if isinstance(shape[0], int) else shape[0]
-        buffers.append(tensor.new_full((math.prod(shape) + 2 * fence,), math.nan, **options))
-        return buffers[-1][fence:-fence].view(shape)
+        dtype = options.get("dtype", tensor.dtype)
+        with_nan = torch.float32 if dtype == torch.int32 else dtype
+        buffers.append(tensor.new_full((math.prod(shape) + 2 * fence,), math.nan, dtype=with_nan))
+        return buffers[-1][fence:-fence].view(dtype).view(shape)
 
     with mock.patch.object(torch.Tensor, "new_empty", new_empty):
         yield

@@ -8,6 +8,8 @@ import torch
 import triton
 from packaging.version import Version
 
+from cp_kernels.blocks.contract import Dropout
+from cp_kernels.blocks.dropout import MULTIPLIERS
 from cp_kernels.blocks.triton.configs import CONFIGS, DEFAULT, LOOK_AHEAD, Variant, choose_configs, config_key
 from tests.triton_attention.problems import Problem, band, documents, schedule_of
 from tests.triton_support.compiler import compile_launches
@@ -19,6 +21,9 @@ CALLS = {
     "bias": {"dtype": torch.float16, "bias": torch.float32, "mask": torch.float32},
     "fp32": {"dtype": torch.float32, "bias": torch.float32, "mask": torch.float32},
 }
+DROPOUT = Dropout(0.1, 0)
+EVERY_OPTION = {"mask": torch.float32, "softcap": 30.0, "sinks": True, "heads": 2, "kv_heads": 1, "dropout": DROPOUT}
+HASH_MULTIPLIER = f"{MULTIPLIERS[1]:#x}|-{2**32 - MULTIPLIERS[1]:#x}"  # as an immediate, unsigned or signed
 # Registers are allocated anew by each release. Triton 3.5 spills up to 24 bytes in some entries.
 CONFIGS_FIT_THIS_COMPILER = Version(triton.__version__) >= Version("3.7")
 ENTRIES = [(target, *key[1:]) for target in TENSOR_CORES for key in CONFIGS if config_key(target, *key[1:]) == key]
@@ -65,12 +70,42 @@ def test_an_entry_of_the_configurations(target, kind, size, loads_state):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "kind", "size"), [entry for entry in ENTRIES if entry[1] != "fp32"])
+@pytest.mark.parametrize(("target", "kind", "size"), ENTRIES)
 def test_an_entry_has_room_for_every_option(target, kind, size):
-    dim = size if kind == "half" else size - 4  # not whole vectors, which also rules out descriptors
-    options = CALLS[kind] | {"mask": torch.float32, "softcap": 30.0, "sinks": True, "heads": 2, "kv_heads": 1}
-    launches = compile_launches(target, attend, dim=dim, **options)
-    assert len(launches) == 3 and all(launch.count("[HG]MMA|v_mfma") for launch in launches)
+    dim = size - 4 if kind == "bias" else size  # not whole vectors, which also rules out descriptors
+    launches = attention_kernels(compile_launches(target, attend, dim=dim, **(CALLS[kind] | EVERY_OPTION)))
+    assert len(launches) == 3 and all(kind == "fp32" or launch.count("[HG]MMA|v_mfma") for launch in launches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "kind", "size"), [entry for entry in ENTRIES if entry[1] == "bias"])
+def test_an_entry_has_room_for_a_bias_with_dropout(target, kind, size):
+    launches = attention_kernels(compile_launches(target, attend, dim=size, dropout=DROPOUT, **CALLS[kind]))
+    assert len(launches) == 3 and all(launch.count(HASH_MULTIPLIER) for launch in launches)
+
+
+def attention_kernels(launches):
+    return [launch for launch in launches if launch.name.startswith("attention_")]
+
+
+def test_dropout_has_code_only_where_it_is_on():
+    off, on = (compile_launches("sm_90", attend, dim=128, dropout=x, **CALLS["half"]) for x in (None, DROPOUT))
+    assert off == attention_kernels(off)
+    for without, launch in zip(off, attention_kernels(on), strict=True):
+        assert launch.count(HASH_MULTIPLIER) and not without.count(HASH_MULTIPLIER), launch.name
+        assert launch.count("UTMALDG") > without.count("UTMALDG"), f"{launch.name} does not prefetch its hashes"
+        assert "hh" in timeline(launch), launch.name
+        assert launch.spilled_bytes <= 32 or not CONFIGS_FIT_THIS_COMPILER, launch.name
+
+
+def attend_with_many_seeds():
+    for length, dropout in [(100, DROPOUT), (1, Dropout(1.0, 1, 1)), (256, Dropout(0.75, 2**63 - 1, 16))]:
+        attend(length, dim=128, dropout=dropout, **CALLS["half"])
+
+
+def test_a_new_seed_or_rate_compiles_nothing():
+    launches = compile_launches("sm_90", attend_with_many_seeds)
+    assert len(launches) == 21 and len({launch.hash for launch in launches}) == 5  # two hash the queries and the keys
 
 
 def test_a_launch_that_carries_nothing_keeps_its_accumulator_in_registers():
@@ -91,11 +126,11 @@ def exponentials_beside_a_product(launch):
     return sum(stretch.partition("h")[2].count("e") for stretch in timeline(launch).split("w"))
 
 
-@pytest.mark.parametrize("options", [{}, {"mask": torch.bool, "softcap": 30.0}], ids=["plain", "mask and softcap"])
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every option"])
 @pytest.mark.parametrize(("target", "kind", "size"), LOOK_AHEAD)
 def test_the_look_ahead_loop_runs_the_softmax_beside_a_product(target, kind, size, options):
     variant = Variant(look_ahead=True)
-    [forward] = compile_launches(target, attend, dim=size, variant=variant, backward=False, **CALLS[kind], **options)
+    *_, forward = compile_launches(target, attend, dim=size, variant=variant, backward=False, **CALLS[kind], **options)
     config = choose_configs(target, kind, size, look_ahead=True, plain=not options).forward
     weights_a_thread = config.block_m * config.block_n // (32 * config.num_warps)
     assert exponentials_beside_a_product(forward) >= weights_a_thread  # a softcap has as many again

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from cp_kernels.blocks.contract import Keys
+from cp_kernels.blocks.contract import Dropout, Keys
 from cp_kernels.blocks.triton.kernel import VARIANTS
 from tests.triton_attention.problems import Problem, band, documents, schedule_of
 
@@ -26,6 +26,7 @@ RING = schedule_of(
         {"dtype": torch.float16, "mask": torch.bool, "sinks": True},
         {"dtype": torch.bfloat16, "mask": torch.float32, "softcap": 5.0},
         {"dtype": torch.bfloat16, "bias": torch.bfloat16},
+        {"dtype": torch.bfloat16, "mask": torch.bool, "dropout": Dropout(0.1, 2**62 + 12345)},
         {"dtype": torch.float32},
     ],
     ids=str,
@@ -38,10 +39,10 @@ def test_exact_and_the_same_bits_every_time(options, dim):
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("mask", [None, torch.bool])
+@pytest.mark.parametrize("options", [{}, {"mask": torch.bool, "dropout": Dropout(0.1, 3)}], ids=str)
 @pytest.mark.parametrize("kernel", VARIANTS[1:], ids=lambda kernel: kernel.name)
-def test_each_variant_too(kernel, mask, dim):
-    problem = Problem.random(RING, torch.bfloat16, heads=4, kv_heads=1, dim=dim, mask=mask)
+def test_each_variant_too(kernel, options, dim):
+    problem = Problem.random(RING, torch.bfloat16, heads=4, kv_heads=1, dim=dim, **options)
     first = problem.check(variant=kernel.variant)
     for _ in range(5):
         torch.testing.assert_close(problem.solve(variant=kernel.variant), first, rtol=0, atol=0)
@@ -68,9 +69,11 @@ def test_outputs_past_2_to_the_31_elements():
         assert not results[name][:, : length - tail].any(), name
 
 
-def test_a_new_schedule_never_waits_for_the_device():
-    Problem.random(RING, torch.bfloat16, dim=64, mask=torch.bool).solve()  # loading a kernel may wait
-    problem = Problem.random(schedule_of(300, (300, documents(0, 77, 300))), torch.bfloat16, dim=64, mask=torch.bool)
+@pytest.mark.parametrize("dropout", [None, Dropout(0.1, 3)])
+def test_a_new_schedule_never_waits_for_the_device(dropout):
+    options = {"dim": 64, "mask": torch.bool, "dropout": dropout}
+    Problem.random(RING, torch.bfloat16, **options).solve()  # loading a kernel may wait
+    problem = Problem.random(schedule_of(300, (300, documents(0, 77, 300))), torch.bfloat16, **options)
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = problem.solve()

@@ -24,7 +24,7 @@ def test_what_it_cannot_take(dtype, dims, reason):
 
 
 def test_it_takes_everything_else_at_once():
-    everything = {"window": True, "documents": True, "key_mask": "bool", "bias": True, "softcap": True}
+    everything = {"window": True, "documents": True, "key_mask": "bool", "bias": True, "softcap": True, "dropout": True}
     assert (
         KERNEL.why_not(KernelRequest(torch.device(DEVICE), torch.bfloat16, 256, 3, deterministic=True, **everything))
         is None

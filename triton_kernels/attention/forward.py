@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from cp_kernels.triton_kernels.attention import memory
+from cp_kernels.triton_kernels.attention.dropout import is_kept
 from cp_kernels.triton_kernels.attention.scores import LOG2E, add_term, compute_scores, dot, exp_scores, softmax_shift
 from cp_kernels.triton_kernels.attention.table import apply_mask, read_span, read_tile
 
@@ -15,6 +16,8 @@ def attention_forward(
     table: tl.tensor, first_tile: tl.int32, num_tiles: tl.int32,
     section_heads: tl.int32, heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32,
     scale: tl.tensor, softcap: tl.tensor,
+    query_hashes: tl.tensor, query_hashes_stride: tl.tensor, key_hashes: tl.tensor, key_hashes_stride: tl.tensor,
+    threshold: tl.int32, kept_scale: tl.tensor,
     sinks: tl.tensor, out_accum: tl.tensor, row_sums: tl.tensor, out: tl.tensor, lse: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
@@ -48,12 +51,16 @@ def attention_forward(
         row_max, row_sum = tl.load(lse + offs_lse, in_bounds, 0.0), tl.load(row_sums + offs_lse, in_bounds, 1.0)
         tl.debug_barrier()  # several warps may read a row's state, and one of them overwrites it below
 
+    if kept_scale is not None:
+        query_hash = memory.load_slice(query_hashes, query_hashes_stride, batch_head, start_m, BLOCK_M)
+    LOADS_TERMS: tl.constexpr = key_mask is not None or bias is not None or kept_scale is not None
+
     kv_head = head // group_size
     if LOOK_AHEAD:  # the block whose p.v is still to come. At first it has no weight, and lies before the keys
         p, row_scale = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32), tl.full((BLOCK_M,), 1, tl.float32)
         last_n, last_stop = -BLOCK_N, -BLOCK_N
     for span in range(span_start, span_stop):
-        start, stop, visible = read_span(table, span, offs_m, key_mask is not None or bias is not None)
+        start, stop, visible = read_span(table, span, offs_m, LOADS_TERMS)
         for start_n in range(start, stop, BLOCK_N):
             k = memory.load_rows(key, key_strides, batch, kv_head, start_n, stop, BLOCK_N, DIM, VECTOR)
             qk = dot(q, k.T)
@@ -78,6 +85,9 @@ def attention_forward(
             p = exp_scores(scores, softmax_shift(row_max, FUSE_SCALE)[:, None], scale, FUSE_SCALE)
             row_scale = tl.exp2((row_max_prev - softmax_shift(row_max, False)) * LOG2E)
             row_sum = row_sum * row_scale + tl.sum(p, 1)
+            if kept_scale is not None:
+                key_hash = memory.load_slice(key_hashes, key_hashes_stride, 0, start_n, BLOCK_N)
+                p = tl.where(is_kept(query_hash, key_hash, threshold), p, 0.0)
             if not LOOK_AHEAD:
                 v = memory.load_rows(value, value_strides, batch, kv_head, start_n, stop, BLOCK_N, VALUE_DIM, VECTOR)
                 acc = dot(p, v, acc * row_scale[:, None])
@@ -92,6 +102,7 @@ def attention_forward(
         tl.store(row_sums + offs_lse, row_sum, in_bounds)
     else:
         row_sum = tl.where(row_sum == 0, 1.0, row_sum)
-        memory.store_dense(out, coords, acc * (1 / row_sum)[:, None], VALUE_DIM)
+        out_scale = (1 if kept_scale is None else kept_scale) / row_sum
+        memory.store_dense(out, coords, acc * out_scale[:, None], VALUE_DIM)
         row_max += tl.log(row_sum)  # now the lse
     tl.store(lse + offs_lse, row_max, in_bounds)

@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from cp_kernels.triton_kernels.attention import memory
+from cp_kernels.triton_kernels.attention.dropout import is_kept
 from cp_kernels.triton_kernels.attention.scores import add_term, compute_scores, dot, exp_scores
 from cp_kernels.triton_kernels.attention.table import apply_mask, read_span, read_tile
 
@@ -15,6 +16,8 @@ def attention_key_gradients(
     table: tl.tensor, first_tile: tl.int32, num_tiles: tl.int32,
     section_heads: tl.int32, heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32,
     scale: tl.tensor, softcap: tl.tensor,
+    query_hashes: tl.tensor, query_hashes_stride: tl.tensor, key_hashes: tl.tensor, key_hashes_stride: tl.tensor,
+    threshold: tl.int32, kept_scale: tl.tensor,
     dout: tl.tensor, dout_strides: tl.tuple, stats: tl.tensor, stats_stride: tl.tensor,
     kv_heads: tl.int32, head_parts: tl.int32, query_parts: tl.int32, seqlen_k: tl.int32,
     dkey: tl.tensor, dvalue: tl.tensor,
@@ -36,6 +39,8 @@ def attention_key_gradients(
     v = memory.load_rows(value, value_strides, batch, kv_head, start_n, seqlen_k, BLOCK_N, VALUE_DIM, VECTOR)
     dk = tl.full((BLOCK_N, memory.padded(DIM)), 0, tl.float32)
     dv = tl.full((BLOCK_N, memory.padded(VALUE_DIM)), 0, tl.float32)
+    if kept_scale is not None:
+        key_hash = memory.load_slice(key_hashes, key_hashes_stride, 0, start_n, BLOCK_N)
 
     for span_head in range(span_start * part_heads, span_stop * part_heads):  # two nested loops would spill
         start, stop, visible = read_span(table, span_head // part_heads, start_n + tl.arange(0, BLOCK_N), True)
@@ -60,14 +65,20 @@ def attention_key_gradients(
             scores = apply_mask(scores, start_m, visible)
 
             dp = dot(v, do.T)
+            if kept_scale is not None:
+                query_hash = memory.load_slice(query_hashes, query_hashes_stride, batch_head, start_m, BLOCK_M)
+                kept = is_kept(key_hash, query_hash, threshold)
+                dp = tl.where(kept, dp * kept_scale, 0.0)
             # `shift` and `delta` each fill many registers, so they are loaded only where they are used.
             shift = memory.load_slice(stats, stats_stride, 2 * batch_head, start_m, BLOCK_M)
             p = exp_scores(scores, shift[None, :], scale, FUSE_SCALE)
             delta = memory.load_slice(stats, stats_stride, 2 * batch_head + 1, start_m, BLOCK_M)
             ds = p * dtanh * (dp - delta[None, :])
+            if kept_scale is not None:
+                p = tl.where(kept, p, 0.0)
             dv = dot(p, do, dv)
             dk = dot(ds, q, dk)
 
     coords = (batch, out_head, start_n, kv_heads * parts, seqlen_k)
     memory.store_dense(dkey, coords, dk * scale, DIM)
-    memory.store_dense(dvalue, coords, dv, VALUE_DIM)
+    memory.store_dense(dvalue, coords, dv if kept_scale is None else dv * kept_scale, VALUE_DIM)

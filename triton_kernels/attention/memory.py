@@ -50,7 +50,7 @@ def load_slice(
     if isinstance(matrix, tl.tensor_descriptor):
         values = matrix.load([row, start]).reshape(BLOCK)
     else:
-        values = tl.load(matrix + row.to(tl.int64) * stride + start + tl.arange(0, BLOCK))
+        values = tl.load(matrix + tl.cast(row, tl.int64) * stride + start + tl.arange(0, BLOCK))
     return values
 
 

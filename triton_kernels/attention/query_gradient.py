@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from cp_kernels.triton_kernels.attention import memory
+from cp_kernels.triton_kernels.attention.dropout import is_kept
 from cp_kernels.triton_kernels.attention.scores import add_term, compute_scores, dot, exp_scores, softmax_shift
 from cp_kernels.triton_kernels.attention.table import apply_mask, read_span, read_tile
 
@@ -15,6 +16,8 @@ def attention_query_gradient(
     table: tl.tensor, first_tile: tl.int32, num_tiles: tl.int32,
     section_heads: tl.int32, heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32,
     scale: tl.tensor, softcap: tl.tensor,
+    query_hashes: tl.tensor, query_hashes_stride: tl.tensor, key_hashes: tl.tensor, key_hashes_stride: tl.tensor,
+    threshold: tl.int32, kept_scale: tl.tensor,
     dout: tl.tensor, dout_strides: tl.tuple, stats: tl.tensor, stats_stride: tl.tensor,
     out: tl.tensor, lse: tl.tensor, dquery_accum: tl.tensor, dquery: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
@@ -45,9 +48,13 @@ def attention_query_gradient(
         tl.store(stats + stats_stride + offs_m, delta, in_bounds)
         dq = tl.full((BLOCK_M, memory.padded(DIM)), 0, tl.float32)
 
+    if kept_scale is not None:
+        query_hash = memory.load_slice(query_hashes, query_hashes_stride, batch_head, start_m, BLOCK_M)
+    LOADS_TERMS: tl.constexpr = key_mask is not None or bias is not None or kept_scale is not None
+
     kv_head = head // group_size
     for span in range(span_start, span_stop):
-        start, stop, visible = read_span(table, span, offs_m, key_mask is not None or bias is not None)
+        start, stop, visible = read_span(table, span, offs_m, LOADS_TERMS)
         for start_n in range(start, stop, BLOCK_N):
             k = memory.load_rows(key, key_strides, batch, kv_head, start_n, stop, BLOCK_N, DIM, VECTOR)
             v = memory.load_rows(value, value_strides, batch, kv_head, start_n, stop, BLOCK_N, VALUE_DIM, VECTOR)
@@ -63,6 +70,9 @@ def attention_query_gradient(
 
             p = exp_scores(scores, shift[:, None], scale, FUSE_SCALE)
             dp = dot(do, v.T)
+            if kept_scale is not None:
+                key_hash = memory.load_slice(key_hashes, key_hashes_stride, 0, start_n, BLOCK_N)
+                dp = tl.where(is_kept(query_hash, key_hash, threshold), dp * kept_scale, 0.0)
             ds = p * dtanh * (dp - delta[:, None])
             dq = dot(ds, k, dq)
 

@@ -81,9 +81,9 @@ CONFIGS: dict[ConfigKey, tuple[KernelConfig, KernelConfig, KernelConfig]] = {
     (None, "bias", 256): (_pointers(64, 32, 4, 2), _pointers(32, 16, 4, 2), _pointers(32, 32, 8, 2)),
     (None, "fp32", 256): (_pointers(32, 16, 4, 2), _pointers(16, 16, 4, 2), _pointers(16, 16, 4, 2)),
 }
-# The look-ahead variant's forward: for plain scores, and for those with a key mask or a softcap, which take more
-# registers. Only Hopper's products are asynchronous and accumulate in registers, so other entries stay as they are.
-# Only compiled: chosen not to spill in the loop.
+# The look-ahead variant's forward: for plain scores, and for those with a key mask, a softcap or dropout, which
+# take more registers. Only compiled: chosen not to spill in the loop. The loop is written for Hopper's asynchronous
+# products, so other architectures keep theirs.
 LOOK_AHEAD: dict[ConfigKey, tuple[KernelConfig, KernelConfig]] = {
     ("sm_90", "half", 64): (_tma(64, 64, 4, 3, 168), _tma(64, 64, 4, 3)),
     ("sm_90", "half", 128): (_tma(128, 128, 8, 3), _tma(128, 64, 8, 3)),

@@ -19,8 +19,6 @@ class TritonKernel:
     def why_not(self, request: KernelRequest) -> str | None:
         if request.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             return f'it takes fp16, bf16 and fp32, not {request.dtype}; cast the inputs, or use block="native"'
-        if request.dropout:
-            return 'it has no dropout; use block="native"'
         if (size := max(request.head_dim, request.value_dim)) > MAX_HEAD_SIZE:
             return f'it takes head sizes up to {MAX_HEAD_SIZE}, not {size}; use block="native"'
         if reason := fused_ops.why_not("triton", request.device):  # whether Triton runs there at all

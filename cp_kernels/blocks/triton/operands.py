@@ -47,7 +47,7 @@ def padded_length(length: int) -> int:
 
 
 def for_load_slice(matrix: Tensor | None, block: int, descriptors: bool) -> Operand:
-    """A contiguous fp32 matrix with rows of a `padded_length`, for `load_slice` to read `block` elements at a time."""
+    """A contiguous 32-bit matrix with rows of a `padded_length`, for `load_slice` to read `block` at a time."""
     if matrix is None:
         return None, None
     rows, stride = matrix.shape

@@ -23,6 +23,7 @@ from cp_kernels.blocks.triton.configs import (
     choose_configs,
     interpreter_configs,
 )
+from cp_kernels.blocks.triton.dropout import DropoutInputs
 from cp_kernels.ops import FusedOps
 from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.plan.grid import Split, choose_split
@@ -51,6 +52,7 @@ class StepInputs(NamedTuple):
     value: Tensor
     key_mask: Tensor | None  # from `operands.key_mask_matrix`
     bias: operands.Operand
+    dropout: DropoutInputs
     group_size: int  # query heads for each K/V head
     fuse_scale: bool  # see `triton_kernels/attention/scores.py`
     configs: AttentionConfigs
@@ -78,6 +80,7 @@ class _Pass:
         (self.batches, self.seqlen_q, self.heads, self.dim), self.value_dim = query.shape, value_dim
         self.vector = math.gcd(self.dim, value_dim, ALIGNMENT // query.itemsize)  # elements in the widest load
         self.query = self._readable(query)
+        self.dropout, self.dropout_inputs = scoring.dropout, DropoutInputs()
         self.started = False
 
     def prepare(self, index: int, keys: Keys) -> StepInputs:
@@ -86,9 +89,13 @@ class _Pass:
         additive = bias is not None or (mask is not None and mask.dtype != torch.bool)
         if self.configs is None:  # chosen once, since the stored state needs the same tiles in every step
             kind = "fp32" if not half else "half" if bias is None and self.vector == 8 else "bias"
-            size, plain = max(self.dim, self.value_dim), mask is None and self.softcap is None
+            size, plain = max(self.dim, self.value_dim), mask is None and self.softcap is None and not self.dropout
             driver = triton.runtime.driver.active
             self.configs = _configs(driver, key.device, kind, size, self.variant.look_ahead, plain)
+        if self.dropout:
+            if not self.started:
+                self.dropout_inputs = DropoutInputs.of_queries(self.dropout, self.schedule.query_positions, self.query)
+            self.dropout_inputs = self.dropout_inputs.with_keys(self.dropout, self.schedule.steps[index].positions, key)
         self.started = True
         return StepInputs(
             step_index=index,
@@ -96,6 +103,7 @@ class _Pass:
             value=self._readable(value),
             key_mask=None if mask is None else operands.key_mask_matrix(mask, self.heads),
             bias=(None, None) if bias is None else operands.for_load_bias(bias),
+            dropout=self.dropout_inputs,
             group_size=self.heads // key.shape[2],
             fuse_scale=half and self.scale > 0 and self.softcap is None and not additive,
             configs=self.configs,
@@ -154,6 +162,10 @@ class TritonForward(_Pass):
         value, value_strides = operands.for_load_rows(step.value, config.block_n, self.vector, config.descriptors)
         key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, config.block_n, config.descriptors)
         bias, bias_layout = step.bias
+        query_hashes, query_hashes_stride = operands.for_load_slice(step.dropout.query_hashes, config.block_m, False)
+        key_hashes, key_hashes_stride = operands.for_load_slice(
+            step.dropout.key_hashes, config.block_n, config.descriptors
+        )
         with launching_on(self.device):
             attention_forward[(num_tiles * batch_heads,)](
                 query=query, query_strides=query_strides, key=key, key_strides=key_strides,
@@ -162,6 +174,9 @@ class TritonForward(_Pass):
                 table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
                 section_heads=section_heads, heads=self.heads, group_size=step.group_size, seqlen_q=self.seqlen_q,
                 scale=self.scale, softcap=self.softcap,
+                query_hashes=query_hashes, query_hashes_stride=query_hashes_stride,
+                key_hashes=key_hashes, key_hashes_stride=key_hashes_stride,
+                threshold=step.dropout.threshold, kept_scale=step.dropout.kept_scale,
                 sinks=self.sinks, out_accum=self.out_accum, row_sums=self.row_sums, out=self.out, lse=self.lse,
                 BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
                 VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
@@ -212,6 +227,10 @@ class TritonBackward(_Pass):
         value, value_strides = operands.for_load_rows(step.value, config.block_n, self.vector, config.descriptors)
         key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, config.block_n, config.descriptors)
         bias, bias_layout = step.bias
+        query_hashes, query_hashes_stride = operands.for_load_slice(step.dropout.query_hashes, config.block_m, False)
+        key_hashes, key_hashes_stride = operands.for_load_slice(
+            step.dropout.key_hashes, config.block_n, config.descriptors
+        )
         dout, dout_strides = operands.for_load_rows(self.dout, config.block_m, self.vector, config.descriptors)
         with launching_on(self.device):
             attention_query_gradient[(num_tiles * batch_heads,)](
@@ -221,6 +240,9 @@ class TritonBackward(_Pass):
                 table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
                 section_heads=section_heads, heads=self.heads, group_size=step.group_size, seqlen_q=self.seqlen_q,
                 scale=self.scale, softcap=self.softcap,
+                query_hashes=query_hashes, query_hashes_stride=query_hashes_stride,
+                key_hashes=key_hashes, key_hashes_stride=key_hashes_stride,
+                threshold=step.dropout.threshold, kept_scale=step.dropout.kept_scale,
                 dout=dout, dout_strides=dout_strides, stats=self.stats, stats_stride=self.stats.shape[1],
                 out=self.out, lse=self.lse, dquery_accum=self.dquery_accum, dquery=self.dquery,
                 BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
@@ -245,6 +267,10 @@ class TritonBackward(_Pass):
         value, value_strides = operands.for_load_rows(step.value, config.block_n, self.vector, config.descriptors)
         key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, config.block_n, descriptors=False)
         bias, bias_layout = step.bias
+        query_hashes, query_hashes_stride = operands.for_load_slice(
+            step.dropout.query_hashes, config.block_m, config.descriptors
+        )
+        key_hashes, key_hashes_stride = operands.for_load_slice(step.dropout.key_hashes, config.block_n, False)
         dout, dout_strides = operands.for_load_rows(self.dout, config.block_m, self.vector, config.descriptors)
         stats, stats_stride = operands.for_load_slice(self.stats, config.block_m, config.descriptors)
         with launching_on(self.device):
@@ -255,6 +281,9 @@ class TritonBackward(_Pass):
                 table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
                 section_heads=section_heads * parts, heads=self.heads, group_size=step.group_size,
                 seqlen_q=self.seqlen_q, scale=self.scale, softcap=self.softcap,
+                query_hashes=query_hashes, query_hashes_stride=query_hashes_stride,
+                key_hashes=key_hashes, key_hashes_stride=key_hashes_stride,
+                threshold=step.dropout.threshold, kept_scale=step.dropout.kept_scale,
                 dout=dout, dout_strides=dout_strides, stats=stats, stats_stride=stats_stride,
                 kv_heads=kv_heads, head_parts=split.head_parts, query_parts=split.query_parts, seqlen_k=seqlen_k,
                 dkey=dkey, dvalue=dvalue,
