@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.ops.indices import indices
-from cp_kernels.parallel.runner import Gradients, Inputs, Results, Runner
+from cp_kernels.parallel.runner import Gradients, InnerRunner, Inputs, Results
 from cp_kernels.plan.runs import Runs, ascending_order
 
 
@@ -31,7 +31,7 @@ class Order(NamedTuple):
 
 
 class Ascending(NamedTuple):
-    inner: Runner  # planned for the sorted layouts
+    inner: InnerRunner  # planned for the sorted layouts
     queries: Order
     keys: Order
 
@@ -44,6 +44,9 @@ class Ascending(NamedTuple):
         results = Results(self.queries.sort(results.unrounded), self.queries.sort(results.lse, dim=2), [])
         dq, dk, dv, dsinks = self.inner.backward(self._sorted(inputs), results, self.queries.sort(dout))
         return Gradients(self.queries.restore(dq), self.keys.restore(dk), self.keys.restore(dv), dsinks)
+
+    def from_head(self, head: int) -> "Ascending":
+        return self._replace(inner=self.inner.from_head(head))
 
     def describe(self, inputs: Inputs) -> str:
         return f"{self.inner.describe(inputs)}, on sorted tokens"

@@ -121,6 +121,9 @@ class GuardedBlock(NamedTuple):
         gradients = self.recovery.attempt(lambda: self.inner.backward(inputs, results, dout))
         return gradients or Gradients(_nan_like(inputs.query), _nan_like(inputs.key), _nan_like(inputs.value))
 
+    def from_head(self, head: int) -> "GuardedBlock":
+        return self
+
     def describe(self, inputs: Inputs) -> str:
         return self.inner.describe(inputs)
 

@@ -1,7 +1,7 @@
 """The ring: one loop that runs any plan in any stages, forward and backward. One device is a ring of one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -71,6 +71,12 @@ class Ring:
             del dqs
         dk, dv = gradients.finish()
         return Gradients(dq, dk, dv, None if inputs.sinks is None else sink_gradient(inputs.sinks, merged))
+
+    def from_head(self, head: int) -> "Ring":
+        scoring = self.kernels.scoring
+        return (
+            replace(self, kernels=self.kernels._replace(scoring=scoring.from_head(head))) if scoring.dropout else self
+        )
 
     def describe(self, inputs: Inputs) -> str:
         if self.transport is None:

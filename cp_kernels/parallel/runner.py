@@ -83,6 +83,13 @@ class Runner(Protocol):
         """The schedule of the forward pass, for the log."""
 
 
+class InnerRunner(Runner, Protocol):
+    """What Ulysses runs on all of its group's tokens."""
+
+    def from_head(self, head: int) -> "InnerRunner":
+        """For inputs that hold the call's heads from this one on, which dropout must know."""
+
+
 def join_heads(parts: Sequence[Tensor], dim: int = 2) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 

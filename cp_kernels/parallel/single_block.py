@@ -36,6 +36,9 @@ class SingleBlock(NamedTuple):
         dq, dk, dv = self.kernel.backward(BlockInputs(query, *keys, self.block, scoring), merged, ops)
         return Gradients(_as_result(dq, query.dtype), _as_result(dk, query.dtype), _as_result(dv, query.dtype))
 
+    def from_head(self, head: int) -> "SingleBlock":
+        return self
+
     def describe(self, inputs: Inputs) -> str:
         return "one block"
 

@@ -4,7 +4,7 @@ Each direction takes two all-to-alls for each group of heads. While one group co
 and the one before on its way out.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ from cp_kernels.ops import FusedOps
 from cp_kernels.parallel.payload import Payload, tokens_first
 from cp_kernels.parallel.pipeline import PendingOutputs, arriving
 from cp_kernels.parallel.records import Records, TokenCounts, most_received_bytes, records_of
-from cp_kernels.parallel.runner import Gradients, Inputs, Kernels, Results, Runner, join_heads
+from cp_kernels.parallel.runner import Gradients, InnerRunner, Inputs, Kernels, Results, join_heads
 from cp_kernels.parallel.transport import Transport
 from cp_kernels.plan.heads import (
     HeadAssignment,
@@ -46,7 +46,7 @@ def saved_like(inputs: Inputs, gathered: Sequence[int], ranks: int, rank: int, d
 
 @dataclass
 class Ulysses:
-    inner: Callable[[int], Runner]  # for all of the group's tokens, and some heads from the one with this number on
+    inner: InnerRunner  # for all of the group's tokens and some of this rank's heads
     transport: Transport
     kernels: Kernels
     tokens: TokenCounts
@@ -112,7 +112,7 @@ class Ulysses:
         groups = len(self.assignment)
         text = f"Ulysses ({groups} group{'s' * (groups > 1)} of heads)"
         parts = regular_parts(self._own(0), self.per_kv)
-        return f"{text} around {self.inner(0).describe(inputs.some_heads(parts[0]))}" if parts else text
+        return f"{text} around {self.inner.describe(inputs.some_heads(parts[0]))}" if parts else text
 
     def _own(self, group: int) -> Heads:
         return self.assignment[group][self.transport.rank]
@@ -143,7 +143,7 @@ class Ulysses:
 
     def _attend(self, inputs: Inputs, own: Heads) -> Results:
         parts = [
-            self.inner(own.query[0] + part.query[0]).forward(inputs.some_heads(part))
+            self.inner.from_head(own.query[0] + part.query[0]).forward(inputs.some_heads(part))
             for part in regular_parts(own, self.per_kv)
         ]
         if len(parts) == 1:
@@ -153,9 +153,9 @@ class Ulysses:
 
     def _attend_backward(self, inputs: Inputs, results: Results, dout: Tensor, own: Heads) -> Gradients:
         if len(regular := regular_parts(own, self.per_kv)) == 1:
-            return self.inner(own.query[0]).backward(inputs, results, dout)
+            return self.inner.from_head(own.query[0]).backward(inputs, results, dout)
         parts = [
-            self.inner(own.query[0] + part.query[0]).backward(
+            self.inner.from_head(own.query[0] + part.query[0]).backward(
                 inputs.some_heads(part), results.some_heads(part), dout[:, :, slice(*part.query)]
             )
             for part in regular

@@ -21,7 +21,7 @@ from cp_kernels.parallel.network import Network, connect, has_peers
 from cp_kernels.parallel.records import TokenCounts
 from cp_kernels.parallel.recovery import GuardedBlock, GuardedKernel, Recovering, Recovery, TrackedTransport
 from cp_kernels.parallel.ring import Ring
-from cp_kernels.parallel.runner import Gradients, Inputs, Kernels, Results, Runner
+from cp_kernels.parallel.runner import Gradients, InnerRunner, Inputs, Kernels, Results, Runner
 from cp_kernels.parallel.single_block import SingleBlock
 from cp_kernels.parallel.ulysses import Ulysses, saved_like
 from cp_kernels.plan.cache import sized_cache
@@ -140,23 +140,13 @@ def prepare(spec: Spec, seed: int) -> Runner:
     if recovery is not None:
         ring, ulysses = (None if each is None else TrackedTransport(each, recovery) for each in network[:2])
         network = Network(ring, ulysses, network.hardware)
-    runner = _on_gathered(spec, plan, network, kernels, recovery)
+    inner = _on_gathered(spec, plan, network, kernels, recovery)
+    runner: Runner = inner
     if network.ulysses is not None:
         sizes = _sizes(inputs)
         assignment = choose_assignment(options.schedule, plan.work, sizes, network.hardware, plan.grid.ulysses)
         per_kv = sizes.heads // sizes.kv_heads
-        inner = runner
-
-        def from_head(head: int) -> Runner:
-            if dropout is None:
-                return inner
-            return _on_gathered(
-                spec, plan, network, kernels._replace(scoring=kernels.scoring.from_head(head)), recovery
-            )
-
-        runner = Ulysses(
-            from_head, network.ulysses, kernels, plan.tokens, assignment, per_kv, options.return_lse, training
-        )
+        runner = Ulysses(inner, network.ulysses, kernels, plan.tokens, assignment, per_kv, options.return_lse, training)
 
     if _logger.isEnabledFor(logging.DEBUG):
         chosen = {
@@ -223,13 +213,13 @@ def _layout(layout: bytes | int, world: int) -> Layout:
     return (((0, layout),),) if isinstance(layout, int) else layouts.decode(layout, world)
 
 
-def _on_gathered(spec: Spec, plan: _Plan, network: Network, kernels: Kernels, recovery: Recovery | None) -> Runner:
+def _on_gathered(spec: Spec, plan: _Plan, network: Network, kernels: Kernels, recovery: Recovery | None) -> InnerRunner:
     """What runs on a rank's tokens, once Ulysses has gathered them."""
     kernel, is_plain = (
         kernels.block,
         spec.inputs.sinks is None and spec.inputs.bias is None and not spec.options.dropout,
     )
-    runner: Runner
+    runner: InnerRunner
     if plan.ring.only_block and is_plain and isinstance(kernel, BlockwiseKernel):
         single = SingleBlock(plan.ring.only_block, kernel, kernels)
         runner = single if recovery is None else GuardedBlock(single, recovery)
