@@ -1,6 +1,7 @@
 """For the tests of ranks that drift apart."""
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -42,6 +43,19 @@ def recording_masks(model):
                 record = lambda module, args, x, name=name: masks[name].append(x != 0)  # noqa: E731
                 hooks.enter_context(module.register_forward_hook(record))
         yield masks
+
+
+def overlapping(layer, first, second):
+    """The results of two calls, of which the second starts on another thread while the first is at `layer`."""
+    started = []
+
+    def start(*_):
+        if not started:
+            started.append(pool.submit(second))
+            wait(started, timeout=1)  # the chance to get in the first one's way
+
+    with ThreadPoolExecutor(1, "second") as pool, layer.register_forward_hook(start):
+        return first(), started[0].result()
 
 
 def train(model, steps, reduce=None):

@@ -30,7 +30,7 @@ from tests.diffusers_models.test_offload import _generate, _pipeline
 from tests.diffusers_models.test_training import _reentrant
 from tests.diffusers_models.test_user_plans import GATHER, Processor, _own_inputs, _own_pair
 from tests.diffusers_models.zoo import FLUX, HELIOS, LTX2, QWEN, WAN, build, inputs_for
-from tests.drift import assert_ranks_agree, by_rank, recording_masks, run_cases, train
+from tests.drift import assert_ranks_agree, by_rank, overlapping, recording_masks, run_cases, train
 from tests.ranks import make_mesh
 
 SMALL = {"num_layers": 1, "num_single_layers": 0}
@@ -116,6 +116,12 @@ def _dropout_on_whole_tensors():
         assert not torch.equal(first[-1], second[-1])
 
 
+def _two_threads():
+    (model, twin), batches = pair(FLUX, ring=2, **SMALL), [inputs_for(FLUX), inputs_for(FLUX)]
+    results = overlapping(model.transformer_blocks[0], *(partial(model, **inputs) for inputs in batches))
+    torch.testing.assert_close([result[0] for result in results], [twin(**inputs)[0] for inputs in batches])
+
+
 def _a_failed_call():
     model, inputs = with_dropout(enable(build(FLUX, **SMALL), ring=2)), inputs_for(FLUX)
     before = torch.get_rng_state()
@@ -125,7 +131,7 @@ def _a_failed_call():
 
 
 def test_random_numbers():
-    run_cases(2, _lora_dropout, _checkpointed_dropout, _dropout_on_whole_tensors, _a_failed_call)
+    run_cases(2, _lora_dropout, _checkpointed_dropout, _dropout_on_whole_tensors, _a_failed_call, _two_threads)
 
 
 def _compiled_dropout(backend):

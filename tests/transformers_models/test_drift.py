@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -17,7 +18,7 @@ from torch.distributed.tensor.experimental import context_parallel
 
 import cp_kernels
 from cp_kernels.parallel import agreement, waiting
-from tests.drift import assert_ranks_agree, by_rank, recording_masks, run_cases, train
+from tests.drift import assert_ranks_agree, by_rank, overlapping, recording_masks, run_cases, train
 from tests.ranks import make_mesh
 from tests.transformers_models.zoo import (
     assert_close,
@@ -309,3 +310,25 @@ def _broadcast_on_a_grid():
 
 def test_experts_under_fsdp_and_pipeline_stages():
     run_cases(4, _experts, _pipeline, _broadcast_on_a_grid)
+
+
+def _two_threads():
+    model, reference = build_pair()
+    batches = [tokens(seed=0), tokens(length=12, seed=1)]
+    results = overlapping(model.model.layers[0], *(partial(model, ids) for ids in batches))
+    for result, ids in zip(results, batches, strict=True):
+        assert_close(result.logits, reference(ids).logits)
+
+    other, _ = build_pair(parallel={"mesh": model._cp_parallelism.grid})
+    other(tokens())
+
+    def intrude(*_):
+        with ThreadPoolExecutor(1, "second") as pool, pytest.raises(ValueError, match="one call at a time"):
+            pool.submit(other, tokens()).result()
+
+    with model.model.layers[0].register_forward_hook(intrude):
+        check_logits(model, reference, input_ids=tokens())
+
+
+def test_two_threads_take_turns_in_a_model_and_are_refused_on_one_mesh():
+    run_cases(2, _two_threads)

@@ -21,6 +21,7 @@ from cp_kernels.integrations.fsdp import reduce_the_same_parameters
 from cp_kernels.integrations.generators import fork_generators, join_generators, shared_seed
 from cp_kernels.integrations.gradients import model_input, model_output, warn_if_averaged
 from cp_kernels.integrations.state import Parallelism
+from cp_kernels.integrations.turns import Turns
 from cp_kernels.integrations.weights import synchronize_weights
 from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
@@ -47,6 +48,7 @@ class Hooks:
         self._root_handles = [
             model.register_forward_pre_hook(self._enter, with_kwargs=True),
             model.register_forward_hook(self._leave, always_call=True),
+            *Turns().guard(model),
         ]
         compat.override_set_checkpointing(model, self._set_checkpointing)
         self.refresh()

@@ -25,6 +25,7 @@ from cp_kernels.integrations.transformers import compat, support
 from cp_kernels.integrations.transformers.batch import Batch, shard_inputs
 from cp_kernels.integrations.transformers.guard import Guard
 from cp_kernels.integrations.transformers.loss import LossRequest, causal_lm_loss
+from cp_kernels.integrations.turns import Turns
 from cp_kernels.integrations.weights import synchronize_weights
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -50,6 +51,9 @@ def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
     if model is not decoder:
         model.register_forward_pre_hook(hooks.enter_model, with_kwargs=True)
         model.register_forward_hook(hooks.leave_model, with_kwargs=True, always_call=True)
+    turns = Turns()
+    for module in {model, decoder}:
+        turns.guard(module)
     if isinstance(model, GenerationMixin):
         compat.wrap_generate(model, _generate)
         if model.loss_function is ForCausalLMLoss:
