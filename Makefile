@@ -5,12 +5,14 @@ PINS ?= requirements-dev.txt
 BIN := $(VENV)/bin
 # Four ranks, since the ring's schedules differ only from three on; but one for each GPU where there are two or three.
 DEMO_RANKS ?= $(shell $(BIN)/python -c "import torch; n = torch.cuda.device_count(); print(n if n in (2, 3) else 4)")
+# `make demo SHARE_GPU=1` runs real NCCL between ranks that share one GPU.
+DEMO_FLAGS := $(if $(filter-out 0,$(SHARE_GPU)),--share-gpu)
 READY := $(VENV)/.installed
 
 .PHONY: demo test test-slow test-versions soak lint bench gpu-report
 
 demo: $(READY)
-	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(DEMO_RANKS) examples/demo.py
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(DEMO_RANKS) examples/demo.py $(DEMO_FLAGS)
 
 test: $(READY)
 	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal --durations 5

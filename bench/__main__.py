@@ -19,12 +19,13 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from bench import machine, progress, ranks
+from bench import machine, ranks
 from bench.problem import MASKS
 from bench.race import Unavailable, explain
 from bench.results import FAILED, UNAVAILABLE, Report, Row, Table
 from bench.settings import Rates, Settings
 from bench.suites import attention, blocks, host, kernels, replay, scale, stages, traffic
+from cp_kernels.diagnostics import progress
 
 # Under torchrun only `attention` needs the other ranks, so it comes first and they can leave.
 SUITES = {

@@ -55,8 +55,10 @@ def stages(gpus: int) -> list[list[Part]]:
 
     workers = str(min(os.cpu_count() or 1, 12))  # each holds a CUDA context
     tests = ["-m", "pytest", "-m", "gpu", "-n", workers, "-q", "--tb=short", "-rfEs", "--durations=5"]
+    # With one GPU, both also run NCCL between ranks that share it. With more, the check's links must be left alone.
+    checks = [Part("tests", tests, 240), Part("check", ["-m", "cp_kernels.cli", "check"], 240)]
     found = [
-        [Part("tests", tests, 240), Part("check", ["-m", "cp_kernels.cli", "check", "--json"], 240)],
+        *([checks] if gpus == 1 else [[part] for part in checks]),
         benchmark("kernels", 90, "kernels"),
         benchmark("blocks", 150, "blocks"),
         benchmark("replay-8", 150, "replay", "--ranks", "8"),

@@ -2,18 +2,18 @@
 
 import os
 import platform
-import re
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 
 import torch
+
+from cp_kernels.profile.active import device_name
 
 _PACKAGES = ("cp-kernels", "triton", "diffusers", "flash-attn", "ring-flash-attn", "yunchang")
 
 
 def describe(device: torch.device) -> dict[str, str]:
-    facts = {"CPU": f"{_processor()}, {os.cpu_count()} cores, {torch.get_num_threads()} threads"}
+    facts = {"CPU": f"{device_name(torch.device('cpu'))}, {os.cpu_count()} cores, {torch.get_num_threads()} threads"}
     if device.type == "cuda":
         facts["GPU"] = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(device)}"
         facts["CUDA"] = str(torch.version.cuda or torch.version.hip)
@@ -25,10 +25,3 @@ def describe(device: torch.device) -> dict[str, str]:
     if os.environ.get("TRITON_INTERPRET") == "1":
         facts["Triton's interpreter"] = "on, so Triton's times mean nothing"
     return facts
-
-
-def _processor() -> str:
-    with suppress(OSError):
-        if name := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            return name[1]
-    return platform.processor() or platform.machine()

@@ -19,8 +19,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from bench import progress
 from bench.race import Unavailable
+from cp_kernels.diagnostics import progress
 
 _T = TypeVar("_T")
 

@@ -1,137 +1,199 @@
 """The `cp-kernels` command."""
 
 import argparse
-import json
 import os
-import platform
 import sys
-import tempfile
-from collections import Counter
-from importlib import metadata
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import torch
-import torch.distributed as dist
-import torch.multiprocessing as mp
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from cp_kernels.diagnostics.check import FAILED, PASSED, TIMEOUT, UNAVAILABLE, Result, run_checks
+from cp_kernels.diagnostics import check, display, launch, problem, progress, shared_gpu
+from cp_kernels.diagnostics.check import Finding, Result
+from cp_kernels.diagnostics.environment import environment, settings
+from cp_kernels.diagnostics.timing import FAILED, UNAVAILABLE
+from cp_kernels.diagnostics.tune import tune
+from cp_kernels.profile import active, file
+from cp_kernels.profile.records import Dtype, Shape
 
-_LOCAL_RANKS = 4
-_LAUNCH_NUMBERS = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE", "MASTER_PORT")
-_PACKAGES = ("cp-kernels", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "diffusers", "transformers")
-_COLOURS = {PASSED: "green", FAILED: "bold red", UNAVAILABLE: "dim"}
+_LOCAL_RANKS = 4  # the fewest with a ring that has stages, and a mesh that has both dims
+_TUNE_TIMEOUT = 300  # seconds; one step may compile several Triton kernels
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="cp-kernels", description="Exact context-parallel attention.")
-    check = parser.add_subparsers(required=True, dest="command").add_parser(
-        "check",
-        help="run every available kernel against the reference",
-        description="Run every available kernel, forward and backward, against the unsharded reference, on one device "
-        "and on a mesh: of local ranks, or of torchrun's when started by it. Exits with 1 if any fails.",
-    )
-    check.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    as_json = parser.parse_args(argv).json
-
-    under_torchrun = "LOCAL_RANK" in os.environ
-    if under_torchrun and (problem := _launch_problem()):
-        parser.exit(2, f"cp-kernels: error: {problem}. Start it with torchrun, or unset LOCAL_RANK to run it alone\n")
-    results = _check_under_torchrun() if under_torchrun else _check_on_local_ranks()
-    if not under_torchrun or os.environ["RANK"] == "0":
-        (_print_json if as_json else _print_table)(environment(), results)
-    return int(any(result.status == FAILED for result in results))
+    options = _parser().parse_args(argv)
+    if launch.under_torchrun() and (fault := launch.launch_problem()):
+        _refuse(f"{fault}. Start it with torchrun, or unset LOCAL_RANK to run it alone")
+    leads = not launch.under_torchrun() or int(os.environ["RANK"]) == 0
+    return _check(options.json, leads) if options.command == "check" else _tune(options, leads)
 
 
-def environment() -> dict[str, str]:
-    """Versions and devices."""
-    facts = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    installed = {
-        package.name.replace("_", "-"): package.version for package in metadata.distributions() if package.name
-    }
-    facts |= {name: installed[name] for name in _PACKAGES if name in installed}
-    facts["cpu"] = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores"
-    if torch.cuda.is_available():
-        gpus = Counter(torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count()))
-        facts["gpus"] = ", ".join(f"{count} x {name}" for name, count in gpus.items())
-        facts["cuda"] = str(torch.version.cuda or torch.version.hip)
-        facts["cudnn"] = str(torch.backends.cudnn.version())
-        if dist.is_nccl_available():
-            facts["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
-    return facts
-
-
-def _launch_problem() -> str | None:
-    """Another launcher may set only some of torchrun's variables."""
-    if missing := [name for name in (*_LAUNCH_NUMBERS, "MASTER_ADDR") if not os.environ.get(name)]:
-        return f"LOCAL_RANK is set, but not {', '.join(missing)}"
-    wrong = (name for name in _LAUNCH_NUMBERS if not os.environ[name].strip().isdecimal())
-    return next((f"{name} is {os.environ[name]!r}, which is no number" for name in wrong), None)
-
-
-def _check_under_torchrun() -> list[Result]:
-    device, backend = _device_and_backend(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-    dist.init_process_group(backend, timeout=TIMEOUT)
+def _check(as_json: bool, leads: bool) -> int:
     try:
-        return list(run_checks(device))
-    finally:
-        dist.destroy_process_group()
+        active.named()
+    except ValueError as error:
+        _refuse(str(error))
+    log = display.console(stderr=as_json, quiet=not leads)
+    facts = environment() | settings() if leads else {}
+    display.print_facts(log, facts)
+    findings = []
+    with progress.listening(display.naming(log)):
+        for finding in _findings(leads):
+            display.print_at_once(log, finding)
+            findings.append(finding)
+    if leads and as_json:
+        print(display.findings_as_json(facts, findings))
+    elif leads:
+        display.print_findings(log, findings)
+    # torchrun ends all ranks when one exits with a failure, so only the one that reports does.
+    return int(leads and any(isinstance(finding, Result) and finding.status == FAILED for finding in findings))
 
 
-def _check_on_local_ranks() -> list[Result]:
-    """In other processes, so that even a kernel that kills its process leaves a report."""
+def _findings(leads: bool) -> Iterator[Finding]:
     gpus = torch.cuda.device_count()
-    world = min(gpus, _LOCAL_RANKS) if gpus > 1 else _LOCAL_RANKS
-    with tempfile.TemporaryDirectory() as folder:
-        log, crashes = Path(folder, "results"), []
-        log.touch()
-        try:
-            mp.spawn(_local_rank, (world, log), nprocs=world)
-        except (mp.ProcessRaisedException, mp.ProcessExitedException) as error:
-            crashes.append(Result("", "the next check", "", FAILED, str(error).strip().splitlines()[-1]))
-        return [Result(*json.loads(line)) for line in log.read_text().splitlines()] + crashes
+    try:
+        yield from launch.on_ranks(check.check_everything, gpus if gpus > 1 else _LOCAL_RANKS, check.TIMEOUT)
+    except launch.RanksFailed as failure:
+        if not leads:  # the first rank may be waiting for this one
+            raise SystemExit(f"cp-kernels: error: {failure}") from None
+        yield Result("", failure.doing, "", FAILED, failure.reason)
+    # Ranks on several nodes have used NCCL already.
+    on_one_node = not launch.under_torchrun() or os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
+    if gpus == 1 and on_one_node and leads:
+        yield from _shared_gpu_findings()
 
 
-def _local_rank(rank: int, world: int, log: Path) -> None:
-    os.dup2(2, 1)  # libraries print greetings, which would spoil the JSON
-    if sys.platform == "linux":
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(max(1, torch.get_num_threads() // world))
-    device, backend = _device_and_backend(rank, world)
-    store = dist.FileStore(str(log.with_name("store")), world)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=TIMEOUT)
-    for result in run_checks(device):
-        if rank == 0:
-            with log.open("a") as lines:
-                print(json.dumps(result), file=lines)
-    dist.barrier()
-    dist.destroy_process_group()
+def _shared_gpu_findings() -> Iterator[Result]:
+    """NCCL may not start this way, which says nothing about a real job. Once it has, a failure is one."""
+    unavailable = partial(Result, "mesh", "nccl", check.SHARED_GPU, UNAVAILABLE)
+    if reason := shared_gpu.why_not():
+        yield unavailable(reason)
+        return
+    progress.tell(f"NCCL between {check.SHARED_GPU}")
+    try:
+        yield from launch.on_local_ranks(check.check_shared_gpu, _LOCAL_RANKS, shared_gpu.TIMEOUT, share_gpu=True)
+    except launch.RanksFailed as failure:
+        if failure.doing in (launch.STARTING, launch.JOINING):
+            yield unavailable(f"NCCL did not start: {failure.reason}")
+        else:
+            yield Result("mesh", failure.doing, check.SHARED_GPU, FAILED, failure.reason)
 
 
-def _device_and_backend(local_rank: int, local_world: int) -> tuple[torch.device, str]:
-    """NCCL refuses two ranks on one GPU, so those use gloo."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu"), "gloo"
-    gpus = torch.cuda.device_count()
-    torch.cuda.set_device(local_rank % gpus)
-    return torch.device("cuda", local_rank % gpus), "nccl" if local_world <= gpus else "gloo"
+def _tune(options: argparse.Namespace, leads: bool) -> int:
+    shape, output = _shape(options), Path(os.path.expanduser(options.output))
+    if launch.under_torchrun() and options.ranks not in (None, world := int(os.environ["WORLD_SIZE"])):
+        _refuse(f"--ranks is {options.ranks}, but torchrun started {world}; leave it out")
+    if leads:  # the other ranks write nothing, and may be on nodes without that folder
+        _require_writable(output)
+    job, timeout = partial(tune, shape, options.seconds), timedelta(seconds=max(_TUNE_TIMEOUT, options.seconds))
+    out, facts = display.console(quiet=not leads), environment() if leads else {}
+    display.print_facts(out, facts)
+    try:
+        with display.progress_bar(display.console(stderr=True, quiet=not leads)):
+            (tuning,) = launch.on_ranks(job, options.ranks or torch.cuda.device_count() or 1, timeout)
+    except launch.RanksFailed as failure:
+        print(f"cp-kernels: error: {failure}. No profile was written", file=sys.stderr)
+        return 1
+    if not leads:
+        return 0
+    display.print_tuning(out, tuning)
+    output.write_text(file.dumps(tuning.profile, facts))
+    display.print_usage(out, tuning, output)
+    standings = tuning.blocks.standings + tuning.meshes.standings
+    return int(any(standing.status not in ("", UNAVAILABLE) for standing in standings))
 
 
-def _print_json(facts: dict[str, str], results: list[Result]) -> None:
-    print(json.dumps({"environment": facts, "results": [result._asdict() for result in results]}, indent=2))
+def _shape(options: argparse.Namespace) -> Shape:
+    kv_heads = options.kv_heads or options.heads
+    if options.heads % kv_heads:
+        _refuse(f"--kv-heads is {kv_heads}; it must divide --heads, {options.heads}")
+    if options.tokens >= 2**31:
+        _refuse(f"--tokens is {options.tokens}; a sequence must have fewer than 2^31")
+    if (options.documents or 0) > options.tokens:
+        _refuse(f"--documents is {options.documents}, more than the {options.tokens} tokens")
+    if (options.window or 0) >= options.tokens:
+        _refuse(f"--window is {options.window}, which hides none of {options.tokens} tokens; pass --causal instead")
+    return Shape(
+        tokens=options.tokens,
+        batch=options.batch,
+        heads=options.heads,
+        kv_heads=kv_heads,
+        head_dim=options.head_dim,
+        dtype=options.dtype or _default_dtype(),
+        causal=options.causal or options.window is not None,
+        window=options.window,
+        documents=options.documents,
+        padding=options.padding,
+        training=not options.inference,
+    )
 
 
-def _print_table(facts: dict[str, str], results: list[Result]) -> None:
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 140)
-    for name, value in facts.items():
-        console.print(f"{name:14}{value}")
-    table = Table("argument", "kernel", "mesh", "result", "detail")
-    for kind, kernel, mesh, status, detail in results:
-        table.add_row(kind, kernel, mesh, Text(status, _COLOURS[status]), Text(detail))
-    counts = Counter(result.status for result in results)
-    console.print(table, ", ".join(f"{counts[status]} {status}" for status in _COLOURS))
+def _default_dtype() -> Dtype:
+    return problem.half_dtype(torch.device("cuda")) if torch.cuda.is_available() else "float32"
+
+
+def _require_writable(path: Path) -> None:
+    """Now, rather than when the results are in."""
+    existed = os.path.lexists(path)
+    try:
+        path.open("a").close()
+    except OSError as error:
+        _refuse(f"--output cannot write {path}: {error.strerror}")
+    if not existed:
+        path.unlink()
+
+
+def _refuse(problem: str) -> NoReturn:
+    print(f"cp-kernels: error: {problem}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+def _count(text: str) -> int:
+    if not text.strip().replace("_", "").isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number; write 32768, say")
+    return int(text)
+
+
+def _dtype(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    return _DTYPES.get(name, name)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="cp-kernels", description="Exact context-parallel attention.")
+    commands = parser.add_subparsers(required=True, dest="command")
+    commands.add_parser(
+        "check",
+        help="run every available kernel against the reference, and measure the links",
+        description="Run every available kernel, forward and backward, against the unsharded reference, on one device "
+        "and on meshes: of local ranks, or of torchrun's when started by it. Exits with 1 if any fails.",
+    ).add_argument("--json", action="store_true", help="print JSON instead of a table, and the progress on stderr")
+    add = commands.add_parser(
+        "tune",
+        help="time the kernels, the schedules and the meshes, and write a profile",
+        description="Measure this machine on one shape of attention: on local ranks, or on torchrun's when started by "
+        f"it. {active.VARIABLE}=FILE then makes `auto` use the result. Exits with 1 if a contender fails.",
+    ).add_argument
+    add("--tokens", type=_count, required=True, metavar="N", help="of the whole sequence")
+    add("--heads", type=_count, required=True, metavar="N")
+    add("--kv-heads", type=_count, metavar="N", help="default: as many as --heads")
+    add("--head-dim", type=_count, default=128, metavar="N", help="default: %(default)s")
+    add("--batch", type=_count, default=1, metavar="N", help="default: %(default)s")
+    add("--dtype", type=_dtype, choices=_DTYPES.values(), help="default: bfloat16 on a GPU, float32 on a CPU")
+    add("--causal", action="store_true")
+    add("--window", type=_count, metavar="N", help="causal, and a query sees N earlier keys")
+    add("--documents", type=_count, metavar="N", help="the sequence packs N documents of long-tailed lengths")
+    add("--padding", action="store_true", help="the calls have a bool key_mask")
+    add("--inference", action="store_true", help="time the forward alone")
+    add("--ranks", type=_count, metavar="N", help="without torchrun; default: one for each GPU, or 1")
+    add("--seconds", type=_count, default=120, metavar="N", help="the meshes are timed on a shorter sequence if they "
+        "would take longer; default: %(default)s")  # fmt: skip
+    add("--output", default="cp-kernels-profile.json", metavar="FILE", help="default: %(default)s")
+    return parser
 
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
     torchrun --standalone --nproc-per-node 4 examples/demo.py
 
 On a ring of two, the schedules are the same. With a GPU for each rank it uses NCCL, and otherwise gloo on the CPU.
+With --share-gpu it uses NCCL although the ranks share a GPU, over loopback.
 To run the Triton kernels on a CPU, set TRITON_INTERPRET=1 CP_KERNELS_OPS=triton.
 """
 
+import argparse
+import faulthandler
 import logging
 import os
 import sys
@@ -16,8 +19,10 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig, QwenImageTransformer2DModel
 
 import cp_kernels
+from cp_kernels.diagnostics import shared_gpu
 
 STEPS = 3
+SHARED_GPU_SECONDS = 300
 RUNS = [("ulysses", "ulysses_degree", "auto"), ("ring", "ring_degree", "ring"), ("staged", "ring_degree", "staged")]
 # flash-attention's rule: against a precise reference, at most this many times the error of plain torch in bf16.
 OUTPUT_LIMIT, GRADIENT_LIMIT = 2, 3
@@ -69,12 +74,26 @@ def errors(model: torch.nn.Module, output: torch.Tensor, exact: torch.nn.Module,
     return torch.stack([(x - y).abs().max() for x, y in compared])
 
 
+def join_ranks() -> torch.device:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--share-gpu", action="store_true", help="use NCCL even with fewer GPUs than ranks")
+    share_gpu, gpus = parser.parse_args().share_gpu, torch.cuda.device_count()
+    if share_gpu and (reason := shared_gpu.why_not()):
+        parser.exit(2, f"{parser.prog}: error: --share-gpu cannot run NCCL here: {reason}\n")
+    if share_gpu:
+        shared_gpu.pose_as_host(int(os.environ["RANK"]))
+        faulthandler.dump_traceback_later(SHARED_GPU_SECONDS, exit=True)  # NCCL's start is outside the group's timeout
+    elif gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus)
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", timeout=shared_gpu.TIMEOUT if share_gpu else None)
+    return device
+
+
 def main() -> int:
-    use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if use_gpus else torch.device("cpu")
-    if use_gpus:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if use_gpus else "gloo")
+    device = join_ranks()
     world = dist.get_world_size()
     say = print if dist.get_rank() == 0 else lambda *_, **__: None
     diffusers.logging.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""`cp-kernels check`, and what the command-line programs refuse."""
+"""`cp-kernels check` and `cp-kernels tune` as users run them, and what the command-line programs refuse."""
 
 import json
 import os
@@ -17,9 +17,12 @@ from bench import __main__ as benchmark
 from cp_kernels import cli
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.diagnostics.check import run_checks
+from cp_kernels.profile import file
 from tests.ranks import run_ranks
 
 AS_A_USER = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+TORCHRUN += ("--local-addr=127.0.0.1",)
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu-report` runs the check on a GPU")
 
 
@@ -36,19 +39,32 @@ def test_json_report():
     reasons = {row["kernel"]: row["detail"] for row in report["results"] if row["status"] == "unavailable"}
     assert set(reasons) == {"cudnn", "flash", "triton", "cuda"}
     assert 'use block="native"' in reasons["cudnn"]
+    assert sorted(link["ranks"] for link in report["links"]) == [[0, 1], [0, 2], [0, 3], [1, 2], [1, 3], [2, 3]]
+    assert all(link["rate"] > 0 for link in report["links"]) and report["overlap"]["transfer"] > 0
+    assert report["warnings"] == []
 
 
 def test_table_under_torchrun():
-    torchrun = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    )
-    table = run(*torchrun, "--local-addr=127.0.0.1", "-m", "cp_kernels.cli", "check")
+    table = run(*TORCHRUN, "-m", "cp_kernels.cli", "check")
     assert table.count("9 passed, 0 failed") == 1
-    assert "ring 2 x ulysses 1" in table
+    parts = ("torch ", "... joining", "ranks 0 and 1: ", "... ops=cpp, ring 2 x ulysses 1", "passed", "attention hid")
+    assert [table.index(part) for part in parts] == sorted(table.index(part) for part in parts)
+
+
+@pytest.mark.parametrize("launcher", [(), pytest.param(TORCHRUN, marks=pytest.mark.slow)], ids=["alone", "torchrun"])
+def test_tune(launcher, tmp_path):
+    output, shape = tmp_path / "a profile.json", ("--tokens", "96", "--heads", "4", "--kv-heads", "2", "--causal")
+    command = [sys.executable, *launcher, "-m", "cp_kernels.cli", "tune", *shape, "--ranks", "2", "--output", output]
+    stale = AS_A_USER | {"CP_KERNELS_PROFILE": str(tmp_path / "missing.json")}  # it must not stop a new tuning
+    done = subprocess.run(command, env=stale, capture_output=True, text=True, check=True)
+    profile = file.load(output)
+    assert profile.shape[:7] == (96, 1, 4, 2, 128, "float32", True) and profile.machine[1:] == ("gloo", 2, 2)
+    assert {block.kernel for block in profile.blocks} == {"native (CPU flash)", "native (plain torch)"}
+    assert {mesh[:3] for mesh in profile.meshes} == {(1, 2, "auto"), (2, 1, "auto"), (2, 1, "ring"), (2, 1, "staged")}
+    assert {link[:2] for link in profile.links} == {("ring", False), ("ulysses", False)}
+    best = profile.meshes[0]
+    assert done.stdout.count(f"cp_kernels.parallelize(model, ring={best.ring}, ulysses={best.ulysses}") == 1
+    assert f"export CP_KERNELS_PROFILE='{output}'" in done.stdout and "% meshes: timing" in done.stderr
 
 
 def check_with_a_wrong_backward_on_rank_1():
@@ -59,8 +75,8 @@ def check_with_a_wrong_backward_on_rank_1():
         mock.patch.multiple(
             "cp_kernels.diagnostics.check",
             ops=mock.Mock(NAMES=()),
-            registry=mock.Mock(NAMES=("native",), FAMILIES={"native": [cpu_flash.KERNEL]}),
         ),
+        mock.patch("cp_kernels.blocks.registry.NAMES", ("native",)),
     ):
         return list(run_checks(torch.device("cpu")))
 
@@ -69,7 +85,7 @@ def test_a_wrong_gradient_on_one_rank_fails_the_check(capsys):
     results, on_the_other_rank = run_ranks(2, check_with_a_wrong_backward_on_rank_1)
     assert results == on_the_other_rank
     assert [(result.status, result.detail[:23]) for result in results] == [("failed", "rank 1: the error in dq")]
-    with mock.patch.object(cli, "_check_on_local_ranks", return_value=results):
+    with mock.patch.object(cli.launch, "on_local_ranks", return_value=results):
         assert cli.main(["check"]) == 1
     assert "0 passed, 1 failed" in capsys.readouterr().out
 
@@ -86,6 +102,25 @@ def test_check_under_a_launcher_that_sets_too_little(monkeypatch, capsys):
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
     assert_refused(capsys, lambda: cli.main(["check"]), "but not LOCAL_WORLD_SIZE")
+
+
+def test_tune_refuses_before_any_work(tmp_path, capsys):
+    for arguments, message in (
+        (["--kv-heads", "3"], "it must divide --heads"),
+        (["--window", "64"], "pass --causal"),
+        (["--documents", "65"], "more than the 64 tokens"),
+        (["--tokens", 2**31], "fewer than 2^31"),
+        (["--output", tmp_path], "--output cannot write"),
+        (["--output", tmp_path / "missing" / "profile.json"], "--output cannot write"),
+    ):
+        command = ["tune", "--tokens", "64", "--heads", "4", *map(str, arguments)]
+        assert_refused(capsys, partial(cli.main, command), message)
+    assert not list(tmp_path.iterdir())
+
+
+def test_check_refuses_a_broken_profile(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CP_KERNELS_PROFILE", str(tmp_path / "missing.json"))
+    assert_refused(capsys, lambda: cli.main(["check"]), "missing.json, which is not a usable profile")
 
 
 def test_the_benchmark_refuses_before_any_work(tmp_path, capsys):

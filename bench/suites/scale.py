@@ -8,13 +8,14 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from bench import peers, progress, ranks, step
+from bench import peers, ranks, step
 from bench.prediction import RANKS_PER_NODE, predict, with_rates
 from bench.problem import STEP, Problem, Shape
 from bench.race import race
 from bench.results import Row, Table
 from bench.settings import Rates, Settings
 from bench.suites.attention import MODELS, shape_of
+from cp_kernels.diagnostics import progress
 from cp_kernels.plan import hardware
 from cp_kernels.plan.choice import choose_degrees
 

@@ -1,5 +1,6 @@
 """Choosing the block kernel for a call."""
 
+import warnings
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from cp_kernels.blocks.aten import cpu_flash, efficient
 from cp_kernels.blocks.contract import Kernel, KernelRequest
 from cp_kernels.blocks.flash import kernel as flash
 from cp_kernels.blocks.triton import kernel as triton
+from cp_kernels.profile.records import Profile, Shape
 
 # What each value of `block=` stands for, best first.
 FAMILIES: dict[str, tuple[Kernel, ...]] = {
@@ -27,15 +29,36 @@ class Choice(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def choose(name: str, request: KernelRequest) -> Choice:
+def choose(name: str, request: KernelRequest, profile: Profile | None = None) -> Choice:
+    """A profile only puts some of the candidates first, so it cannot make a call wrong or refused."""
+    kernels = _fastest_first(request) if name == "auto" else FAMILIES[name]
     passed_over: dict[str, str] = {}
-    for kernel in _fastest_first(request) if name == "auto" else FAMILIES[name]:
+    for kernel in (*_ranked(kernels, request, profile), *kernels):
         reason = (sdpa_flags.why_switched_off(kernel, request) if name == "auto" else None) or kernel.why_not(request)
         if reason is None:
             return Choice(kernel, passed_over)
         passed_over[kernel.name] = reason
     # The last of a family is the one that needs nothing installed, so its reason is the one that matters.
-    raise ValueError(f'block="{name}" cannot take this call: {list(passed_over.values())[-1]}')
+    raise ValueError(f'block="{name}" cannot take this call: {passed_over[kernels[-1].name]}')
+
+
+def contenders(request: KernelRequest) -> tuple[Kernel, ...]:
+    """All that a profile can make `auto` take, in the order that it has without one."""
+    return _with_variants(_fastest_first(request))
+
+
+def request_of(shape: Shape, device: torch.device) -> KernelRequest:
+    return KernelRequest(
+        device,
+        getattr(torch, shape.dtype),
+        shape.head_dim,
+        shape.head_dim,
+        causal=shape.causal,
+        window=shape.window is not None,
+        documents=shape.documents is not None,
+        key_mask="bool" if shape.padding else None,
+        training=shape.training,
+    )
 
 
 def trains_in_fp32(name: str, on_cpu: bool) -> bool:
@@ -47,9 +70,29 @@ def trains_in_fp32(name: str, on_cpu: bool) -> bool:
     return on_cpu and name in ("auto", "native")
 
 
+def _ranked(kernels: tuple[Kernel, ...], request: KernelRequest, profile: Profile | None) -> list[Kernel]:
+    """Those of the kernels and their variants that the profile has timed on such a call, best first."""
+    plain = request._replace(deterministic=False, sdpa_flags=(True, True, True))  # which only rule kernels out
+    if profile is None or plain != request_of(profile.shape, request.device):
+        return []
+    names = [block.kernel.lower() for block in profile.blocks]
+    known = {kernel.name.lower() for family in FAMILIES.values() for kernel in _with_variants(family)}
+    if unknown := [name for name in names if name not in known]:
+        message = f"the profile ranks kernels that this release lacks, which are skipped: {', '.join(unknown)}"
+        warnings.warn(f"{message}. Run `cp-kernels tune` again.", RuntimeWarning, stacklevel=1)
+    by_name = {kernel.name.lower(): kernel for kernel in _with_variants(kernels)}
+    return [by_name[name] for name in names if name in by_name]
+
+
+def _with_variants(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
+    return tuple(each for kernel in kernels for each in (triton.VARIANTS if kernel is triton.KERNEL else (kernel,)))
+
+
 def _fastest_first(request: KernelRequest) -> tuple[Kernel, ...]:
     if request.device.type != "cuda":
         return FAMILIES["native"]  # Triton's interpreter is for testing
+    if request.dtype == torch.float32:  # Triton's kernel then uses no tensor cores, and the efficient one does
+        return (efficient.KERNEL, triton.KERNEL, chunked.KERNEL)
     major, _ = torch.cuda.get_device_capability(request.device)
     vendors = (cudnn.KERNEL, *flash.KERNELS) if major >= 9 else (*flash.KERNELS, cudnn.KERNEL)
     # Vendors would need dense masks or many small launches. And on Hopper a key mask costs cuDNN 40% of its speed.

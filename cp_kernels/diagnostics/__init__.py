@@ -1,1 +1,1 @@
-"""The unsharded reference, and the checks that compare the kernels with it."""
+"""The unsharded reference, `cp-kernels check` and `cp-kernels tune`, and the timing that the benchmarks share."""

@@ -16,6 +16,7 @@ from cp_kernels.parallel.agreement import require_agreement
 from cp_kernels.parallel.history import history_of
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.network import has_peers
+from cp_kernels.profile import active
 from cp_kernels.runtime.library import GRID_SCHEMA, define_op, grid_fields, grid_from
 from cp_kernels.runtime.options import read_option
 
@@ -113,6 +114,7 @@ def _forward(
     if agreement.is_enabled() and not capturing:
         facts = dict(line.split("=", 1) for line in settings.split("\n"))
         facts |= {name: read_option(name, facts[name] or None) for name in _OPTIONS}
+        facts[active.VARIABLE] = active.fact() or "none"
         inputs = dict(zip(names.splitlines(), [*tensors, *numbers], strict=True))
         with _as_only_caller(grid_from(*grid)):
             identity = require_same_inputs(grid_from(*grid), inputs, _advice(host), facts)

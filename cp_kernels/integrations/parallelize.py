@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.integrations.state import GRAD_REDUCTIONS, Parallelism, parallelized_in
 from cp_kernels.parallel.communicators import build_mesh
+from cp_kernels.parallel.degrees import default_degrees
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.plan.choice import choose_degrees
 from cp_kernels.runtime.options import read_option
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -107,7 +107,7 @@ def _degrees(model: nn.Module, ring: int | None, ulysses: int | None) -> tuple[i
     if ring is None and ulysses is None:
         heads = getattr(model.config, "num_attention_heads", None) or 1  # a ring suits any model
         kv_heads = getattr(model.config, "num_key_value_heads", None) or heads
-        return choose_degrees(world, heads, kv_heads, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
+        return default_degrees(world, heads, kv_heads, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
     ring, ulysses = (1 if degree is None else degree for degree in (ring, ulysses))
     if not all(isinstance(degree, int) and degree >= 1 for degree in (ring, ulysses)) or ring * ulysses != world:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""What the cost model assumes of a rank's device and links. These are round figures, not measurements."""
+"""What the cost model assumes of a rank's device and links. These are round figures; a profile brings measured ones."""
 
 from typing import NamedTuple
 

@@ -30,9 +30,11 @@ from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Layout, count, ring_layout
 from cp_kernels.plan.stages import Staging
+from cp_kernels.profile import active
 from cp_kernels.runtime import facts, layouts
 from cp_kernels.runtime.options import Options
 from cp_kernels.runtime.spec import MaskSpec, Spec, decode_mask
+from cp_kernels.runtime.tuned import with_tuned_schedule
 
 _logger = logging.getLogger("cp_kernels")
 _ALONE = nullcontext(0)
@@ -67,7 +69,7 @@ def choose_kernels(
         deterministic=torch.are_deterministic_algorithms_enabled(),
         sdpa_flags=sdpa_flags.read(),
     )
-    return registry.choose(options.block, request), select_ops(options.ops, request.device)
+    return registry.choose(options.block, request, active.on(request.device)), select_ops(options.ops, request.device)
 
 
 def agreed(spec: Spec, direction: str, forward_number: int = 0) -> AbstractContextManager[int]:
@@ -114,6 +116,7 @@ def prepare(spec: Spec) -> Runner:
     kernels = Kernels(kernel, ops, Scoring(scale, options.softcap), _out_dtype(spec))
 
     network = connect(plan.grid, inputs.query.device)
+    spec = with_tuned_schedule(spec, plan.work, network.profile)
     recovery = Recovery(history_of(plan.grid)) if has_peers(plan.grid) else None
     if recovery is not None:
         ring, ulysses = (None if each is None else TrackedTransport(each, recovery) for each in network[:2])
@@ -127,7 +130,7 @@ def prepare(spec: Spec) -> Runner:
         runner = _ring(spec, plan, network, guarded)
     if network.ulysses is not None:
         sizes = _sizes(inputs)
-        assignment = choose_assignment(options.schedule, plan.work, sizes, network.hardware, plan.grid.ulysses)
+        assignment = choose_assignment(spec.options.schedule, plan.work, sizes, network.hardware, plan.grid.ulysses)
         per_kv = sizes.heads // sizes.kv_heads
         runner = Ulysses(
             runner, network.ulysses, kernels, plan.tokens, assignment, per_kv, options.return_lse, training

@@ -10,6 +10,7 @@ from cp_kernels.parallel.runner import Inputs
 from cp_kernels.parallel.transport import group_of
 from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.mask import UNBOUNDED
+from cp_kernels.profile import active
 from cp_kernels.runtime import layouts
 from cp_kernels.runtime.options import Options
 from cp_kernels.runtime.spec import MaskSpec
@@ -38,6 +39,7 @@ def attention_facts(
         "bias (dtype, batch, heads, keys)": None if bias is None else (bias.dtype, *bias.shape[:2], bias.shape[3]),
         "sinks": sinks is not None,
         **options._asdict(),
+        active.VARIABLE: active.fact(),
         "whether gradients are needed": training,
     }
 

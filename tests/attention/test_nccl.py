@@ -1,23 +1,55 @@
-"""Our calls of torch.distributed on real NCCL, with as many ranks as there are GPUs, up to four."""
+"""Our calls of torch.distributed on real NCCL, with a rank for each GPU, up to four, or four on the only one."""
+
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from cp_kernels.diagnostics import shared_gpu
 from cp_kernels.parallel.transport import GroupTransport
 from tests import cases
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.gpu
+GPUS = torch.cuda.device_count()
+SHARED_SECONDS = 2 * shared_gpu.TIMEOUT.total_seconds()
+
+
+def on_its_gpu(function):
+    if dist.get_world_size() > GPUS:
+        shared_gpu.pose_as_host(dist.get_rank())
+    torch.cuda.set_device(dist.get_rank() % GPUS)
+    function()
+    torch.cuda.synchronize()
+
+
+def start_nccl():
+    count = torch.ones(1, device="cuda")
+    dist.all_reduce(count, group=dist.new_group(backend="nccl"))
+    assert count.item() == dist.get_world_size()
+
+
+@pytest.fixture(scope="module")
+def on_several_ranks():
+    """NCCL may not start on a shared GPU, which is no fault of ours. Once it has, a failure is one."""
+    if GPUS > 1:
+        return partial(run_ranks, min(GPUS, 4), on_its_gpu)
+    if reason := shared_gpu.why_not():
+        pytest.skip(f"ranks cannot share a GPU over NCCL: {reason}")
+    try:
+        run_ranks(4, on_its_gpu, start_nccl, timeout=shared_gpu.TIMEOUT.total_seconds())
+    except AssertionError as error:
+        pytest.skip(f"NCCL did not start between ranks that share a GPU: {str(error)[-500:]}")
+    return partial(run_ranks, 4, on_its_gpu, timeout=SHARED_SECONDS)
 
 
 def check_group():
     """It holds for a single rank too, which sends to itself."""
     rank, world = dist.get_rank(), dist.get_world_size()
-    torch.cuda.set_device(rank)
     name = dist.new_group(backend="nccl").group_name
-    for device in (torch.device("cuda", rank), torch.device("cpu")):  # CPU tensors go through the GPU
+    for device in (torch.device("cuda", rank % GPUS), torch.device("cpu")):  # CPU tensors go through the GPU
         group = GroupTransport(name, device)
         assert group.wire.type == "cuda"
         of_rank = [torch.arange(world * 4, device=device).bfloat16() + 16 * peer for peer in range(world)]
@@ -33,14 +65,9 @@ def check_group():
         assert torch.equal(group.reduce_scatter(own.view(world, 4)), sum(of_rank).chunk(world)[rank])
 
 
-def test_group():
-    run_ranks(min(torch.cuda.device_count(), 4), check_group)
-
-
 def check_a_host_that_runs_ahead():
     rank, world = dist.get_rank(), dist.get_world_size()
-    torch.cuda.set_device(rank)
-    group = GroupTransport(dist.new_group(backend="nccl").group_name, torch.device("cuda", rank))
+    group = GroupTransport(dist.new_group(backend="nccl").group_name, torch.device("cuda", rank % GPUS))
 
     def layer(value):
         sent = torch.full((1 << 22,), value, device="cuda")
@@ -56,21 +83,23 @@ def check_a_host_that_runs_ahead():
     assert all(right)
 
 
-def test_a_host_that_runs_ahead_reserves_no_more_memory():
-    run_ranks(min(torch.cuda.device_count(), 4), check_a_host_that_runs_ahead)
-
-
 def check_attention():
     world, names = dist.get_world_size(), ("ring", "ulysses")
-    torch.cuda.set_device(dist.get_rank())
+    chosen = [*cases.LENGTHS, *cases.HEADS, *cases.POSITIONS]
+    chosen = chosen[::5] if world > GPUS else chosen  # each message waits for its ranks' turns on a shared GPU
     for ring in (ring for ring in range(1, world + 1) if world % ring == 0):
         backends = dict.fromkeys(names, "nccl")
         mesh = init_device_mesh("cuda", (ring, world // ring), mesh_dim_names=names, backend_override=backends)
-        for case in (*cases.LENGTHS, *cases.HEADS, *cases.POSITIONS, cases.EVERYTHING):
+        for case in (*chosen, cases.EVERYTHING):
             for schedule in ("ring", "staged"):
                 cases.check_case(case.but(device="cuda", block="native", schedule=schedule), mesh)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
-def test_attention():
-    run_ranks(min(torch.cuda.device_count(), 4), check_attention)
+@pytest.mark.parametrize("check", [check_group, check_a_host_that_runs_ahead])
+def test_on_one_rank(check):
+    run_ranks(1, on_its_gpu, check)
+
+
+@pytest.mark.parametrize("check", [check_group, check_a_host_that_runs_ahead, check_attention])
+def test_on_several_ranks(check, on_several_ranks):
+    on_several_ranks(check)

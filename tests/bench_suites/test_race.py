@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from bench.problem import MASKS, STEP, Inexact, Problem, Shape
-from bench.race import Outcome, Trial, Unavailable, WrongPeer, _time, race
+from bench.race import Outcome, Trial, Unavailable, WrongPeer, race
 from bench.results import FAILED, TIME, UNAVAILABLE, WRONG
 from bench.settings import Settings
 from cp_kernels.diagnostics.reference import reference_attention, visible_pairs
+from cp_kernels.diagnostics.timing import time_calls
 
 CPU = torch.device("cpu")
 
@@ -23,7 +24,7 @@ def raising(error):
 
 
 def test_contenders_are_checked_first_and_then_take_turns(monkeypatch):
-    monkeypatch.setattr("bench.race._SHORTEST_SAMPLE", 1e-12)
+    monkeypatch.setattr("cp_kernels.diagnostics.timing._SHORTEST_SAMPLE", 1e-12)
     calls = []
 
     def contender(name):
@@ -88,5 +89,5 @@ def test_a_gpu_is_busy_when_its_timer_starts(repeats):
     log = []
     event = mock.Mock(record=lambda: log.append("event"), elapsed_time=lambda stop: 1.0)
     with mock.patch.multiple(torch.cuda, Event=lambda **_: event, synchronize=lambda device: log.append("idle")):
-        _time(lambda: log.append("run"), repeats, torch.device("cuda"))
+        time_calls(lambda: log.append("run"), repeats, torch.device("cuda"))
     assert log == ["idle", "run", "event", *["run"] * repeats, "event"]
