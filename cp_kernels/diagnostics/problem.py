@@ -90,7 +90,7 @@ def errors(
     for part in range(parts):
         some = {name: x.chunk(parts, dim=2)[part] for name, x in results.items()}
         inputs = (x.chunk(parts, dim=2)[part] for x in whole)
-        for name, ratio in rule(some, *inputs, bias=visible, key_mask=valid).items():
+        for name, ratio in rule(some, *inputs, visible=visible, key_mask=valid).items():
             found[name].append(ratio)
     return {name: torch.tensor(ratios).max().item() for name, ratios in found.items()}  # torch's max keeps a NaN
 

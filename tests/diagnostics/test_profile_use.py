@@ -82,7 +82,7 @@ def test_auto_takes_the_ranked_kernel_for_such_calls_only():
 
 @pytest.mark.parametrize(
     "kind",
-    [{}, {"causal": True}, {"causal": True, "window": 5}, {"documents": 3}, {"padding": True}, {"training": False}],
+    [{}, {"causal": True}, {"causal": True, "window": 5}, {"documents": 1}, {"padding": True}, {"training": False}],
     ids=str,
 )
 def test_every_shape_that_can_be_tuned_is_recognised(kind):
