@@ -49,8 +49,9 @@ def _check(as_json: bool, leads: bool) -> int:
         print(display.findings_as_json(facts, findings))
     elif leads:
         display.print_findings(log, findings)
-    # torchrun ends all ranks when one exits with a failure, so only the one that reports does.
-    return int(leads and any(isinstance(finding, Result) and finding.status == FAILED for finding in findings))
+    elif _also_shares_the_gpu():  # the first rank is still at it, and torchrun ends all when one fails
+        return 0
+    return int(any(isinstance(finding, Result) and finding.status == FAILED for finding in findings))
 
 
 def _findings(leads: bool) -> Iterator[Finding]:
@@ -61,10 +62,14 @@ def _findings(leads: bool) -> Iterator[Finding]:
         if not leads:  # the first rank may be waiting for this one
             raise SystemExit(f"cp-kernels: error: {failure}") from None
         yield Result("", failure.doing, "", FAILED, failure.reason)
-    # Ranks on several nodes have used NCCL already.
-    on_one_node = not launch.under_torchrun() or os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
-    if gpus == 1 and on_one_node and leads:
+    if leads and _also_shares_the_gpu():
         yield from _shared_gpu_findings()
+
+
+def _also_shares_the_gpu() -> bool:
+    """With one GPU in all, the ranks have not used NCCL between them."""
+    on_one_node = not launch.under_torchrun() or os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
+    return on_one_node and torch.cuda.device_count() == 1
 
 
 def _shared_gpu_findings() -> Iterator[Result]:

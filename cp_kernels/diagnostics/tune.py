@@ -24,7 +24,7 @@ from cp_kernels.profile.records import BlockTime, Machine, MeshTime, Profile, Ra
 PHASES = ("compute", "links", "block kernels", "meshes")  # what each progress update begins with
 MARGIN = 1.02  # what a contender must gain to come before one that is the default
 _RACE_SECONDS = {"cuda": 5.0, "cpu": 4.0}
-_BLOCK_SECONDS = {"cuda": 0.05, "cpu": 0.5}  # for the fastest kernel's call. The slowest can take 50 times as long.
+_BLOCK_SECONDS = {"cuda": 0.05, "cpu": 0.15}  # for the fastest kernel's call. The slowest can take 50 times as long.
 _FILLING = {"cuda": (16384, 8), "cpu": (1024, 2)}  # the tokens and the heads that fill a device
 _COPY_BYTES = {"cuda": 256 << 20, "cpu": 64 << 20}
 _CHECKED_TOKENS = {"cuda": 8192, "cpu": 512}
@@ -118,11 +118,13 @@ def _rates(shape: Shape, device: torch.device) -> Rates:
 
 
 def _race_blocks(profile: Profile, degrees: tuple[int, int], device: torch.device) -> Ranking:
-    """On one device, with the queries and the heads that a rank has under these degrees."""
+    """On one device, with the queries and the heads that a rank has under these degrees, or fewer if they are slow."""
     shape, (ring, ulysses) = profile.shape, degrees
     per_kv, kv_heads = shape.heads // shape.kv_heads, math.ceil(shape.kv_heads / ulysses)
-    own = _with_tokens(shape, math.ceil(shape.tokens / ring))._replace(heads=per_kv * kv_heads, kv_heads=kv_heads)
-    own = _shortened(own, _BLOCK_SECONDS[device.type], lambda each: problem.flop(each) / profile.rates.flop_rate)
+    own = _with_tokens(shape, math.ceil(shape.tokens / ring))._replace(heads=per_kv, kv_heads=1)
+    affordable = _BLOCK_SECONDS[device.type] * profile.rates.flop_rate
+    kv_heads = max(min(kv_heads, int(affordable / problem.flop(own))), 1)
+    own = _shortened(own._replace(heads=per_kv * kv_heads, kv_heads=kv_heads), affordable, problem.flop)
     call = problem.caller(own, Grid(), device)
     checked = _narrowed(_with_tokens(own, min(own.tokens, _CHECKED_TOKENS[device.type])))
     request = registry.request_of(shape, device)
@@ -205,8 +207,8 @@ def _mesh_seconds(profile: Profile, shape: Shape) -> float:
     return problem.flop(shape) / profile.machine.ranks / profile.rates.flop_rate + sending
 
 
-def _shortened(shape: Shape, limit: float, seconds_of: Callable[[Shape], float]) -> Shape:
-    while seconds_of(shape) > limit and shape.tokens > 1024:
+def _shortened(shape: Shape, limit: float, cost: Callable[[Shape], float]) -> Shape:
+    while cost(shape) > limit and shape.tokens > 1024:
         shape = _with_tokens(shape, math.ceil(shape.tokens / 2))
     return shape
 

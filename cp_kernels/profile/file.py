@@ -101,4 +101,5 @@ def _read(kind: Any, value: Any, place: str) -> Any:
         if isinstance(value, dict):
             return kind(*(_field(value, name, hint, place) for name, hint in get_type_hints(kind).items()))
         expected = "an object"
-    raise ValueError(f"{place} is {json.dumps(value)[:60]}; it must be {expected}")
+    unquoted = ", without quotes" if isinstance(value, str) and kind in (bool, int, float) else ""
+    raise ValueError(f"{place} is {json.dumps(value, ensure_ascii=False)[:60]}; it must be {expected}{unquoted}")

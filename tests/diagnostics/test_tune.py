@@ -31,7 +31,7 @@ def tuned(shape=SHAPE, seconds=1e6):
             run()
         if not prepare.called:
             return 2.0 * repeats
-        (spec,) = prepare.call_args.args
+        spec = prepare.call_args.args[0]
         return repeats * (
             8.0 - plain.called - 2 * (spec.placement.grid.ring == 2) - (spec.options.schedule == "staged")
         )
