@@ -9,7 +9,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from cp_kernels.blocks import chunked
+from cp_kernels.blocks import chunked, registry
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.blocks.triton.kernel import VARIANTS
 from cp_kernels.diagnostics import display, progress, timing, tune
@@ -85,6 +85,27 @@ def check_a_sequence_that_is_too_long():
 
 def test_on_one_rank():
     run_cases(1, check_a_wrong_kernel, check_a_sequence_that_is_too_long)
+
+
+def check_the_triton_variants():
+    started, start_forward = set(), type(VARIANTS[0]).start_forward
+
+    def noting(kernel, *arguments):
+        started.add(kernel.name)
+        return start_forward(kernel, *arguments)
+
+    with (
+        mock.patch.object(registry, "_fastest_first", return_value=(cpu_flash.KERNEL, VARIANTS[0])),
+        mock.patch.object(type(VARIANTS[0]), "start_forward", noting),
+    ):
+        ranked = [block.kernel for block in tuned(SHAPE._replace(batch=1, heads=1, kv_heads=1)).profile.blocks]
+    names = [variant.name for variant in VARIANTS]
+    assert ranked == [FLASH, *names] and started == set(names)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
+def test_each_triton_variant_is_really_run():
+    run_cases(1, check_the_triton_variants)
 
 
 def test_noise_does_not_unseat_a_default():
