@@ -6,7 +6,7 @@ Each says its name through `progress` before it starts.
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -230,7 +230,7 @@ def _on_all_ranks(errors: Callable[[], dict[str, float]]) -> tuple[str | None, f
     return next(faults, None), max(largest for _, largest in reports)
 
 
-def _errors(case: _Case, grid: Grid, device: torch.device, options: dict[str, str]) -> dict[str, float]:
+def _errors(case: _Case, grid: Grid, device: torch.device, options: dict[str, Any]) -> dict[str, float]:
     compare = partial(problem.errors, case.shape, grid, device, case.low_logits, schedule=case.schedule, **options)
     if not case.in_groups:
         return compare()
