@@ -32,9 +32,11 @@ from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.rows import ascents
 from cp_kernels.plan.runs import Layout, coalesce, count, ring_layout
 from cp_kernels.plan.stages import Staging
+from cp_kernels.profile import active
 from cp_kernels.runtime import facts, layouts
 from cp_kernels.runtime.options import Options
 from cp_kernels.runtime.spec import MaskKey, MaskSpec, Spec, decode_mask
+from cp_kernels.runtime.tuned import with_tuned_schedule
 
 _logger = logging.getLogger("cp_kernels")
 _MOST_ASCENTS = 2  # in a rank's tokens, beyond which sorting them pays
@@ -81,7 +83,7 @@ def choose_kernels(
         deterministic=torch.are_deterministic_algorithms_enabled(),
         sdpa_flags=sdpa_flags.read(),
     )
-    return registry.choose(options.block, request), select_ops(options.ops, request.device)
+    return registry.choose(options.block, request, active.on(request.device)), select_ops(options.ops, request.device)
 
 
 def agreed(spec: Spec, direction: str, forward_number: int = 0) -> AbstractContextManager[Agreed]:
@@ -136,6 +138,7 @@ def prepare(spec: Spec, seed: int) -> Runner:
     kernels = Kernels(kernel, ops, Scoring(scale, options.softcap, dropout), _out_dtype(spec))
 
     network = connect(plan.grid, inputs.query.device)
+    spec = with_tuned_schedule(spec, plan.work, network.profile)
     recovery = Recovery(history_of(plan.grid)) if has_peers(plan.grid) else None
     if recovery is not None:
         ring, ulysses = (None if each is None else TrackedTransport(each, recovery) for each in network[:2])
@@ -144,7 +147,7 @@ def prepare(spec: Spec, seed: int) -> Runner:
     runner: Runner = inner
     if network.ulysses is not None:
         sizes = _sizes(inputs)
-        assignment = choose_assignment(options.schedule, plan.work, sizes, network.hardware, plan.grid.ulysses)
+        assignment = choose_assignment(spec.options.schedule, plan.work, sizes, network.hardware, plan.grid.ulysses)
         per_kv = sizes.heads // sizes.kv_heads
         runner = Ulysses(inner, network.ulysses, kernels, plan.tokens, assignment, per_kv, options.return_lse, training)
 
