@@ -179,6 +179,9 @@ def _compiled(folder):
     model, twin = pair(CHROMA)
     with pytest.warns(UserWarning, match="is not compiled"):
         assert_trains_alike(model, twin, inputs, torch.compile(model, backend="aot_eager"))
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="runs on sharded tensors"):
+        torch.compile(pair(CHROMA)[0], fullgraph=True, backend="eager")(**inputs)
     model.compile_repeated_blocks(fullgraph=True)
     model.enable_gradient_checkpointing()
     with pytest.warns(UserWarning, match="is not compiled"):
