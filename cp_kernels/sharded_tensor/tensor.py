@@ -51,7 +51,7 @@ class Wrapper(Tensor):
     dtype: Any = None
     device: Any = None
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         """One rank alone may print, so this sends nothing."""
         return f"{type(self).__name__}(shape={tuple(self.shape)}, local={self._local!r})"
 
@@ -59,7 +59,7 @@ class Wrapper(Tensor):
         return repr(self) if self.ndim else format(self.local, spec)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise RuntimeError(CUSTOM_FUNCTION)
 
 

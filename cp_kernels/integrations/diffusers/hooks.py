@@ -150,11 +150,10 @@ class Hooks:
             context.call = ModelCall(sharded=False)
             return args, kwargs
         if self._needs_tracking():
-            return torch.compiler.disable(self._start_tracked, reason=_EAGER)(
-                model, args, kwargs, torch.compiler.is_compiling()
-            )
+            return self._start_tracked(model, args, kwargs, torch.compiler.is_compiling())
         return self._start(model, args, kwargs, tracked=False)
 
+    @torch.compiler.disable(reason=_EAGER)
     def _start_tracked(self, model: nn.Module, args: Any, kwargs: Any, compiling: bool) -> Arguments:
         self._eager.close()  # left by an interrupt
         if compiling or any(map(compat.is_compiled, self._placed_on)):
@@ -208,9 +207,10 @@ class Hooks:
         if call is None or (identity := call.identity) is None:  # it was not sharded
             return output
         if call.tracked:
-            return torch.compiler.disable(self._finish_tracked)(output, identity)
+            return self._finish_tracked(output, identity)
         return self._finish(output, identity)
 
+    @torch.compiler.disable(reason=_EAGER)
     def _finish_tracked(self, output: Any, identity: Tensor) -> Any:
         try:
             output = tree_map_only(Wrapper, whole if self._gives_whole_outputs() else own_share, output)
