@@ -31,7 +31,7 @@ def attention_forward(
     Loading it inside the loop instead makes ptxas wait after every Hopper matrix instruction.
 
     With LOOK_AHEAD, q.k and the softmax run one block ahead of p.v. Hopper's products are asynchronous, so the tensor
-    cores then work on one block's p.v during the next block's softmax. The results are the same.
+    cores then work on one block's p.v during the next block's softmax.
     """
     batch, head, start_m, load_state, store_state, span_start, span_stop = read_tile(
         table, first_tile, num_tiles, heads, section_heads

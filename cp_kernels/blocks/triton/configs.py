@@ -68,7 +68,7 @@ CONFIGS: dict[ConfigKey, tuple[KernelConfig, KernelConfig, KernelConfig]] = {
     ("sm_90", "bias", 128): (_tma(64, 64, 4, 2), _tma(64, 64, 4, 2), _tma(32, 64, 4, 3)),
     ("sm_90", "fp32", 128): (KernelConfig(64, 32, 8, 2), KernelConfig(64, 32, 8, 2), KernelConfig(32, 64, 8, 2)),
     # Only compiled: chosen to fit shared memory and, up to a head size of 128, not to spill.
-    ("sm_100", "half", 64): (_tma(128, 128, 8, 2), _tma(128, 64, 4, 3), _tma(64, 128, 4, 3)),
+    ("sm_100", "half", 64): (_tma(128, 128, 8, 2), _tma(128, 64, 4, 3, 255), _tma(64, 128, 4, 3)),
     ("sm_100", "half", 128): (_tma(128, 64, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 8, 3)),
     ("sm_80", "half", 64): (_pointers(128, 64, 4, 3), _pointers(128, 32, 8, 3), _pointers(32, 64, 4, 3)),
     ("sm_80", "half", 128): (_pointers(128, 64, 8, 3), _pointers(64, 32, 4, 2), _pointers(64, 64, 8, 2)),
