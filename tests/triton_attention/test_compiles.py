@@ -84,6 +84,21 @@ def test_an_entry_has_room_for_a_bias_with_dropout(target, kind, size):
     assert len(launches) == 3 and all(launch.count(HASH_MULTIPLIER) for launch in launches)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "kind", "size"), ENTRIES)
+def test_an_entry_has_room_for_the_split(target, kind, size):
+    options = {
+        "length": 1024,
+        "heads": 8,
+        "kv_heads": 1,
+        "device": "meta",
+        "variant": Variant(split_key_gradients=True),
+        **CALLS[kind],
+    }
+    key_gradients = compile_launches(target, attend, dim=size, **options)[2]
+    assert key_gradients.grid[0] > 1024 // choose_configs(target, kind, size).key_gradients.block_n
+
+
 def attention_kernels(launches):
     return [launch for launch in launches if launch.name.startswith("attention_")]
 
