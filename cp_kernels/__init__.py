@@ -7,6 +7,7 @@ from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.backend import set_attention_backend
 from cp_kernels.integrations.broadcast import broadcast
 from cp_kernels.integrations.gradients import reduce_gradients
+from cp_kernels.integrations.log_probs import log_probs
 from cp_kernels.integrations.parallelize import parallelize, unsharded
 from cp_kernels.integrations.verify import verify
 
@@ -14,6 +15,7 @@ __all__ = [
     "Sharding",
     "attention",
     "broadcast",
+    "log_probs",
     "merge",
     "parallelize",
     "reduce_gradients",

@@ -21,3 +21,9 @@ def assigned_loss_function(model: Any) -> Callable[..., Any] | None:
 def wrap_generate(model: Any, wrapper: Callable[..., Any]) -> None:
     """From now on `model.generate(...)` calls `wrapper(model, its own generate, ...)`, on this model only."""
     model.generate = partial(wrapper, model, model.generate)
+
+
+def hooks_on(module: Any) -> list[Callable[..., Any]]:
+    """Those that run around a call of this very module."""
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for table in tables for hook in table.values()]

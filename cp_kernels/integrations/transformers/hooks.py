@@ -1,12 +1,13 @@
 """The hooks that split a causal language model's tokens over the ranks.
 
 The decoder's hooks split its inputs and gather its outputs, so any head on top computes what it would unsharded.
-The exception is the language-modelling loss: there the head runs on this rank's tokens, and only the loss is summed.
+The exceptions are the language-modelling loss and log-probabilities: there the head runs on this rank's tokens.
 """
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,9 +23,12 @@ from cp_kernels.integrations.gradients import model_output, warn_if_averaged
 from cp_kernels.integrations.parallelize import unsharded
 from cp_kernels.integrations.state import BACKEND, Parallelism, attach, parallelism_of
 from cp_kernels.integrations.transformers import compat, support
-from cp_kernels.integrations.transformers.batch import Batch, shard_inputs
+from cp_kernels.integrations.transformers.batch import shard_inputs
+from cp_kernels.integrations.transformers.deferred import defer_head, restore_head
+from cp_kernels.integrations.transformers.fused_heads import FusedHead, has_fused_head, is_liger
 from cp_kernels.integrations.transformers.guard import Guard
-from cp_kernels.integrations.transformers.loss import LossRequest, causal_lm_loss
+from cp_kernels.integrations.transformers.kept import gather_kept, keep_all
+from cp_kernels.integrations.transformers.loss import LossRequest, causal_lm_loss, label_log_probs
 from cp_kernels.integrations.weights import synchronize_weights
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -49,11 +53,25 @@ def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
         rotary.register_forward_hook(hooks.leave_rotary)
     if model is not decoder:
         model.register_forward_pre_hook(hooks.enter_model, with_kwargs=True)
-        model.register_forward_hook(hooks.leave_model, with_kwargs=True, always_call=True)
+        # Before FSDP's hook, which must see the outputs that backward will start from.
+        model.register_forward_hook(hooks.leave_model, with_kwargs=True, always_call=True, prepend=True)
     if isinstance(model, GenerationMixin):
         compat.wrap_generate(model, _generate)
         if model.loss_function is ForCausalLMLoss:
             model.loss_function = causal_lm_loss
+
+
+@contextmanager
+def returning_logits(model: nn.Module) -> Iterator[None]:
+    """Inside, a call with labels returns whole logits too, as the unsharded model does."""
+    found = [(hooks, hooks.wants_logits) for module in model.modules() if (hooks := vars(module).get("_cp_hooks"))]
+    try:
+        for hooks, _ in found:
+            hooks.wants_logits = True
+        yield
+    finally:
+        for hooks, wanted in found:
+            hooks.wants_logits = wanted
 
 
 class _WeakModule:
@@ -81,23 +99,51 @@ class _Hooks:
         # Set only while the decoder runs. No layer reads it, since a layer may be recomputed later.
         self.call: LossRequest | None = None
         self.outermost = False
+        self.wants_logits = False
 
     def enter_model(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if not self.parallelism.active:
+        self._restore_head(model)  # after an interrupt
+        if not self.parallelism.active and "cp_log_probs" not in kwargs:
             return None
         inputs = _by_name(self.model_names, args, kwargs)
         labels, kept = inputs.get("labels"), inputs.get("logits_to_keep", 0)
-        every_logit = not isinstance(kept, Tensor) and kept == 0
-        local_head = labels is not None and every_logit and compat.assigned_loss_function(model) is causal_lm_loss
-        call = LossRequest(labels, local_head, _wants_tuple(model, inputs))
+        call = LossRequest(labels, local_head=False, as_tuple=_wants_tuple(model, inputs))
+        id(model)  # as for the decoder, below
+        if inputs.pop("cp_log_probs", False):
+            call.local_head = call.wants_log_probs = True
+            del inputs["labels"]
+        elif isinstance(kept, Tensor) or kept:
+            if "logits_to_keep" in self.model_names and not inputs.get("fused_lm_head"):
+                call.kept, inputs["logits_to_keep"] = kept, keep_all(kept)
+        elif has_fused_head(model, inputs, self._is_liger()):
+            call.local_head, call.fused = True, FusedHead(inputs)
+            inputs |= call.fused.arguments()
+        elif labels is not None and not self.wants_logits:
+            call.local_head = compat.assigned_loss_function(model) is causal_lm_loss
+        # Compiled code keeps the head in its graph, where the compiler fuses the loss.
+        if call.local_head and call.fused is None and not torch.compiler.is_compiling():
+            defer_head(model)
         return (), {**inputs, "return_dict": True, "cp_call": call}
+
+    @torch.compiler.assume_constant_result
+    def _is_liger(self) -> bool:
+        """Trainer patches the forward only when training starts."""
+        model = self.model()
+        return model is not None and is_liger(model)
+
+    def _restore_head(self, model: nn.Module) -> None:
+        if not torch.compiler.is_compiling():
+            restore_head(model)
 
     def enter_decoder(
         self, decoder: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
         self.call, self.guard.sharded = None, False
         if not self.parallelism.active:
-            return None
+            if (call := kwargs.get("cp_call")) is None:
+                return None
+            call.reached_decoder = True  # for `log_probs`
+            return args, {name: value for name, value in kwargs.items() if name != "cp_call"}
         inputs = _by_name(self.decoder_names, args, kwargs)
         call = inputs.pop("cp_call", None)
         self.outermost = call is None
@@ -109,10 +155,14 @@ class _Hooks:
         self._prepare()
         # First, so that what follows refuses on every rank or on none.
         compared = {**inputs, "labels": call.labels, "whether the loss is computed on shards": call.local_head}
+        compared |= {"logits_to_keep": call.kept, "whether log_probs is called": call.wants_log_probs}
+        compared |= {} if call.fused is None else call.fused.whole
         zero, identity = check_forward(self.parallelism, "transformers", decoder, compared)
         support.check_call(decoder, inputs)
         warn_if_averaged(decoder, self.parallelism)
         call.batch, inputs = shard_inputs(inputs, zero, identity, self.parallelism, decoder)
+        if call.fused is not None:
+            call.fused.fill(call.batch)
         call.reached_decoder = True
         call.forked = self.guard.sharded = call.batch is not None
         self.guard.keys.take()  # left by a call that raised
@@ -155,24 +205,21 @@ class _Hooks:
         if call is None or output is None:  # unsharded, or the forward raised
             return None
         fields = dict(output.items())
-        if call.batch is not None:
-            fields = {name: _gather(name, value, call.batch, call.local_head) for name, value in fields.items()}
+        fields = {name: _gather(name, value, call) for name, value in fields.items()}
         return self._finish(type(output), fields, call) if self.outermost else type(output)(**fields)
 
     def leave_model(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         call = kwargs.get("cp_call")
         if call is None:
             return None
-        self._join(call, output)
-        if output is None:  # the forward raised
-            return None
-        if not call.reached_decoder or (call.local_head and call.batch is not None and not call.reached_loss):
-            raise NotImplementedError(
-                f"{type(model).__name__} does not hand its keyword arguments to its decoder and to loss_function, as "
-                "happens with a patched forward or a fused loss; use the stock forward"
-            )
-        fields = {name: value for name, value in output.items() if not (name == "logits" and call.local_head)}
-        return self._finish(type(output), fields, call)
+        self._restore_head(model)
+        fields = None  # if the forward raised
+        try:
+            if output is not None:
+                fields = _whole_outputs(model, dict(output.items()), call)
+        finally:
+            self._join(call, fields)  # only now, since `log_probs` has run the head, whose adapter may draw
+        return None if fields is None else self._finish(type(output), fields, call)
 
     def _join(self, call: LossRequest, output: Any) -> None:
         if call.forked:
@@ -180,13 +227,34 @@ class _Hooks:
             join_generators(self.parallelism, dict(output.items()) if isinstance(output, dict) else output)
 
     def _finish(self, output_type: Any, fields: dict[str, Any], call: LossRequest) -> Any:
-        output = output_type(**tree_map_only(Tensor, lambda x: model_output(x, self.parallelism), fields))
+        if self.parallelism.active:
+            fields = tree_map_only(Tensor, lambda x: model_output(x, self.parallelism), fields)
+        output = output_type(**fields)
         return output.to_tuple() if call.as_tuple else output
 
 
-def _gather(name: str, value: Any, batch: Batch, local_head: bool) -> Any:
+def _whole_outputs(model: nn.Module, fields: dict[str, Any], call: LossRequest) -> dict[str, Any]:
+    if call.reached_decoder and call.wants_log_probs:
+        assert call.labels is not None
+        return {"logits": label_log_probs(fields["logits"], call.labels, call.batch)}
+    if call.reached_decoder and call.fused is not None and "loss" in fields:
+        return call.fused.whole_outputs({name: x for name, x in fields.items() if name != "logits"}, call.batch)
+    if not call.reached_decoder or (call.local_head and call.batch is not None and not call.reached_loss):
+        raise NotImplementedError(
+            f"{type(model).__name__} does not hand its keyword arguments to its decoder and to loss_function, as "
+            "happens with a patched forward or a fused loss other than TRL's or Liger's; use the stock forward"
+        )
+    return {name: value for name, value in fields.items() if not (name == "logits" and call.local_head)}
+
+
+def _gather(name: str, value: Any, call: LossRequest) -> Any:
+    batch = call.batch
+    if name == "last_hidden_state" and call.kept is not None:
+        return gather_kept(value, call.kept, batch)
+    if batch is None:
+        return value
     if name == "last_hidden_state":
-        return value if local_head else batch.output(batch.gather(value))
+        return value if call.local_head else batch.output(batch.gather(value))
     if name in ("hidden_states", "router_logits"):  # with whole router logits, the balancing loss is exact too
         return tree_map_only(Tensor, lambda x: batch.gather_flat(x) if x.ndim == 2 else batch.gather(x), value)
     if isinstance(value, tuple) and not value:

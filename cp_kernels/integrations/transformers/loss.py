@@ -1,4 +1,4 @@
-"""The whole batch's language-modelling loss, from each rank's own logits."""
+"""The whole batch's language-modelling loss and log-probabilities, from each rank's own logits."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from cp_kernels.integrations.transformers.batch import Batch
+from cp_kernels.integrations.transformers.deferred import cross_entropy
+from cp_kernels.integrations.transformers.fused_heads import IGNORED, FusedHead
 from cp_kernels.runtime.adjoints import sum_ranks
 
 
@@ -20,6 +22,9 @@ class LossRequest:
         self.labels = labels
         self.local_head = local_head  # the head gets only this rank's tokens
         self.as_tuple = as_tuple
+        self.wants_log_probs = False
+        self.fused: FusedHead | None = None
+        self.kept: int | Tensor | None = None  # the caller's logits_to_keep, if it drops tokens
         self.batch: Batch | None = None
         self.reached_decoder = False
         self.reached_loss = False
@@ -31,19 +36,28 @@ def causal_lm_loss(
     labels: Tensor,
     vocab_size: int,
     num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORED,
     shift_labels: Tensor | None = None,
     cp_call: LossRequest | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """transformers' loss, for whole logits and for this rank's alike."""
-    if cp_call is None or cp_call.batch is None or not cp_call.local_head:
+    if cp_call is None or cp_call.batch is None or not cp_call.local_head or cp_call.fused is not None:
         return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
     batch, cp_call.reached_loss = cp_call.batch, True
     if shift_labels is None:
         shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)  # a run's last label is on another rank
-    if num_items_in_batch is None:
-        num_items_in_batch = (shift_labels != ignore_index).sum()
+    count = (shift_labels != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     local_labels = batch.split(shift_labels.reshape(batch.rows, batch.length))
-    share = ForCausalLMLoss(logits, None, vocab_size, num_items_in_batch, ignore_index, local_labels, **kwargs)
+    total = cross_entropy(logits, local_labels, ignore_index=ignore_index, summed=True)
+    share = total / (count.to(total.device) if isinstance(count, Tensor) else count)
     return batch.output(sum_ranks(share, batch.sharding.grid))
+
+
+def label_log_probs(logits: Tensor, labels: Tensor, batch: Batch | None) -> Tensor:
+    """(rows, tokens - 1), whole, from this rank's logits."""
+    shifted = pad(labels[:, 1:], (0, 1), value=IGNORED)
+    losses = cross_entropy(
+        logits, shifted if batch is None else batch.split(shifted), ignore_index=IGNORED, summed=False
+    )
+    return 0 - losses[:, :-1] if batch is None else batch.output(0 - batch.gather(losses)[:, :-1])

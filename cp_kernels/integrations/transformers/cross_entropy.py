@@ -1,0 +1,158 @@
+"""A head's cross-entropy in chunks of tokens, so that only one chunk's logits exist at a time.
+
+The head is any module, and autograd differentiates it chunk by chunk. A sum's gradients are taken while the logits
+are at hand, which costs the head's usual three products. Per-token losses do not know their weights until backward,
+which repeats the forward product.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import get_device_states, set_device_states
+
+_CHUNKS = 8  # a chunk holds up to three fp32 copies of its logits, so this stays well below one copy of them all
+_MOST_TOKENS = 4096  # longer chunks are no faster
+
+
+def chunked_cross_entropy(
+    head: nn.Module,
+    logits_of: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    labels: Tensor,
+    *,
+    ignore_index: int,
+    summed: bool,
+) -> Tensor:
+    """In fp32: the sum of the tokens' losses, or each token's, shaped as `labels` and 0 where ignored.
+
+    `logits_of` takes (1, tokens, features) of `hidden`, and uses no trainable parameter but those of `head`.
+    """
+    scored = (labels.flatten() != ignore_index).nonzero().flatten()  # ignored tokens never reach the head
+    projection = _Projection(head, logits_of)
+    parameters = {  # one that two modules share is listed for each
+        name: parameter
+        for prefix, module in projection.named_modules()
+        for name, parameter in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+        if parameter.requires_grad
+    }
+    chunks = _Chunks(projection, list(parameters), labels.flatten()[scored], hidden)
+    inputs = (hidden.flatten(0, -2).index_select(0, scored.to(hidden.device)), *parameters.values())
+    # fp16 gradients need the loss scale, which arrives only in backward.
+    if summed and torch.is_grad_enabled() and any(x.requires_grad for x in inputs) and chunks.dtype != torch.float16:
+        return _Summed.apply(chunks, *inputs)
+    losses = _PerToken.apply(chunks, *inputs)
+    if summed:
+        return losses.sum()
+    return losses.new_zeros(labels.shape).put(scored.to(losses.device), losses)
+
+
+class _Projection(nn.Module):
+    """`logits_of` as a module, so that `functional_call` can give the head other parameters."""
+
+    def __init__(self, head: nn.Module, logits_of: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.head, self.logits_of = head, logits_of
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.logits_of(hidden.unsqueeze(0)).squeeze(0)
+
+
+class _Chunks:
+    """The two passes over the chunks. Both take `inputs`: (tokens, features), then the trainable parameters."""
+
+    def __init__(self, projection: _Projection, names: list[str], labels: Tensor, hidden: Tensor) -> None:
+        self.projection, self.names, self.labels = projection, names, labels
+        self.device_type = hidden.device.type
+        self.autocast = torch.is_autocast_enabled(self.device_type)
+        self.dtype = torch.get_autocast_dtype(self.device_type) if self.autocast else hidden.dtype
+        # Each chunk adds to the weight's gradient. With few tokens for its features, that costs more than its products.
+        size = max(min(hidden.shape[:-1].numel() // _CHUNKS, _MOST_TOKENS), hidden.shape[-1] // 2, 1)
+        # With no token there is still one chunk, since DDP waits for every gradient.
+        self.slices = [slice(start, start + size) for start in range(0, max(len(labels), 1), size)]
+
+    def losses(self, hidden: Tensor) -> Tensor:
+        return torch.cat([self._score(self.projection(hidden[rows]), rows)[0] for rows in self.slices])
+
+    def gradients(self, inputs: Sequence[Tensor], weights: Tensor | None) -> tuple[Tensor, list[Tensor | None]]:
+        """The sum of the losses, and the gradients of their weighted sum. The parameters' are in fp32."""
+        # New leaves, so that hooks on the parameters see only the total.
+        hidden, *parameters = (x.detach().requires_grad_() for x in inputs)
+        named = dict(zip(self.names, parameters, strict=True))
+        losses, hidden_grad = [], torch.empty_like(hidden)
+        totals: list[Tensor | None] = [None] * len(parameters)
+        # An outer checkpoint or offload must not take what these short-lived graphs save.
+        with saved_tensors_hooks(Tensor.detach, lambda x: x), self._autocast(self.autocast):
+            for rows in self.slices:
+                chunk = hidden[rows].detach().requires_grad_()
+                loss, (hidden_grad[rows], *grads) = self._differentiate(chunk, named, rows, weights)
+                losses.append(loss)
+                totals = [_accumulate(total, grad) for total, grad in zip(totals, grads, strict=True)]
+                del grads
+        return torch.cat(losses).sum(), [hidden_grad, *totals]
+
+    def _differentiate(
+        self, chunk: Tensor, parameters: dict[str, Tensor], rows: slice, weights: Tensor | None
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        with torch.enable_grad():
+            logits = torch.func.functional_call(self.projection, parameters, chunk, tie_weights=False)
+        with self._autocast(False):
+            loss, log_softmax = self._score(logits, rows)
+            labels = self.labels[rows, None].to(logits.device)
+            grad = log_softmax.exp_().scatter_add_(1, labels, loss.new_full(labels.shape, -1))  # softmax - one-hot
+            grad = (grad if weights is None else grad.mul_(weights[rows, None])).to(logits.dtype)
+            del log_softmax
+            return loss, torch.autograd.grad(logits, [chunk, *parameters.values()], grad, allow_unused=True)
+
+    def _score(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        log_softmax = logits.detach().log_softmax(1, dtype=torch.float32)
+        return -log_softmax.gather(1, self.labels[rows, None].to(logits.device)).squeeze(1), log_softmax
+
+    def _autocast(self, enabled: bool) -> torch.autocast:
+        return torch.autocast(self.device_type, self.dtype if enabled else None, enabled)
+
+
+def _accumulate(total: Tensor | None, grad: Tensor | None) -> Tensor | None:
+    if grad is None:
+        return total
+    return grad.to(torch.promote_types(grad.dtype, torch.float32)) if total is None else total.add_(grad)
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, chunks: _Chunks, *inputs: Tensor) -> Tensor:
+        loss, grads = chunks.gradients(inputs, None)
+        ctx.save_for_backward(*grads)
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(None if grad is None else grad * weight.to(grad.device) for grad in ctx.saved_tensors)
+
+
+class _PerToken(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, chunks: _Chunks, *inputs: Tensor) -> Tensor:
+        ctx.chunks, ctx.generators = chunks, (torch.get_rng_state(), *get_device_states(inputs[0]))
+        ctx.save_for_backward(*inputs)
+        return chunks.losses(inputs[0])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        with _replaying(ctx.chunks.device_type, *ctx.generators):
+            return None, *ctx.chunks.gradients(ctx.saved_tensors, weights)[1]
+
+
+@contextmanager
+def _replaying(device_type: str, cpu_state: Tensor, devices: list[int], states: list[Tensor]) -> Iterator[None]:
+    """An adapter's dropout must draw the forward's masks again."""
+    with torch.random.fork_rng(devices, device_type=device_type):
+        torch.set_rng_state(cpu_state)
+        set_device_states(devices, states, device_type=device_type)
+        yield

@@ -1,0 +1,158 @@
+"""Logits that are not computed until the loss takes them, a chunk at a time.
+
+Models scale or cap their logits in their own forward, after the head. So the forward runs as it is, but gets a
+placeholder from the head, which records such steps. Any other use computes the logits whole, and is exact too.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
+
+from cp_kernels.integrations.transformers import compat
+from cp_kernels.integrations.transformers.cross_entropy import chunked_cross_entropy
+
+Step = Callable[[Tensor], Tensor]
+
+_POINTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "contiguous"}
+_KNOWN_PROPERTIES = (Tensor.dtype.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
+_FSDP, _TENSOR_PARALLEL = "torch.distributed.fsdp", "torch.distributed.tensor"
+
+
+class DeferredLogits(Tensor):
+    """Holds no data: as a tensor it is (rows, tokens, 0)."""
+
+    head: nn.Module
+    hidden: Tensor
+    steps: tuple[Step, ...]
+    autocast: Callable[[], torch.autocast]
+    computed: Tensor | None
+
+    @staticmethod
+    def of(head: nn.Module, hidden: Tensor, steps: tuple[Step, ...] = ()) -> "DeferredLogits":
+        device_type = hidden.device.type
+        autocast = torch.is_autocast_enabled(device_type)
+        dtype = torch.get_autocast_dtype(device_type) if autocast else hidden.dtype
+        logits = _apply(steps, hidden.new_empty((*hidden.shape[:-1], 0), dtype=dtype)).as_subclass(DeferredLogits)
+        logits.head, logits.hidden, logits.steps, logits.computed = head, hidden, steps, None
+        # A forward that is wrapped in autocast may return before the logits are needed.
+        logits.autocast = partial(torch.autocast, device_type, dtype if autocast else None, autocast)
+        return logits
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(self := args[0], cls) and self.computed is None and not kwargs:
+            if func in _KNOWN_PROPERTIES:
+                return super().__torch_function__(func, types, args)
+            if _acts_on_each_token(getattr(func, "__name__", ""), rest := args[1:]):
+                with self.autocast():
+                    return cls.of(self.head, self.hidden, (*self.steps, lambda logits: func(logits, *rest)))
+        args, kwargs = tree_map_only(cls, cls.compute, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def compute(self) -> Tensor:
+        if self.computed is None:
+            with self.autocast():
+                self.computed = _apply(self.steps, self.head(self.hidden))
+        return self.computed
+
+    def cross_entropy(self, labels: Tensor, *, ignore_index: int, summed: bool) -> Tensor:
+        head, steps = self.head, self.steps
+        results = []
+
+        def score(project: Step, hidden: Tensor) -> Tensor:
+            options: dict[str, Any] = {"ignore_index": ignore_index, "summed": summed}
+            results.append(chunked_cross_entropy(head, lambda x: _apply(steps, project(x)), hidden, labels, **options))
+            return results[0]
+
+        with self.autocast():
+            if _FSDP not in _hook_owners(head):
+                return score(head, self.hidden)
+            # FSDP communicates at each call, and ranks have different numbers of chunks. So all go inside one call.
+            with _shadowing(head, "forward", partial(score, head.forward)):
+                head(self.hidden)
+        return results[0]  # FSDP has hooked this tensor, but returns it rounded to its output dtype
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, *, ignore_index: int, summed: bool) -> Tensor:
+    """Of deferred or real logits, in fp32: the sum over the tokens, or each token's, 0 where ignored."""
+    if isinstance(logits, DeferredLogits):
+        if logits.computed is None and logits.hidden.shape[:-1] == labels.shape:
+            return logits.cross_entropy(labels, ignore_index=ignore_index, summed=summed)
+        logits = logits.compute()
+    losses = nn.functional.cross_entropy(
+        logits.float().flatten(0, -2),
+        labels.flatten().to(logits.device),
+        ignore_index=ignore_index,
+        reduction="sum" if summed else "none",
+    )
+    return losses if summed else losses.view(labels.shape)
+
+
+class _DeferringHead:
+    """Takes the head's place in its model. The head itself is not called, so FSDP does not gather it twice."""
+
+    def __init__(self, head: nn.Module) -> None:
+        self._head = head
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs or isinstance(hidden, DTensor):
+            return self._head(hidden, *args, **kwargs)
+        return DeferredLogits.of(self._head, hidden)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
+def defer_head(model: Any) -> None:
+    """Until `restore_head`, the model's head returns `DeferredLogits`, if it can be run in chunks."""
+    head = model.get_output_embeddings()
+    if isinstance(head, nn.Module) and _can_chunk(head):
+        # An instance's own attribute hides the submodule of that name, which stays registered.
+        vars(model).update({name: _DeferringHead(head) for name, child in model.named_children() if child is head})
+
+
+def restore_head(model: nn.Module) -> None:
+    for name in [name for name, value in vars(model).items() if isinstance(value, _DeferringHead)]:
+        del vars(model)[name]
+
+
+def _can_chunk(head: nn.Module) -> bool:
+    """An unknown hook may expect all tokens at once, or communicate at each call."""
+    inner = set().union(*(_hook_owners(module) for module in head.modules() if module is not head))
+    is_fsdp1 = type(head).__module__.startswith(_FSDP) and not _hook_owners(head)
+    return not is_fsdp1 and inner <= {_TENSOR_PARALLEL} and _hook_owners(head) in (set(), {_FSDP}, {_TENSOR_PARALLEL})
+
+
+def _hook_owners(module: nn.Module) -> set[str]:
+    return {".".join((getattr(hook, "__module__", None) or "").split(".")[:3]) for hook in compat.hooks_on(module)}
+
+
+def _acts_on_each_token(name: str, operands: tuple[Any, ...]) -> bool:
+    if name == "__getitem__":  # of the vocabulary, as in logits[..., :size]
+        index = operands[0]
+        return isinstance(index, tuple) and len(index) == 2 and index[0] is ... and isinstance(index[1], slice)
+    return name in _POINTWISE and all(isinstance(operand, int | float) for operand in operands)
+
+
+def _apply(steps: tuple[Step, ...], logits: Tensor) -> Tensor:
+    for step in steps:
+        logits = step(logits)
+    return logits
+
+
+@contextmanager
+def _shadowing(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    own = vars(module).get(name)
+    vars(module)[name] = value
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        if own is not None:
+            vars(module)[name] = own
