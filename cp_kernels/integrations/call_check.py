@@ -152,7 +152,10 @@ def _advice(host: str) -> str:
         )
     callers = compat.calling_modules()
     if "transformers.trainer" in callers:
-        return f"{_SAME[host]}, and Trainer gives each its own: use a training loop of your own"
+        return (
+            f"{_SAME[host]}, and Trainer gives each its own unless you call "
+            "cp_kernels.parallelize(trainer). If you did, make its data the same on every rank"
+        )
     if any(name.startswith("diffusers.pipelines.") for name in callers):
         remedy = "give the pipeline the same arguments and seed the generator alike, as generator= or by manual_seed"
         return f"{_SAME[host]}: {remedy}. {ALONE}"

@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
@@ -17,7 +18,7 @@ from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.choice import choose_degrees
 from cp_kernels.runtime.options import read_option
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 # Where each host defines the base class of its models. One that was never imported has no models.
 _HOSTS = {
@@ -36,18 +37,22 @@ def parallelize(
     block: str | None = None,
     ops: str | None = None,
     schedule: str | None = None,
+    accelerator: Any = None,
 ) -> Model:
     """Split a diffusers or transformers model's sequence over the ranks, in place. Every rank calls this.
 
     The ranks then pass the model the same whole inputs, and get the same whole outputs.
 
     Args:
+        model: the model, or a `Trainer` of transformers or TRL.
         ring, ulysses: the degrees, whose product is the world size. One left out is 1. With neither and no mesh,
-            they are chosen from the model's heads and the ranks on each node.
+            they are chosen from the model's heads and the ranks on each node. With a trainer or an accelerator, the
+            ranks that they leave over are data-parallel.
         mesh: instead of degrees, a mesh with the dims "ring" and/or "ulysses". Its other dims are left alone.
         grad_reduction: whether the "mean" of the ranks' parameter gradients is the unsharded gradient, as DDP and
             FSDP need, or their "sum".
         block, ops, schedule: as for `attention`.
+        accelerator: accelerate's, before its `prepare`. It then counts a group that shares a batch as one process.
 
     Returns:
         The model that it was given.
@@ -57,11 +62,19 @@ def parallelize(
         ValueError: The degrees do not fit the world, an option is unknown, or the model cannot be split.
         RuntimeError: There is no process group.
     """
+    settings = Settings(ring, ulysses, mesh, grad_reduction, {"block": block, "ops": ops, "schedule": schedule})
+    if isinstance(model, getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
+        if accelerator is not None:
+            raise ValueError("parallelize got a trainer and an accelerator; a trainer has its own, so leave it out")
+        importlib.import_module("cp_kernels.integrations.trainer").parallelize_trainer(model, settings)
+        return model
+    if accelerator is not None:
+        importlib.import_module("cp_kernels.integrations.accelerate").parallelize_loop(model, accelerator, settings)
+        return model
     host, host_model = _find_host(model)
     if grad_reduction not in GRAD_REDUCTIONS:
         raise ValueError(f'grad_reduction is {grad_reduction!r}; it must be "mean" or "sum"')
-    options = {"block": block, "ops": ops, "schedule": schedule}
-    for name, value in options.items():
+    for name, value in settings.options.items():
         read_option(name, value)
     if not dist.is_initialized():
         raise RuntimeError(
@@ -72,9 +85,38 @@ def parallelize(
         mesh = build_mesh(*_degrees(host_model, ring, ulysses))
     elif ring is not None or ulysses is not None:
         raise ValueError("parallelize got both a mesh and degrees; pass either mesh=, or ring= and ulysses=")
-    parallelism = Parallelism(Grid.of(mesh), grad_reduction, options)
+    parallelism = Parallelism(Grid.of(mesh), grad_reduction, settings.options)
     importlib.import_module(f"cp_kernels.integrations.{host}").parallelize_model(host_model, parallelism, mesh)
     return model
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`parallelize`'s arguments, for the hosts that run the training and apply them to each of their models."""
+
+    ring: int | None
+    ulysses: int | None
+    mesh: DeviceMesh | None
+    grad_reduction: str
+    options: dict[str, Any]
+
+    def needs_peers(self) -> bool:
+        return self.ring not in (None, 1) or self.ulysses not in (None, 1) or int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+    def apply(self, model: Model) -> Model:
+        """The ranks that the degrees leave over are data-parallel."""
+        given = {"ring": self.ring, "ulysses": self.ulysses, "mesh": self.mesh}
+        if self.mesh is None and (self.ring, self.ulysses) != (None, None):
+            world, (ring, ulysses) = dist.get_world_size(), (1 if n is None else n for n in (self.ring, self.ulysses))
+            if not all(isinstance(degree, int) and degree >= 1 for degree in (ring, ulysses)) or world % (
+                ring * ulysses
+            ):
+                raise ValueError(
+                    f"ring={ring!r} and ulysses={ulysses!r} do not fit the world of {world} ranks; they must be "
+                    "positive ints whose product divides it"
+                )
+            given = {"mesh": build_mesh(ring, ulysses, copies=world // (ring * ulysses))}
+        return parallelize(model, grad_reduction=self.grad_reduction, **{**given, **self.options})
 
 
 @contextmanager
@@ -90,7 +132,7 @@ def unsharded(model: nn.Module) -> Iterator[None]:
             parallelism.active = active
 
 
-def _find_host(model: nn.Module) -> tuple[str, nn.Module]:
+def _find_host(model: object) -> tuple[str, nn.Module]:
     """The outermost model of a host, which may sit in a wrapper such as PEFT's."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         for host, (place, base) in _HOSTS.items():

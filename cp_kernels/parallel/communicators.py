@@ -17,11 +17,11 @@ from torch.distributed.device_mesh import DeviceMesh
 _meshes: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, int], DeviceMesh]] = WeakKeyDictionary()
 
 
-def build_mesh(ring: int, ulysses: int) -> DeviceMesh:
+def build_mesh(ring: int, ulysses: int, copies: int = 1) -> DeviceMesh:
     """A mesh of all ranks with the dims "ring" and "ulysses". Every rank calls this, in the same order.
 
     Its groups have the default group's backends and timeout, and NCCL's streams have high priority. Calls with the same
-    degrees share one mesh.
+    degrees share one mesh. With several `copies`, consecutive ranks form each, and this rank's is returned.
 
     Raises:
         RuntimeError: if there is no default group.
@@ -30,7 +30,7 @@ def build_mesh(ring: int, ulysses: int) -> DeviceMesh:
     world = dist.group.WORLD
     if world is None:
         raise RuntimeError("a mesh needs a process group: call torch.distributed.init_process_group first")
-    if min(ring, ulysses) < 1 or ring * ulysses != world.size():
+    if min(ring, ulysses) < 1 or copies * ring * ulysses != world.size():
         raise ValueError(f"ring={ring} and ulysses={ulysses} do not fit the world of {world.size()} ranks")
     meshes = _meshes.setdefault(world, {})
     if (ring, ulysses) not in meshes:
@@ -45,10 +45,12 @@ def _new_mesh(world: dist.ProcessGroup, ring: int, ulysses: int) -> DeviceMesh:
     if nccl:
         _prepare_gpu(world)
     timeout = timeout_of(world, device_type)
-    ranks = torch.arange(ring * ulysses, device="cpu").view(ring, ulysses)
-    dims = {"ring": ranks.T, "ulysses": ranks}
+    ranks = torch.arange(world.size(), device="cpu").view(-1, ring, ulysses)
+    dims = {"ring": ranks.mT.flatten(0, 1), "ulysses": ranks.flatten(0, 1)}
     groups = [_own_group(rows.tolist(), f"cp_kernels_{name}", timeout, nccl) for name, rows in dims.items()]
-    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=tuple(dims))
+    return DeviceMesh.from_group(
+        groups, device_type, ranks[world.rank() // (ring * ulysses)], mesh_dim_names=tuple(dims)
+    )
 
 
 def _prepare_gpu(world: dist.ProcessGroup) -> None:

@@ -1,0 +1,102 @@
+"""Everything that relies on accelerate's private API. Read in accelerate 1.16."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.utils import recursively_apply
+
+from cp_kernels.integrations.host_api import require_attributes
+
+
+def check_private_api(accelerator: Accelerator) -> None:
+    require_attributes("accelerate", accelerator, "_dataloaders", "_schedulers", "_prepare_device_mesh")
+
+
+def has_prepared_data(accelerator: Accelerator) -> bool:
+    return bool(accelerator._dataloaders or accelerator._schedulers)
+
+
+def caller_needs_ranks() -> bool:
+    """Whether accelerate itself is reading the property that calls this. It saves and loads a shard for each rank."""
+    return (sys._getframe(2).f_globals.get("__name__") or "").startswith("accelerate.")
+
+
+def holds_only_tensors(data: Any) -> bool:
+    """As `gather_for_metrics` decides it."""
+    try:
+        recursively_apply(lambda x: x, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
+
+
+class _View:
+    """An object, with other values for some of its attributes."""
+
+    def __init__(self, target: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _target=target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_target"), name)
+
+
+def prepare_loader(method: Any, count: int, index: int, *args: Any, **kwargs: Any) -> Any:
+    """Run an accelerator's `prepare_data_loader` as the process `index` of `count`."""
+    view = _View(method.__self__, num_processes=count, process_index=index, _prepare_device_mesh=lambda: None)
+    loader = method.__func__(view, *args, **kwargs)
+    if isinstance(loader, DataLoaderDispatcher) and not isinstance(loader.state, _View):
+        require_attributes("accelerate", loader, "slice_fn")
+        # Its process_index stays the rank, so that one rank reads the stream.
+        loader.state = _View(loader.state, num_processes=count)
+        loader.slice_fn = partial(_slice_for_group, loader.slice_fn, count, index)
+    return loader
+
+
+def dispatch_as(copy: Any, loader: Any) -> Any:
+    """For a loader's copy by `skip_first_batches`."""
+    if isinstance(copy, DataLoaderDispatcher):
+        copy.state = loader.state
+    return copy
+
+
+def _slice_for_group(
+    slice_fn: Callable[..., Any],
+    count: int,
+    index: int,
+    batch: Any,
+    rows: slice,
+    process_index: int,
+    num_processes: int,
+) -> Any:
+    if num_processes != count:
+        raise RuntimeError(
+            "this copy of a data loader would give each rank its own batch; skip batches with the method "
+            "accelerator.skip_first_batches, or set dispatch_batches=False"
+        )
+    # Rows from 0 are rank 0's part, or those that pad the last batch.
+    size = rows.stop - rows.start
+    rows = slice(index * size, (index + 1) * size) if rows.start else rows
+    return slice_fn(batch, rows, process_index=index, num_processes=count)
+
+
+def step_for_each(prepared: Any, count: int) -> Any:
+    """A prepared scheduler steps once for each process's batch. Make that `count` times."""
+    require_attributes("accelerate", prepared, "split_batches", "step_with_optimizer", "gradient_state", "scheduler")
+    if prepared.split_batches or not prepared.step_with_optimizer:
+        return prepared
+    prepared.split_batches, step_once, inner = True, prepared.step, prepared.scheduler
+
+    def step(*args: Any, **kwargs: Any) -> None:
+        if not prepared.gradient_state.sync_gradients:
+            step_once(*args, **kwargs)
+            return
+        for _ in range(count):
+            if not hasattr(inner, "total_steps") or inner._step_count <= inner.total_steps:
+                step_once(*args, **kwargs)
+
+    prepared.step = step
+    return prepared

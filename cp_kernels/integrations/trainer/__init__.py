@@ -1,0 +1,76 @@
+"""transformers' Trainer: the run is the stock one on as many processes as there are context-parallel groups."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from transformers import Trainer
+
+from cp_kernels.integrations import trl
+from cp_kernels.integrations.accelerate import check_accelerator, join_groups
+from cp_kernels.integrations.accelerate.groups import Groups
+from cp_kernels.integrations.parallelize import Settings
+from cp_kernels.integrations.trainer import compat
+from cp_kernels.integrations.transformers.hooks import returning_logits
+
+
+def parallelize_trainer(trainer: Trainer, settings: Settings) -> None:
+    compat.check_private_api(trainer)
+    takes_turns = trl.takes_turns(trainer)
+    if vars(trainer).get("_cp_parallelized"):
+        raise ValueError("this trainer is parallelized already; for other degrees, build a new one")
+    if getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance":
+        raise NotImplementedError(
+            'train_sampling_strategy="batch_rebalance" gives each rank its own batch; use another'
+        )
+    if compat.is_tensor_parallel(trainer):
+        raise NotImplementedError("parallelize does not support a trainer's tensor parallelism; leave tp_plan out")
+    if not check_accelerator(trainer.accelerator, settings):
+        return
+    if takes_turns:
+        from cp_kernels.integrations.trl.turns import take_turns
+
+        take_turns(trainer, settings)
+    else:
+        for model in trl.models_of(trainer):
+            settings.apply(model)
+        _count_groups(trainer, join_groups(trainer.accelerator, trainer.model))
+        _return_logits_where_read(trainer)
+        compat.wrap(trainer, "call_model_init", lambda build, *args, **kwargs: settings.apply(build(*args, **kwargs)))
+    trainer._cp_parallelized = True
+
+
+def _count_groups(trainer: Trainer, groups: Groups) -> None:
+    """Where Trainer counts ranks without asking its accelerator."""
+    accelerator = trainer.accelerator
+    compat.wrap(trainer, "get_total_train_batch_size", lambda total, args: total(args) // groups.size)
+    compat.wrap(trainer, "floating_point_ops", lambda count, inputs: count(inputs) / groups.size)
+    if hasattr(trainer, "get_resumed_dataloader"):
+        compat.wrap(trainer, "get_resumed_dataloader", compat.resume_loader)
+    compat.wrap(accelerator, "prepare_data_loader", partial(compat.seed_workers_by_group, groups.index))
+    compat.forget_ungrouped(trainer)
+
+
+def _return_logits_where_read(trainer: Trainer) -> None:
+    """A call with labels otherwise returns none."""
+
+    def prediction_step(
+        step: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        with nullcontext() if prediction_loss_only else returning_logits(trainer.model):
+            return step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def compute_loss(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with returning_logits(trainer.model):
+            return compute(*args, **kwargs)
+
+    compat.wrap(trainer, "prediction_step", prediction_step)
+    if compat.own_loss_reads_logits(trainer):
+        compat.wrap(trainer, "compute_loss", compute_loss)
+        warnings.warn(
+            f"{type(trainer).__name__}.compute_loss reads logits, so every rank will hold those of all tokens. "
+            "cp_kernels.log_probs needs far less memory",
+            stacklevel=4,
+        )

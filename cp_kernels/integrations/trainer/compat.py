@@ -1,0 +1,57 @@
+"""Everything that relies on the private API of transformers' Trainer. Read in transformers 5.27."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
+from transformers import Trainer
+
+from cp_kernels.integrations.accelerate.compat import dispatch_as
+from cp_kernels.integrations.host_api import require_attributes
+
+
+def check_private_api(trainer: Trainer) -> None:
+    names = ("accelerator", "gather_function", "get_total_train_batch_size", "floating_point_ops", "call_model_init")
+    require_attributes("transformers", trainer, *names)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """From now on `owner.name(...)` calls `wrapper(its own method, ...)`, on this instance only."""
+    method = getattr(owner, name)
+    setattr(owner, name, update_wrapper(partial(wrapper, method), method))
+
+
+def is_tensor_parallel(trainer: Trainer) -> bool:
+    return (getattr(trainer.model, "_tp_size", None) or 1) > 1
+
+
+def forget_ungrouped(trainer: Trainer) -> None:
+    """Drop what it took from its accelerator while that counted ranks."""
+    trainer.gather_function = partial(
+        trainer.accelerator.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
+    )
+    vars(trainer).pop("_eval_dataloaders", None)
+
+
+def resume_loader(skip: Callable[..., Any], dataloader: Any, num_batches: int) -> Any:
+    return dispatch_as(skip(dataloader, num_batches), dataloader)
+
+
+def seed_workers_by_group(index: int, prepare: Callable[..., Any], data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trainer seeds a loader's workers by rank, so a collator that draws would give a group different batches."""
+    seed = getattr(data_loader, "worker_init_fn", None)
+    if isinstance(seed, partial) and "rank" in seed.keywords:
+        data_loader.worker_init_fn = partial(seed, rank=index)
+    return prepare(data_loader, *args, **kwargs)
+
+
+def own_loss_reads_logits(trainer: Trainer) -> bool:
+    """Whether a subclass's `compute_loss` names them. If it gets at them in another way, it fails on None."""
+    for cls in type(trainer).__mro__:
+        method = vars(cls).get("compute_loss")
+        if method is not None and cls.__module__.partition(".")[0] not in ("transformers", "trl"):
+            code = getattr(inspect.unwrap(method), "__code__", None)
+            if code is not None and "logits" in (*code.co_names, *code.co_consts, *code.co_varnames):
+                return True
+    return False

@@ -1,0 +1,105 @@
+"""A stock script with one more line equals the stock script on the data-parallel ranks alone."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.ranks import run_ranks
+from tests.trainers.loops import causal_lm_loop, diffusion_loop
+from tests.trainers.runs import assert_same_run, run_all, trainer_run, trl_run, with_fsdp
+from tests.transformers_models.zoo import build, transformers
+
+SAVING = {"resume": True, "save_strategy": "steps", "save_steps": 1}
+ADAM = {"optim": "adamw_torch", "adam_epsilon": 0.1}  # with the usual epsilon it would hide a wrong scale
+EXPERTS = partial(build, "mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+
+
+class ReadingLogits(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.loss + outputs.logits[inputs["labels"] != -100].square().sum() / num_items_in_batch / 100
+        return (loss, outputs) if return_outputs else loss
+
+
+def _dropping_labels(tokenizer):
+    collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+
+    def drop(rows):
+        batch = collate(rows)
+        batch["labels"][torch.rand(batch["labels"].shape) < 0.3] = -100
+        return batch
+
+    return drop
+
+
+def _fresh_model():
+    return build()
+
+
+def _in_workers(line, folder):
+    return trainer_run(
+        line, folder, collator=_dropping_labels, dataloader_num_workers=1, dataloader_multiprocessing_context="fork"
+    )
+
+
+sft, dpo, grpo = (partial(trl_run, kind) for kind in ("SFT", "DPO", "GRPO"))
+SHARING = {
+    "trainer": partial(trainer_run, gradient_accumulation_steps=2, max_grad_norm=0.5, predict=True),
+    "trainer-per-device-mean": partial(trainer_run, average_tokens_across_devices=False, eval_use_gather_object=True),
+    "trainer-smoothing": partial(trainer_run, label_smoothing_factor=0.2),
+    "trainer-experts": partial(trainer_run, model=EXPERTS),
+    "trainer-own-loss": partial(trainer_run, cls=ReadingLogits),
+    "trainer-model-init": partial(trainer_run, extra={"model_init": _fresh_model}),
+    "trainer-stream-resumed": partial(trainer_run, stream=True, predict=True, **SAVING),
+    "trainer-workers": _in_workers,
+    "trainer-fsdp-resumed": partial(with_fsdp, partial(trainer_run, gradient_accumulation_steps=2, **SAVING, **ADAM)),
+    "sft-assistant-only": partial(sft, assistant_only_loss=True, gradient_accumulation_steps=2, predict=True),
+    "sft-packing": partial(sft, packing=True, max_length=40),
+    "sft-padding-free": partial(sft, padding_free=True, max_length=None, gradient_checkpointing=False),
+    "sft-stream": partial(sft, stream=True),
+    "sft-lora-resumed": partial(sft, lora=True, **SAVING, **ADAM),
+    "sft-smoothing": partial(sft, label_smoothing_factor=0.2),
+    "sft-experts": partial(sft, model=EXPERTS),
+    "sft-fsdp": partial(with_fsdp, partial(sft, max_grad_norm=0.5)),
+    "dpo": partial(dpo, gradient_accumulation_steps=2),
+    "dpo-lora": partial(dpo, lora=True),
+    "dpo-fsdp": partial(with_fsdp, dpo),
+    "kto": partial(trl_run, "KTO"),
+    "reward": partial(
+        trl_run, "Reward", model=partial(build, auto=transformers.AutoModelForSequenceClassification, num_labels=1)
+    ),
+    "loop": causal_lm_loop,
+    "loop-stream": partial(causal_lm_loop, stream=True),
+    "loop-diffusers": diffusion_loop,
+}
+TAKING_TURNS = {
+    "grpo": partial(grpo, beta=0.1, gradient_accumulation_steps=2, num_iterations=2, top_entropy_quantile=0.5),
+    "grpo-lora": partial(grpo, lora=True, beta=0.1, loss_type="bnpo", entropy_coef=0.1, max_grad_norm=0.5),
+    "grpo-fsdp": partial(with_fsdp, grpo),
+    "rloo": partial(trl_run, "RLOO"),
+}
+ALL = SHARING | TAKING_TURNS
+# (ranks, degrees), then the ranks of the stock runs that share batches. Those that take turns keep all ranks.
+LAYOUTS = [
+    pytest.param((4, {"ring": 2}, 2), id="2-groups-of-2"),
+    pytest.param((2, {}, 1), id="1-group", marks=pytest.mark.slow),
+]
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def results(request, tmp_path_factory):
+    world, degrees, groups = request.param
+
+    def run(world, runs, degrees=None):
+        return run_ranks(world, run_all, runs, tmp_path_factory.mktemp("runs"), degrees, timeout=550)
+
+    shared, own = run(groups, SHARING), run(world, TAKING_TURNS)
+    return run(world, ALL, degrees), [shared[rank * groups // world] | own[rank] for rank in range(world)]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_it_equals_the_stock_run(results, name):
+    for result, right in zip(*results, strict=True):
+        assert result[name]["sharded"] or name in ("trainer-model-init", "loop-diffusers")
+        assert_same_run(result[name], right[name])
