@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 DEMO_RANKS ?= $(shell $(BIN)/python -c "import torch; n = torch.cuda.device_count(); print(n if n in (2, 3) else 4)")
 READY := $(VENV)/.installed
 
-.PHONY: demo test test-slow test-versions soak lint bench gpu-report
+.PHONY: demo test test-slow test-torchtitan test-versions soak lint bench gpu-report
 
 demo: $(READY)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(DEMO_RANKS) examples/demo.py
@@ -16,8 +16,14 @@ test: $(READY)
 	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal --durations 5
 
 # Installs in clean environments, sanitizers, and the longer surveys.
-test-slow: $(READY)
+test-slow: $(READY) test-torchtitan
 	$(BIN)/pytest -m slow
+
+# torchtitan needs another torch, and older releases of libraries that the other tests use.
+test-torchtitan:
+	$(PYTHON) -m venv .venv-torchtitan
+	.venv-torchtitan/bin/pip install --quiet --requirement requirements-torchtitan.txt
+	.venv-torchtitan/bin/pytest tests/torchtitan_models
 
 test-versions:
 	$(MAKE) test VENV=.venv-oldest PINS=requirements-oldest.txt

@@ -3,7 +3,9 @@
 import copy
 import importlib
 import itertools
+import warnings
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -245,3 +247,22 @@ def test_a_moved_private_api_is_an_error(monkeypatch):
 def test_an_unknown_backend():
     with pytest.raises(ValueError, match='"cp_triton" or "native"'):
         cp_kernels.set_attention_backend("flash")
+
+
+def _flex():
+    from torch.distributed.tensor.experimental._attention import _context_parallel_shard
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    mesh = init_device_mesh("cpu", (2,))
+    mask = create_block_mask(lambda b, h, q, k: q >= k, 1, 1, 256, 256, "cpu")
+    with mock.patch("torch.compile", lambda function, **_: function), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for backend in ("native", "cp_triton", "cp_triton"):
+            cp_kernels.set_attention_backend(backend)
+            _context_parallel_shard(mesh, [mask], [2])
+            assert sum("RingAttentionTransform" in str(each.message) for each in caught) == (backend != "native")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch cannot split a BlockMask")
+def test_flex_attention_warns_once_that_it_is_not_ours():
+    run_ranks(2, _flex)

@@ -11,9 +11,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 import cp_kernels
+from cp_kernels.integrations import call_check
 from tests.transformers_models.zoo import VOCABULARY, build, transformers
 
 accelerate, datasets, peft, tokenizers, trl = map(
@@ -46,8 +48,7 @@ ARGUMENTS = {
 _TIMES = ("runtime", "per_second", "time", "mfu")
 
 
-def run_all(runs, folder, degrees):
-    """On each rank. With no degrees they are stock runs."""
+def as_under_torchrun():
     rank, world = dist.get_rank(), dist.get_world_size()
     if world > 1:
         os.environ.update(RANK=f"{rank}", LOCAL_RANK=f"{rank}", WORLD_SIZE=f"{world}", LOCAL_WORLD_SIZE=f"{world}")
@@ -56,27 +57,27 @@ def run_all(runs, folder, degrees):
         dist.destroy_process_group()
     datasets.disable_progress_bars()
     warnings.simplefilter("ignore", FutureWarning)
+
+
+def run_all(runs, folder, degrees):
+    """On each rank. With no degrees they are stock runs."""
+    as_under_torchrun()
     results = {}
     for name, run in runs.items():
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.state.GradientState._reset_state()
-        lengths = set()
-        results[name] = run(partial(_line, degrees, lengths), Path(folder, name))
-        results[name]["sharded"] = bool(lengths)
+        with mock.patch.object(call_check, "_BACKWARD", wraps=call_check._BACKWARD) as sharded_backward:
+            results[name] = run(partial(_line, degrees), Path(folder, name))
+        assert sharded_backward.called == (degrees is not None), name
     return results
 
 
-def _line(degrees, lengths, target, **options):
-    if degrees is not None:
-        assert cp_kernels.parallelize(target, **degrees, **options) is target
-
-    def note(module, args, kwargs):
-        if (sharding := getattr(kwargs.get("attention_mask"), "sharding", None)) and torch.is_grad_enabled():
-            lengths.add(sharding.local_length)
-
-    for module in (target if isinstance(target, torch.nn.Module) else target.model).modules():
-        if hasattr(module, "is_causal"):
-            module.register_forward_pre_hook(note, with_kwargs=True)
+def _line(degrees, target, **options):
+    if degrees is None:
+        return
+    if "ranks" in degrees:
+        degrees = {"mesh": DeviceMesh("cpu", degrees["ranks"], mesh_dim_names=("data", "ring"))}
+    assert cp_kernels.parallelize(target, **degrees, **options) is target
 
 
 def assert_same_run(result, right):
@@ -84,7 +85,7 @@ def assert_same_run(result, right):
     for name, update in right["updates"].items():
         assert update.abs().max() > 0, name
         assert (result["updates"][name] - update).abs().max() <= 1e-3 * update.abs().max() + 2e-7, name
-    for name in right.keys() - {"updates", "sharded"}:
+    for name in right.keys() - {"updates"}:
         torch.testing.assert_close(result[name], right[name], rtol=2e-4, atol=1e-4, equal_nan=True)
 
 

@@ -64,6 +64,7 @@ SHARING = {
     "sft-fsdp": partial(with_fsdp, partial(sft, max_grad_norm=0.5)),
     "dpo": partial(dpo, gradient_accumulation_steps=2),
     "dpo-lora": partial(dpo, lora=True),
+    "dpo-precomputed": partial(dpo, precompute_ref_log_probs=True),
     "dpo-fsdp": partial(with_fsdp, dpo),
     "kto": partial(trl_run, "KTO"),
     "reward": partial(
@@ -77,29 +78,47 @@ TAKING_TURNS = {
     "grpo": partial(grpo, beta=0.1, gradient_accumulation_steps=2, num_iterations=2, top_entropy_quantile=0.5),
     "grpo-lora": partial(grpo, lora=True, beta=0.1, loss_type="bnpo", entropy_coef=0.1, max_grad_norm=0.5),
     "grpo-fsdp": partial(with_fsdp, grpo),
+    "grpo-experts-resumed": partial(grpo, model=EXPERTS, **SAVING),
     "rloo": partial(trl_run, "RLOO"),
 }
 ALL = SHARING | TAKING_TURNS
-# (ranks, degrees), then the ranks of the stock runs that share batches. Those that take turns keep all ranks.
-LAYOUTS = [
-    pytest.param((4, {"ring": 2}, 2), id="2-groups-of-2"),
-    pytest.param((2, {}, 1), id="1-group", marks=pytest.mark.slow),
+QUICK = [
+    "trainer",
+    "trainer-experts",
+    "trainer-stream-resumed",
+    "trainer-fsdp-resumed",
+    "sft-assistant-only",
+    "sft-packing",
+    "sft-lora-resumed",
+    "sft-fsdp",
+    "dpo",
+    "loop",
+    "loop-diffusers",
+    "grpo",
 ]
+# The degrees, the group of each rank, and the runs.
+LAYOUTS = {
+    "quick": ({"ring": 2}, [0, 0, 1, 1], QUICK),
+    "two-groups": ({"ulysses": 2}, [0, 0, 1, 1], [name for name in ALL if name not in QUICK]),
+    "one-group": ({}, [0, 0], list(ALL)),
+    "strided-mesh": ({"ranks": [[0, 2], [1, 3]]}, [0, 1, 0, 1], ["trainer", "loop-stream", "grpo"]),
+}
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
-def results(request, tmp_path_factory):
-    world, degrees, groups = request.param
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=() if name == "quick" else pytest.mark.slow) for name in LAYOUTS]
+)
+def test_it_equals_the_stock_run(layout, tmp_path_factory, subtests):
+    degrees, groups, names = LAYOUTS[layout]
 
-    def run(world, runs, degrees=None):
-        return run_ranks(world, run_all, runs, tmp_path_factory.mktemp("runs"), degrees, timeout=550)
+    def run(world, kind, degrees=None):
+        runs = {name: kind[name] for name in names if name in kind}
+        return run_ranks(world, run_all, runs, tmp_path_factory.mktemp("runs"), degrees, timeout=900)
 
-    shared, own = run(groups, SHARING), run(world, TAKING_TURNS)
-    return run(world, ALL, degrees), [shared[rank * groups // world] | own[rank] for rank in range(world)]
-
-
-@pytest.mark.parametrize("name", ALL)
-def test_it_equals_the_stock_run(results, name):
-    for result, right in zip(*results, strict=True):
-        assert result[name]["sharded"] or name in ("trainer-model-init", "loop-diffusers")
-        assert_same_run(result[name], right[name])
+    # Those that take turns equal the stock run on all the ranks.
+    shared, own, results = run(max(groups) + 1, SHARING), run(len(groups), TAKING_TURNS), run(len(groups), ALL, degrees)
+    for name in names:
+        with subtests.test(name):
+            for rank, group in enumerate(groups):
+                assert_same_run(results[rank][name], (shared[group] | own[rank])[name])

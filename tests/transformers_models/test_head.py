@@ -183,6 +183,22 @@ def test_the_loss_log_probs_and_kept_logits():
     run_ranks(2, _all_cases)
 
 
+def _compiled():
+    model, reference = build_pair(num_hidden_layers=1)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    check_log_probs(compiled, reference, input_ids=IDS, labels=LABELS)
+    check_logits(compiled, reference, input_ids=IDS, logits_to_keep=2)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")  # the model's hooks stay eager
+    check_loss(model, reference, input_ids=IDS, labels=LABELS)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_loss(model, reference, input_ids=IDS, labels=IDS)
+
+
+@pytest.mark.slow
+def test_compiled():
+    run_ranks(2, _compiled)
+
+
 def _trl():
     from trl.trainer.utils import add_fused_lm_head
 

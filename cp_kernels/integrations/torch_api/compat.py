@@ -134,6 +134,18 @@ def style_patches(add_hooks: Callable[[Any, nn.Module, DeviceMesh], None]) -> li
     return [(style_class, "_apply", apply_ours)]
 
 
+def flex_patches(note: Callable[[], None]) -> list[Patch]:
+    """`note` is called when FlexAttention's mask is split, which every use of it over several ranks needs."""
+    name = "_create_cp_block_mask" if _has_style() else "create_cp_block_mask"
+    create = getattr(_loaded.module, name)
+
+    def create_and_note(*args: Any, **kwargs: Any) -> Any:
+        note()
+        return create(*args, **kwargs)
+
+    return [(_loaded.module, name, create_and_note)]
+
+
 def stock_input_hook(style: Any, mesh: DeviceMesh, module: nn.Module, args: Any, kwargs: Any) -> Any:
     return style.sdpa_input_fn(module, args, kwargs, mesh)
 

@@ -1,5 +1,6 @@
 """What torch's context parallelism does while the backend is "cp_triton"."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +20,7 @@ from cp_kernels.parallel.mesh import Grid
 class _State:
     balancer: str = compat.HEAD_TAIL  # the class that last laid buffers out
     originals: list[compat.Patch] = field(default_factory=list)  # empty when "native"
+    warned_of_flex: bool = False
 
 
 _state = _State()
@@ -35,6 +37,7 @@ def install() -> None:
             + compat.ring_patches(_refuse_torchs_ring)
             + compat.checkpoint_patches(_as_now)
             + compat.style_patches(_add_module_hooks)
+            + compat.flex_patches(_warn_of_flex)
         )
     except (ImportError, AttributeError, KeyError) as error:
         raise RuntimeError(
@@ -52,6 +55,17 @@ def uninstall() -> None:
 
 def _note_balancer(name: str) -> None:
     _state.balancer = name
+
+
+def _warn_of_flex() -> None:
+    if not _state.warned_of_flex:
+        _state.warned_of_flex = True
+        warnings.warn(
+            'the backend is "cp_triton", but this model takes torch\'s FlexAttention path, where none of its kernels '
+            "run. In torchtitan, use cp_kernels.integrations.torchtitan.RingAttentionTransform; elsewhere, "
+            "cp_kernels.attention",
+            stacklevel=2,
+        )
 
 
 def _enter_context(mesh: DeviceMesh) -> None:

@@ -101,7 +101,7 @@ class _DeferringHead:
         self._head = head
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or isinstance(hidden, DTensor):
+        if args or kwargs or isinstance(hidden, DTensor) or torch.compiler.is_compiling():
             return self._head(hidden, *args, **kwargs)
         return DeferredLogits.of(self._head, hidden)
 

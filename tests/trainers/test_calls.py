@@ -1,0 +1,127 @@
+"""What is refused by name, and what a comparison with the stock run cannot show."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import cp_kernels
+from tests.ranks import run_ranks
+from tests.trainers.runs import ARGUMENTS, accelerate, as_under_torchrun, dataset, run_all, tokenizer, trl, trl_run
+from tests.transformers_models.zoo import build, tokens, transformers
+
+example = pytest.importorskip("examples.finetune_sft")
+
+
+def _trainer(folder, **arguments):
+    return transformers.Trainer(build(), transformers.TrainingArguments(folder, **ARGUMENTS | arguments))
+
+
+def _refused_trainers(folder):
+    with pytest.raises(ValueError, match="whose product divides it"):
+        cp_kernels.parallelize(_trainer(folder), ring=3)
+    with pytest.raises(ValueError, match="accelerate averages"):
+        cp_kernels.parallelize(_trainer(folder), grad_reduction="sum")
+    with pytest.raises(ValueError, match="parallelized already"):
+        cp_kernels.parallelize(cp_kernels.parallelize(_trainer(folder)))
+    trainer = _trainer(folder)
+    with pytest.raises(ValueError, match="a trainer has its own"):
+        cp_kernels.parallelize(trainer, accelerator=trainer.accelerator)
+    for kind, message in (("DEEPSPEED", "DEEPSPEED"), ("FSDP", "FSDP1")):
+        state = {"distributed_type": accelerate.DistributedType(kind), "fsdp_plugin": mock.Mock(fsdp_version=1)}
+        with mock.patch.dict(vars(trainer.accelerator.state), state), pytest.raises(NotImplementedError, match=message):
+            cp_kernels.parallelize(trainer)
+    with (
+        mock.patch.dict(vars(trainer.accelerator.state), parallelism_config=mock.Mock(cp_size=2)),
+        pytest.raises(NotImplementedError, match="cp_size"),
+    ):
+        cp_kernels.parallelize(trainer)
+    trainer.args.train_sampling_strategy = "batch_rebalance"
+    with pytest.raises(NotImplementedError, match="batch_rebalance"):
+        cp_kernels.parallelize(trainer)
+    del trainer.gather_function
+    with pytest.raises(RuntimeError, match=r"has no Trainer\.gather_function.*cp-kernels\[transformers\]"):
+        cp_kernels.parallelize(trainer)
+
+    class Mine(trl.DistillationTrainer):
+        def __init__(self):
+            vars(self).update(vars(_trainer(folder)))
+
+    with pytest.raises(NotImplementedError, match=r"does not support trl.*DistillationTrainer"):
+        cp_kernels.parallelize(Mine())
+
+
+def _loops():
+    accelerator = accelerate.Accelerator(cpu=True)
+    accelerator.prepare(DataLoader(range(4)))
+    with pytest.raises(ValueError, match=r"before accelerator\.prepare"):
+        cp_kernels.parallelize(build(), accelerator=accelerator)
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    model = build()
+    torch.manual_seed(dist.get_rank())  # as in a script that seeds nothing
+    cp_kernels.parallelize(model, accelerator=accelerator)
+    for ids in accelerator.prepare(DataLoader(tokens(6), batch_size=2, shuffle=True)):
+        model(inputs_embeds=model.model.embed_tokens(ids) + torch.randn(24))  # which raises unless the ranks agree
+    with pytest.raises(ValueError, match="other groups of ranks"):
+        cp_kernels.parallelize(build(), ring=1, accelerator=accelerator)
+    stream = accelerator.prepare(DataLoader(dataset(lambda text: {"x": len(text())}, 6, stream=True)))
+    with pytest.raises(RuntimeError, match=r"accelerator\.skip_first_batches"):
+        list(accelerate.skip_first_batches(stream, 1))
+    assert accelerate.Accelerator(cpu=True).num_processes == 2  # other instances are as they were
+
+
+def _refusals(folder):
+    as_under_torchrun()
+    _refused_trainers(folder)
+    _loops()
+
+
+def test_refusals_and_a_script_with_no_seed(tmp_path):
+    run_ranks(2, _refusals, tmp_path)
+
+
+def _turns_with_dropout(line, folder):
+    scores = []
+
+    def watch(trainer):
+        line(trainer)
+        trainer.model.model.layers[0].mlp.act_fn = torch.nn.Dropout(0.5)
+        trainer.model.register_forward_hook(
+            lambda model, args, output: scores.append(output.log_probs.detach()) if "log_probs" in output else None
+        )
+
+    trl_run("GRPO", watch, folder, max_steps=1)
+    return scores[:4]
+
+
+def test_both_runs_of_a_turn_draw_the_same_dropout(tmp_path):
+    for result in run_ranks(2, partial(run_all, {"grpo": _turns_with_dropout}), tmp_path, {"ring": 2}):
+        torch.testing.assert_close(result["grpo"][:2], result["grpo"][2:])
+
+
+def _example(arguments):
+    as_under_torchrun()
+    return example.main(arguments)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks have gloo")
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tiny", "SmolLM2"])
+def test_the_example_on_two_ranks_follows_one_process(tmp_path, real):
+    arguments = [f"--output={tmp_path / 'tuned'}"]
+    if not real:
+        tokenizer().save_pretrained(tmp_path)
+        build().save_pretrained(tmp_path)
+        rows = dataset(
+            lambda text: {"messages": [{"role": role, "content": text()} for role in ("user", "assistant")]}, 8
+        )
+        rows.to_json(tmp_path / "chats.jsonl")
+        arguments += [f"--model={tmp_path}", f"--data={tmp_path / 'chats.jsonl'}"]
+    [right] = run_ranks(1, _example, arguments, timeout=550)
+    assert len(right) == 4
+    for losses in run_ranks(2, _example, arguments, timeout=550):
+        assert losses == pytest.approx(right, rel=1e-4)
+    assert (tmp_path / "tuned/model.safetensors").exists()
