@@ -5,6 +5,7 @@ are at hand, which costs the head's usual three products. Per-token losses do no
 which repeats the forward product.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-_CHUNKS = 8  # a chunk holds up to three fp32 copies of its logits, so this stays well below one copy of them all
+_CHUNKS = 6  # a chunk holds two to four fp32 copies of its logits, so this stays below one copy of them all
 _MOST_TOKENS = 4096  # longer chunks are no faster
 
 
@@ -71,15 +72,15 @@ class _Chunks:
         self.autocast = torch.is_autocast_enabled(self.device_type)
         self.dtype = torch.get_autocast_dtype(self.device_type) if self.autocast else hidden.dtype
         # Each chunk adds to the weight's gradient. With few tokens for its features, that costs more than its products.
-        size = max(min(hidden.shape[:-1].numel() // _CHUNKS, _MOST_TOKENS), hidden.shape[-1] // 2, 1)
+        size = max(min(math.ceil(hidden.shape[:-1].numel() / _CHUNKS), _MOST_TOKENS), hidden.shape[-1] // 2, 1)
         # With no token there is still one chunk, since DDP waits for every gradient.
         self.slices = [slice(start, start + size) for start in range(0, max(len(labels), 1), size)]
 
     def losses(self, hidden: Tensor) -> Tensor:
         return torch.cat([self._score(self.projection(hidden[rows]), rows)[0] for rows in self.slices])
 
-    def gradients(self, inputs: Sequence[Tensor], weights: Tensor | None) -> tuple[Tensor, list[Tensor | None]]:
-        """The sum of the losses, and the gradients of their weighted sum. The parameters' are in fp32."""
+    def gradients(self, inputs: Sequence[Tensor], weights: Tensor | None) -> tuple[list[Any], list[Tensor | None]]:
+        """Each chunk's losses, if there are no weights, and the weighted sum's gradients. The parameters' are fp32."""
         # New leaves, so that hooks on the parameters see only the total.
         hidden, *parameters = (x.detach().requires_grad_() for x in inputs)
         named = dict(zip(self.names, parameters, strict=True))
@@ -93,19 +94,22 @@ class _Chunks:
                 losses.append(loss)
                 totals = [_accumulate(total, grad) for total, grad in zip(totals, grads, strict=True)]
                 del grads
-        return torch.cat(losses).sum(), [hidden_grad, *totals]
+        return losses, [hidden_grad, *totals]
 
     def _differentiate(
         self, chunk: Tensor, parameters: dict[str, Tensor], rows: slice, weights: Tensor | None
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+    ) -> tuple[Tensor | None, tuple[Tensor, ...]]:
         with torch.enable_grad():
             logits = torch.func.functional_call(self.projection, parameters, chunk, tie_weights=False)
         with self._autocast(False):
-            loss, log_softmax = self._score(logits, rows)
+            if weights is None:
+                loss, grad = self._score(logits, rows)
+                grad.exp_()
+            else:
+                loss, grad = None, logits.detach().softmax(1, dtype=torch.float32)
             labels = self.labels[rows, None].to(logits.device)
-            grad = log_softmax.exp_().scatter_add_(1, labels, loss.new_full(labels.shape, -1))  # softmax - one-hot
+            grad.scatter_add_(1, labels, grad.new_full(labels.shape, -1))  # softmax - one-hot
             grad = (grad if weights is None else grad.mul_(weights[rows, None])).to(logits.dtype)
-            del log_softmax
             return loss, torch.autograd.grad(logits, [chunk, *parameters.values()], grad, allow_unused=True)
 
     def _score(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
@@ -125,9 +129,9 @@ def _accumulate(total: Tensor | None, grad: Tensor | None) -> Tensor | None:
 class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chunks: _Chunks, *inputs: Tensor) -> Tensor:
-        loss, grads = chunks.gradients(inputs, None)
+        losses, grads = chunks.gradients(inputs, None)
         ctx.save_for_backward(*grads)
-        return loss
+        return torch.cat(losses).sum()
 
     @staticmethod
     @once_differentiable
