@@ -5,15 +5,18 @@ from functools import partial
 
 from bench import contenders
 from bench.problem import BACKWARD, FORWARD, MASKS, Problem, Shape
-from bench.race import race
+from bench.race import Contender, race
 from bench.results import Row, Table
 from bench.settings import Settings, dtype_name
+from bench.variants import triton_variants
 from cp_kernels.blocks.registry import NAMES
 
 _NOTES = [
     "Only visible pairs count as work: 4 x head_dim FLOP each forward, and 2.5 times that backward.",
     "padding: a key mask that hides the last 2% of the keys.",
     "window: causal, over a quarter of the sequence. documents: 12 causal documents of log-normal lengths.",
+    "prefix: causal, but the first quarter sees itself both ways.",
+    "video: blocks of 128 that see their frame, their neighbourhood in the other frames, and one block of text.",
 ]
 
 
@@ -30,7 +33,10 @@ def run(settings: Settings) -> Iterator[Table]:
 
 
 def _rows(problem: Problem, direction: str, settings: Settings) -> Iterator[Row]:
-    entries = {f"block={name}": partial(contenders.ours, problem, direction, name) for name in NAMES}
+    entries: dict[str, Contender] = {
+        f"block={name}": partial(contenders.ours, problem, direction, name) for name in NAMES
+    }
+    entries |= triton_variants(problem, direction)
     entries["SDPA"] = partial(contenders.sdpa, problem, direction)
     entries["FlexAttention"] = partial(contenders.flex, problem, direction)
     outcomes = race(f"{problem.shape.mask}, {direction}", entries, settings)

@@ -30,7 +30,7 @@ def parallelize_trainer(trainer: Trainer, settings: Settings) -> None:
     if not check_accelerator(trainer.accelerator, settings):
         return
     if takes_turns:
-        from cp_kernels.integrations.trl.turns import take_turns
+        from cp_kernels.integrations.trl.rollouts import take_turns
 
         take_turns(trainer, settings)
     else:

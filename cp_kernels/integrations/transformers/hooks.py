@@ -29,6 +29,7 @@ from cp_kernels.integrations.transformers.fused_heads import FusedHead, has_fuse
 from cp_kernels.integrations.transformers.guard import Guard
 from cp_kernels.integrations.transformers.kept import gather_kept, keep_all
 from cp_kernels.integrations.transformers.loss import LossRequest, causal_lm_loss, label_log_probs
+from cp_kernels.integrations.turns import Turns
 from cp_kernels.integrations.weights import synchronize_weights
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -55,6 +56,9 @@ def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
         model.register_forward_pre_hook(hooks.enter_model, with_kwargs=True)
         # Before FSDP's hook, which must see the outputs that backward will start from.
         model.register_forward_hook(hooks.leave_model, with_kwargs=True, always_call=True, prepend=True)
+    turns = Turns()
+    for module in {model, decoder}:
+        turns.guard(module)
     if isinstance(model, GenerationMixin):
         compat.wrap_generate(model, _generate)
         if model.loss_function is ForCausalLMLoss:
