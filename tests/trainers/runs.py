@@ -218,13 +218,21 @@ def trl_run(kind, line, folder, model=build, lora=False, stream=False, predict=F
     saved = folder / f"model-{os.getpid()}"  # TRL loads its reference model from there
     _save(model(), saved)
 
+    def rows(size):
+        if not arguments.get("precompute_ref_log_probs"):
+            return dataset(row, size, stream)
+        with accelerate.PartialState(cpu=True).main_process_first():  # the ranks read its results from a shared cache
+            if not (folder / f"{size}").exists():
+                dataset(row, size).save_to_disk(folder / f"{size}")
+        return datasets.load_from_disk(folder / f"{size}")
+
     def make():
         torch.manual_seed(0)
         return cls(
             str(saved),
             args=getattr(trl, f"{kind}Config")(str(folder), **ARGUMENTS | defaults | arguments),
-            train_dataset=dataset(row, 15, stream),
-            eval_dataset=dataset(row, 7 if defaults is not _ROLLOUTS else 2, stream),
+            train_dataset=rows(15),
+            eval_dataset=rows(2 if defaults is _ROLLOUTS else 7),
             processing_class=tokenizer(),
             peft_config=_lora() if lora else None,
             **({"reward_funcs": _reward} if defaults is _ROLLOUTS else {}),

@@ -12,6 +12,7 @@ from tests.transformers_models.zoo import build, transformers
 
 SAVING = {"resume": True, "save_strategy": "steps", "save_steps": 1}
 ADAM = {"optim": "adamw_torch", "adam_epsilon": 0.1}  # with the usual epsilon it would hide a wrong scale
+ONLY_THE_HEAD = dict.fromkeys(("rope", "rms_norm", "swiglu"), False)
 EXPERTS = partial(build, "mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
 
 
@@ -52,6 +53,7 @@ SHARING = {
     "trainer-own-loss": partial(trainer_run, cls=ReadingLogits),
     "trainer-model-init": partial(trainer_run, extra={"model_init": _fresh_model}),
     "trainer-stream-resumed": partial(trainer_run, stream=True, predict=True, **SAVING),
+    "trainer-liger": partial(trainer_run, use_liger_kernel=True, liger_kernel_config=ONLY_THE_HEAD, max_steps=1),
     "trainer-workers": _in_workers,
     "trainer-fsdp-resumed": partial(with_fsdp, partial(trainer_run, gradient_accumulation_steps=2, **SAVING, **ADAM)),
     "sft-assistant-only": partial(sft, assistant_only_loss=True, gradient_accumulation_steps=2, predict=True),
@@ -74,6 +76,8 @@ SHARING = {
     "loop-stream": partial(causal_lm_loop, stream=True),
     "loop-diffusers": diffusion_loop,
 }
+if torch.cuda.is_available():
+    del SHARING["trainer-liger"]  # on these CPU ranks it needs Triton's interpreter
 TAKING_TURNS = {
     "grpo": partial(grpo, beta=0.1, gradient_accumulation_steps=2, num_iterations=2, top_entropy_quantile=0.5),
     "grpo-lora": partial(grpo, lora=True, beta=0.1, loss_type="bnpo", entropy_coef=0.1, max_grad_norm=0.5),
@@ -122,3 +126,14 @@ def test_it_equals_the_stock_run(layout, tmp_path_factory, subtests):
         with subtests.test(name):
             for rank, group in enumerate(groups):
                 assert_same_run(results[rank][name], (shared[group] | own[rank])[name])
+
+
+@pytest.mark.slow
+def test_mixed_precision_errs_as_the_stock_run_does(tmp_path_factory):
+    def updates(world, degrees, bf16):
+        runs = {name: partial(run, bf16=bf16, max_steps=1) for name, run in (("trainer", trainer_run), ("sft", sft))}
+        results = run_ranks(world, run_all, runs, tmp_path_factory.mktemp("runs"), degrees)[0]
+        return [torch.cat([x.flatten() for x in result["updates"].values()]) for result in results.values()]
+
+    for ours, stock, right in zip(updates(2, {}, True), updates(1, None, True), updates(1, None, False), strict=True):
+        assert 0 < (ours - right).norm() <= 3 * (stock - right).norm()

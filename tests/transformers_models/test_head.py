@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.utils import convert_outputs_to_fp32
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -174,8 +175,23 @@ def _memory():
         assert seen.peak < 512 * 8192 * 4
 
 
+def _mixed_precision():
+    """As accelerate wraps a forward: autocast has ended, and the logits were widened, before `log_probs` reads them."""
+    model, plain = build_pair(attn_implementation="sdpa")
+    right = right_log_probs(plain, LABELS, input_ids=IDS)
+    for each in (model, plain):
+        each.forward = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16)(each.forward))
+    dtypes = set()
+    model.lm_head.forward = lambda x, project=model.lm_head.forward: (dtypes.add((y := project(x)).dtype), y)[1]
+    with Allocations() as seen:
+        result = cp_kernels.log_probs(model, input_ids=IDS, labels=LABELS)
+        (result.sum() + model(input_ids=IDS, labels=LABELS).loss).backward()
+    assert (dtypes, seen.tokens) == ({torch.bfloat16}, 12)
+    assert (result - right).norm() <= 2 * (right_log_probs(plain, LABELS, input_ids=IDS) - right).norm()
+
+
 def _all_cases():
-    for case in (_heads, _inputs, _wrappers, _kept, _memory):
+    for case in (_heads, _mixed_precision, _inputs, _wrappers, _kept, _memory):
         case()
 
 
@@ -191,7 +207,7 @@ def _compiled():
     model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")  # the model's hooks stay eager
     check_loss(model, reference, input_ids=IDS, labels=LABELS)
     with torch.compiler.set_stance("fail_on_recompile"):
-        check_loss(model, reference, input_ids=IDS, labels=IDS)
+        check_loss(model, reference, input_ids=IDS, labels=IDS.clone())
 
 
 @pytest.mark.slow
