@@ -7,6 +7,7 @@ DDP and FSDP still average over all ranks, and a group's mean is its batch's gra
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -14,6 +15,8 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 
 from cp_kernels.integrations.accelerate import compat
+
+_ROWS = (list, tuple, Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,10 @@ class _Grouped(Accelerator):
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if not use_gather_object and compat.holds_only_tensors(input_data):
             return super().gather_for_metrics(input_data)  # which calls `gather`
-        if self._cp_groups.count == 1:
-            return input_data
+        if self._cp_groups.count == 1:  # one process keeps the object's type, and drops only the last batch's excess
+            state = self.gradient_state
+            has_excess = state.end_of_dataloader and state.remainder > 0
+            return input_data[: state.remainder] if has_excess and isinstance(input_data, _ROWS) else input_data
         return super().gather_for_metrics(input_data if self._is_first() else [], use_gather_object=True)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
