@@ -13,6 +13,12 @@ from tests.transformers_models.zoo import build, transformers
 SAVING = {"resume": True, "save_strategy": "steps", "save_steps": 1}
 ADAM = {"optim": "adamw_torch", "adam_epsilon": 0.1}  # with the usual epsilon it would hide a wrong scale
 ONLY_THE_HEAD = dict.fromkeys(("rope", "rms_norm", "swiglu"), False)
+# An older Trainer resumes with a copy of the dispatching loader, which is refused.
+DISPATCH = (
+    {}
+    if hasattr(transformers.Trainer, "get_resumed_dataloader")
+    else {"accelerator_config": {"dispatch_batches": False}}
+)
 EXPERTS = partial(build, "mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
 
 
@@ -52,7 +58,7 @@ SHARING = {
     "trainer-experts": partial(trainer_run, model=EXPERTS),
     "trainer-own-loss": partial(trainer_run, cls=ReadingLogits),
     "trainer-model-init": partial(trainer_run, extra={"model_init": _fresh_model}),
-    "trainer-stream-resumed": partial(trainer_run, stream=True, predict=True, **SAVING),
+    "trainer-stream-resumed": partial(trainer_run, stream=True, predict=True, **SAVING, **DISPATCH),
     "trainer-liger": partial(trainer_run, use_liger_kernel=True, liger_kernel_config=ONLY_THE_HEAD, max_steps=1),
     "trainer-workers": _in_workers,
     "trainer-fsdp-resumed": partial(with_fsdp, partial(trainer_run, gradient_accumulation_steps=2, **SAVING, **ADAM)),
