@@ -1,5 +1,6 @@
 """What torch's context parallelism does while the backend is "cp_triton"."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +22,7 @@ class _State:
     layout: BufferLayout = field(default_factory=BufferLayout)  # of the buffers that were last laid out
     is_unused: bool = False  # no scope has opened since
     originals: list[compat.Patch] = field(default_factory=list)  # empty when "native"
+    warned_of_flex: bool = False
 
 
 _state = _State()
@@ -37,6 +39,7 @@ def install() -> None:
             + compat.ring_patches(_refuse_torchs_ring)
             + compat.checkpoint_patches(_as_now)
             + compat.style_patches(_add_module_hooks)
+            + compat.flex_patches(_warn_of_flex)
         )
     except (ImportError, AttributeError, KeyError) as error:
         raise RuntimeError(
@@ -56,6 +59,17 @@ def _note_balancer(mesh: DeviceMesh, indices: torch.Tensor | None) -> None:
     layout = BufferLayout() if indices is None else BufferLayout.of(indices, Grid.of(mesh))
     is_ambiguous = _state.is_unused and (_state.layout.is_ambiguous or not layout.is_same_order(_state.layout))
     _state.layout, _state.is_unused = replace(layout, is_ambiguous=is_ambiguous), True
+
+
+def _warn_of_flex() -> None:
+    if not _state.warned_of_flex:
+        _state.warned_of_flex = True
+        warnings.warn(
+            'the backend is "cp_triton", but this model takes torch\'s FlexAttention path, where none of its kernels '
+            "run. In torchtitan, use cp_kernels.integrations.torchtitan.RingAttentionTransform; elsewhere, "
+            "cp_kernels.attention",
+            stacklevel=2,
+        )
 
 
 def _enter_context(mesh: DeviceMesh) -> None:
