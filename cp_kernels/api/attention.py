@@ -17,6 +17,7 @@ from cp_kernels.runtime import attention_op, facts
 from cp_kernels.runtime.call import choose_kernels
 from cp_kernels.runtime.library import grid_fields
 from cp_kernels.runtime.options import Options, read_options
+from cp_kernels.runtime.padding import PaddedMask
 from cp_kernels.runtime.spec import MaskSpec, Placement, Spec
 
 # All that can be checked without knowing the other ranks' tokens. The last is whether gradients are needed.
@@ -68,6 +69,7 @@ def attention(  # type: ignore[misc]
         cu_seqlens: The global boundaries of packed documents, from 0 to the whole length, for the whole batch.
         mask: Any other pattern. With `causal`, `window` or `cu_seqlens`, a pair must pass all of them.
         key_mask: (batch, local keys) or (batch, heads, local keys); bool or integer (nonzero attends), or additive.
+            It may be on the CPU, where the call can read it and masks only the keys near the padding.
         bias: Additive or bool; it broadcasts to (batch, heads, local queries, all keys in order). It has no gradient.
         scale: Default: 1 / sqrt(head_dim).
         softcap: Scaled scores become softcap * tanh(score / softcap), before masks are added.
@@ -93,6 +95,9 @@ def attention(  # type: ignore[misc]
     given = kv_sharding if sharding is None else sharding
     grid = given.grid if mesh is None and isinstance(given, Sharding) else Grid.of(mesh)
     kv_sharding = sharding if kv_sharding is None else kv_sharding
+    key_states = None
+    if isinstance(key_mask, PaddedMask):
+        key_mask, key_states = key_mask
 
     def read() -> _LocalSpec:
         inputs = validation.read_inputs(query, key, value, sinks=sinks, key_mask=key_mask, bias=bias)
@@ -119,7 +124,7 @@ def attention(  # type: ignore[misc]
         except Exception as error:
             validation.share_refusal(grid, error)
             raise
-    out, lse = attention_op.run(spec)
+    out, lse = attention_op.run(spec if key_states is None else spec._replace(key_states=key_states))
     return (out, lse.mT.contiguous()) if return_lse else out
 
 

@@ -71,7 +71,7 @@ def _read_shape(name: str, tensor: Tensor, query_dtype: torch.dtype) -> torch.Si
 def _read_key_mask(mask: Tensor, query: Tensor, keys: int) -> Tensor:
     """(batch, 1 or heads, keys)."""
     batch, _, heads, _ = query.shape
-    _check_constant("key_mask", mask, query)
+    _check_constant("key_mask", mask, mask if isinstance(mask, Tensor) and mask.is_cpu else query)
     if mask.is_complex():
         raise TypeError(f"key_mask is {mask.dtype}; it must be bool (True attends) or a floating, additive mask")
     if mask.dtype != torch.bool and not mask.is_floating_point():

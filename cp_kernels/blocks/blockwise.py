@@ -1,8 +1,6 @@
 """The passes of the block contract, for kernels that compute one block at a time."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,17 +9,20 @@ from torch import Tensor
 
 from cp_kernels.blocks.accumulation import RowMerge, RowSum
 from cp_kernels.blocks.contract import BackwardPass, ForwardPass, KernelRequest, Keys, Merged, Scoring
-from cp_kernels.blocks.inputs import BlockInputs, Positions, merged_rows
+from cp_kernels.blocks.inputs import BlockInputs, Positions, take_merged
+from cp_kernels.blocks.selection import Term, terms_of
 from cp_kernels.ops import FusedOps
 from cp_kernels.ops.indices import indices
-from cp_kernels.plan.block import Block
-from cp_kernels.plan.cut import cut
+from cp_kernels.plan.launches import Launch, Varlen, plan_launches
+from cp_kernels.plan.padding import ALL_MASKED, Chunks
 from cp_kernels.plan.runs import Depths, depths
 from cp_kernels.plan.schedule import Schedule
 
+_MOST_CUTS = 128  # of one schedule: padding on either side can end in any chunk
+
 
 class BlockwiseKernel(ABC):
-    """A block is never empty. It is full, a causal square, or a band as `plan.cut` describes."""
+    """A block is never empty. It is full, a causal square, a band as `plan.cut` describes, or what `varlen` allows."""
 
     name: str
     band_rows: int  # the most queries in a band, whose mask may have to be a dense tensor
@@ -37,43 +38,73 @@ class BlockwiseKernel(ABC):
     def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
         """The block's share of dq, dk and dv, in the inputs' dtype or fp32. `merged.lse` is finite."""
 
+    def varlen(self, query: Tensor, value_dim: int, scoring: Scoring, masked: bool) -> Varlen | None:
+        """Which blocks it can take together, as `BlockInputs.sequences`. If `masked`, a mask or a bias may come too."""
+        return None
+
     def start_forward(
-        self, schedule: Schedule, query: Tensor, value_dim: int, sinks: Tensor | None, scoring: Scoring, ops: FusedOps
+        self,
+        schedule: Schedule,
+        query: Tensor,
+        value_dim: int,
+        sinks: Tensor | None,
+        scoring: Scoring,
+        ops: FusedOps,
+        chunks: Chunks = ALL_MASKED,
     ) -> ForwardPass:
-        return _Forward(self, schedule, query, value_dim, sinks, scoring, ops)
+        cuts = self._cuts(schedule, query, value_dim, scoring, chunks)
+        return _Forward(self, schedule, cuts, query, value_dim, sinks, scoring, ops)
 
     def start_backward(
-        self, schedule: Schedule, query: Tensor, merged: Merged, scoring: Scoring, ops: FusedOps
+        self,
+        schedule: Schedule,
+        query: Tensor,
+        merged: Merged,
+        scoring: Scoring,
+        ops: FusedOps,
+        chunks: Chunks = ALL_MASKED,
     ) -> BackwardPass:
-        return _Backward(self, schedule, query, merged, scoring, ops)
+        cuts = self._cuts(schedule, query, merged.out.shape[3], scoring, chunks)
+        return _Backward(self, schedule, cuts, query, merged, scoring, ops)
+
+    def _cuts(self, schedule: Schedule, query: Tensor, value_dim: int, scoring: Scoring, chunks: Chunks) -> "_Cuts":
+        entries = self.varlen(query, value_dim, scoring, False), self.varlen(query, value_dim, scoring, True)
+        known, name = _CUTS.setdefault(schedule, {}), (chunks, self.band_rows, entries)
+        if (cuts := known.get(name)) is None:
+            if len(known) >= _MOST_CUTS:
+                known.clear()
+            cuts = known[name] = _cut(schedule, *name)
+        return cuts
+
+
+class _Planned(NamedTuple):
+    launch: Launch
+    query_terms: list[Term]
+    key_terms: list[Term]
 
 
 class _Cuts(NamedTuple):
-    blocks: list[list[Block]]  # for each step
+    launches: list[list[_Planned]]  # for each step
     key_depths: list[Depths]  # for each step
     query_depths: Depths
     # Steps whose dK/dV are sums that the ring adds to again on this rank. Rounding in between would lose bits.
     unrounded: set[int]
 
 
-_CUTS: WeakKeyDictionary[Schedule, dict[int, _Cuts]] = WeakKeyDictionary()  # they last as long as the plan
+_CUTS: WeakKeyDictionary[Schedule, dict[object, _Cuts]] = WeakKeyDictionary()  # they last as long as the plan
 
 
-def _cut(schedule: Schedule, band_rows: int) -> _Cuts:
-    known = _CUTS.setdefault(schedule, {})
-    return known.get(band_rows) or known.setdefault(band_rows, _cut_anew(schedule, band_rows))
-
-
-def _cut_anew(schedule: Schedule, band_rows: int) -> _Cuts:
-    blocks = [[part for block in step.blocks for part in cut(block, band_rows)] for step in schedule.steps]
+def _cut(schedule: Schedule, chunks: Chunks, band_rows: int, entries: tuple[Varlen | None, Varlen | None]) -> _Cuts:
+    by_step = (plan_launches(step, schedule.queries, chunks, band_rows, *entries) for step in schedule.steps)
+    launches = [[_Planned(each, terms_of(each.queries), terms_of(each.keys)) for each in step] for step in by_step]
     key_depths = [
-        depths(((block.k_start, block.k_stop) for block in parts), step.keys)
-        for parts, step in zip(blocks, schedule.steps, strict=True)
+        depths((term.span for each in planned for term in each.key_terms), step.keys)
+        for planned, step in zip(launches, schedule.steps, strict=True)
     ]
-    query_rows = ((block.q_start, block.q_stop) for parts in blocks for block in parts)
+    query_rows = (term.span for planned in launches for each in planned for term in each.query_terms)
     local = (index for index, step in enumerate(schedule.steps) if not step.width and len(schedule.steps) > 1)
     unrounded = {index for index in local if any(depth > 1 for _, _, depth in key_depths[index])}
-    return _Cuts(blocks, key_depths, depths(query_rows, schedule.queries), unrounded)
+    return _Cuts(launches, key_depths, depths(query_rows, schedule.queries), unrounded)
 
 
 class _Forward:
@@ -81,14 +112,14 @@ class _Forward:
         self,
         kernel: BlockwiseKernel,
         schedule: Schedule,
+        cuts: _Cuts,
         query: Tensor,
         value_dim: int,
         sinks: Tensor | None,
         scoring: Scoring,
         ops: FusedOps,
     ) -> None:
-        cuts = _cut(schedule, kernel.band_rows)
-        self.kernel, self.blocks, self.query, self.scoring, self.ops = kernel, cuts.blocks, query, scoring, ops
+        self.kernel, self.launches, self.query, self.scoring, self.ops = kernel, cuts.launches, query, scoring, ops
         self.schedule = schedule
         batch, queries, heads, _ = query.shape
         shape = (batch, queries, heads, value_dim)
@@ -101,11 +132,15 @@ class _Forward:
 
     def step(self, index: int, keys: Keys) -> None:
         positions = _positions(self.schedule, index, self.scoring, self.query.device)
-        inputs_of = partial(BlockInputs.of, self.query, keys, scoring=self.scoring, positions=positions)
-        pending = deque(map(inputs_of, self.blocks[index]))
-        del keys, inputs_of  # the received K/V can then be freed before the last merge allocates the fp32 total
-        for block in self.blocks[index]:
-            self.result.add(block.q_start, *self.kernel.forward(pending.popleft(), self.ops))
+        references = [keys] * len(self.launches[index])
+        del keys  # the received K/V can then be freed before the last merge allocates the fp32 total
+        for launch, terms, _ in self.launches[index]:
+            out, lse = self.kernel.forward(
+                BlockInputs.of_launch(self.query, references.pop(), launch, self.scoring, positions), self.ops
+            )
+            for term in terms:
+                self.result.add(term.span[0], term.of(out, gaps=None), term.of(lse, gaps=-torch.inf, dim=2))
+            del out, lse
 
     def finish(self) -> tuple[Tensor, Tensor]:
         return self.result.finish()
@@ -116,13 +151,14 @@ class _Backward:
         self,
         kernel: BlockwiseKernel,
         schedule: Schedule,
+        cuts: _Cuts,
         query: Tensor,
         merged: Merged,
         scoring: Scoring,
         ops: FusedOps,
     ) -> None:
         self.kernel, self.query, self.scoring, self.ops = kernel, query, scoring, ops
-        self.schedule, self.cuts, self.most_terms = schedule, _cut(schedule, kernel.band_rows), schedule.most_terms
+        self.schedule, self.cuts, self.most_terms = schedule, cuts, schedule.most_terms
         # Made dense once, not for each block that needs it so.
         out, dout = ops.dense(merged.out, merged.dout) if len(schedule.steps) > 1 else merged[:2]
         self.merged = Merged(out, dout, merged.lse)
@@ -133,12 +169,14 @@ class _Backward:
         like = merged.lse if index in self.cuts.unrounded else keys.key  # lse is fp32
         dk, dv = (RowSum(like, x.shape, key_depths, self.ops, self.most_terms) for x in (keys.key, keys.value))
         positions = _positions(self.schedule, index, self.scoring, self.query.device)
-        for block in self.cuts.blocks[index]:
-            inputs = BlockInputs.of(self.query, keys, block, self.scoring, positions)
-            block_dq, block_dk, block_dv = self.kernel.backward(inputs, merged_rows(merged, block), self.ops)
-            self.dq.add(block.q_start, block_dq)
-            dk.add(block.k_start, block_dk)
-            dv.add(block.k_start, block_dv)
+        for launch, query_terms, key_terms in self.cuts.launches[index]:
+            inputs = BlockInputs.of_launch(self.query, keys, launch, self.scoring, positions)
+            block_dq, block_dk, block_dv = self.kernel.backward(inputs, take_merged(merged, launch.queries), self.ops)
+            for term in query_terms:
+                self.dq.add(term.span[0], term.of(block_dq, gaps=0))
+            for term in key_terms:
+                dk.add(term.span[0], term.of(block_dk, gaps=0))
+                dv.add(term.span[0], term.of(block_dv, gaps=0))
         return dk.finish(), dv.finish()
 
     def finish(self) -> Tensor:

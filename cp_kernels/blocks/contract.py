@@ -41,6 +41,7 @@ class KernelRequest(NamedTuple):
     deterministic: bool = False  # torch.use_deterministic_algorithms is on
     # Whether torch has cuDNN, flash and efficient attention on. Ranks may differ in this, so it only steers `auto`.
     sdpa_flags: tuple[bool, bool, bool] = (True, True, True)
+    few_masked_keys: bool = False  # the host knows that few keys need the key mask; this too only steers `auto`
 
 
 class Dropout(NamedTuple):

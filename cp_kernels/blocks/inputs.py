@@ -5,10 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cp_kernels.blocks.accumulation import rows_of
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
+from cp_kernels.blocks.selection import take
 from cp_kernels.plan.block import Block
+from cp_kernels.plan.launches import Launch, Sequences
 from cp_kernels.plan.pieces import aligned
+from cp_kernels.plan.runs import Runs
 
 Positions = tuple[Tensor, Tensor]  # global: of the queries, and of the keys
 
@@ -26,22 +28,30 @@ class BlockInputs(NamedTuple):
     block: Block
     scoring: Scoring
     positions: Positions | None = None  # only with dropout
+    sequences: Sequences | None = None  # only for a kernel with a variable-length entry; they then say who sees whom
 
     @staticmethod
     def of(
         query: Tensor, keys: Keys, block: Block, scoring: Scoring, positions: Positions | None = None
     ) -> "BlockInputs":
-        q_start, q_stop, k_start, k_stop, lower, upper = block
-        corner = k_start - q_start
+        launch = Launch(((block.q_start, block.q_stop),), ((block.k_start, block.k_stop),), block.at_origin(), True)
+        return BlockInputs.of_launch(query, keys, launch, scoring, positions)
+
+    @staticmethod
+    def of_launch(
+        query: Tensor, keys: Keys, launch: Launch, scoring: Scoring, positions: Positions | None
+    ) -> "BlockInputs":
+        rows, columns, block, masked, sequences = launch
         return BlockInputs(
-            rows_of(query, q_start, q_stop),
-            rows_of(keys.key, k_start, k_stop),
-            rows_of(keys.value, k_start, k_stop),
-            None if keys.mask is None else rows_of(keys.mask, k_start, k_stop, dim=2),
-            None if keys.bias is None else keys.bias[:, :, q_start:q_stop, k_start:k_stop],
-            Block(0, q_stop - q_start, 0, k_stop - k_start, lower - corner, upper - corner),
+            take(query, rows),
+            take(keys.key, columns),
+            take(keys.value, columns),
+            take(keys.mask, columns, dim=2) if masked and keys.mask is not None else None,
+            take(take(keys.bias, rows, dim=2), columns, dim=3) if masked and keys.bias is not None else None,
+            block,
             scoring,
-            None if positions is None else (positions[0][q_start:q_stop], positions[1][k_start:k_stop]),
+            None if positions is None else (take(positions[0], rows, dim=0), take(positions[1], columns, dim=0)),
+            sequences,
         )
 
     def part(self, block: Block) -> "BlockInputs":
@@ -84,10 +94,13 @@ class BlockInputs(NamedTuple):
 
 
 def merged_rows(merged: Merged, block: Block) -> Merged:
-    (out, dout, lse), start, stop = merged, block.q_start, block.q_stop
-    if stop - start == out.shape[1]:
+    return take_merged(merged, ((block.q_start, block.q_stop),))
+
+
+def take_merged(merged: Merged, rows: Runs) -> Merged:
+    if rows == ((0, merged.out.shape[1]),):
         return merged
-    return Merged(rows_of(out, start, stop), rows_of(dout, start, stop), rows_of(lse, start, stop, dim=2))
+    return Merged(take(merged.out, rows), take(merged.dout, rows), take(merged.lse, rows, dim=2))
 
 
 def hide_lowest(additive: Tensor) -> Tensor:

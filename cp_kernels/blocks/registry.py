@@ -52,8 +52,10 @@ def _fastest_first(request: KernelRequest) -> tuple[Kernel, ...]:
         return FAMILIES["native"]  # Triton's interpreter is for testing
     major, _ = torch.cuda.get_device_capability(request.device)
     vendors = (cudnn.KERNEL, *flash.KERNELS) if major >= 9 else (*flash.KERNELS, cudnn.KERNEL)
-    # Vendors would need dense masks or many small launches. And on Hopper a key mask costs cuDNN 40% of its speed.
+    if request.window or request.documents:  # cuDNN would need dense masks, or a launch and a plan for each document
+        return (triton.KERNEL, *flash.KERNELS, cudnn.KERNEL, efficient.KERNEL, chunked.KERNEL)
+    # On Hopper cuDNN loses 40% of its speed on the keys that it masks.
     slow_key_mask = request.key_mask is not None and major == 9 and request.dtype != torch.float32
-    if request.window or request.documents or request.bias or slow_key_mask:
+    if request.bias or (slow_key_mask and not request.few_masked_keys):
         return (triton.KERNEL, *vendors, efficient.KERNEL, chunked.KERNEL)
     return (*vendors, efficient.KERNEL, triton.KERNEL, chunked.KERNEL)

@@ -42,6 +42,9 @@ class VendorKernel(BlockwiseKernel):
         """It goes to plain torch. cuDNN rejects one key; for one query it can give NaN, and flash reshapes."""
         return block.queries == 1 or block.keys == 1
 
+    def needs_plain_torch(self, inputs: BlockInputs) -> bool:
+        return inputs.sequences is None and self.is_too_thin(inputs.block)
+
     def takes_view(self, x: Tensor) -> bool:
         """Whether q, k or v can go in as it is. Strides that descend keep the output in the layout of the others."""
         batch, token, head, element = x.stride()
@@ -49,13 +52,14 @@ class VendorKernel(BlockwiseKernel):
         return element == 1 and on_boundaries and batch >= token >= head > 0
 
     def forward(self, inputs: BlockInputs, ops: FusedOps) -> tuple[Tensor, Tensor]:
-        if self.is_too_thin(inputs.block):
+        if self.needs_plain_torch(inputs):
             return chunked.KERNEL.forward(inputs, ops)
         out, lse = self.run_forward(self._prepared(inputs, ops))
         return _resized(out, inputs.value.shape[3]), lse
 
     def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
-        if self.is_too_thin(inputs.block) or inputs.block.has_one_key_a_row:  # only plain torch cancels exactly there
+        has_one_key_a_row = inputs.sequences is None and inputs.block.has_one_key_a_row
+        if self.needs_plain_torch(inputs) or has_one_key_a_row:  # only plain torch cancels exactly there
             return chunked.KERNEL.backward(inputs, merged, ops)
         prepared = self._prepared(inputs, ops)
         if prepared is inputs:

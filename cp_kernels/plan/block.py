@@ -63,6 +63,11 @@ class Block(NamedTuple):
             self.q_start, self.q_stop, self.k_start + rows, self.k_stop + rows, self.lower + rows, self.upper + rows
         )
 
+    def at_origin(self) -> "Block":
+        """Counted from its own corner."""
+        corner = self.k_start - self.q_start
+        return Block(0, self.queries, 0, self.keys, self.lower - corner, self.upper - corner)
+
     def transposed(self) -> "Block":
         """With the keys as its queries."""
         return Block(self.k_start, self.k_stop, self.q_start, self.q_stop, -self.upper, -self.lower)

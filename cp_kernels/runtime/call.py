@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cp_kernels.blocks import registry, sdpa_flags
+from cp_kernels.blocks import cudnn, registry, sdpa_flags
 from cp_kernels.blocks.blockwise import BlockwiseKernel
 from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS, Dropout, KernelRequest, Scoring
 from cp_kernels.blocks.inputs import hide_lowest
+from cp_kernels.blocks.padded import PaddedKernel
+from cp_kernels.blocks.vendor import VendorKernel
 from cp_kernels.ops import FusedOps, select_ops
+from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.parallel import agreement, differences
 from cp_kernels.parallel.ascending import Ascending, Order
 from cp_kernels.parallel.history import history_of
@@ -28,16 +31,19 @@ from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.choice import Workload, choose_assignment, choose_staging
 from cp_kernels.plan.cost import Sizes
 from cp_kernels.plan.mask import UNBOUNDED
+from cp_kernels.plan.padding import UNMASKED, masked_share
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.rows import ascents
 from cp_kernels.plan.runs import Layout, coalesce, count, ring_layout
 from cp_kernels.plan.stages import Staging
 from cp_kernels.runtime import facts, layouts
 from cp_kernels.runtime.options import Options
+from cp_kernels.runtime.padding import has_steady_length, padding_of
 from cp_kernels.runtime.spec import MaskKey, MaskSpec, Spec, decode_mask
 
 _logger = logging.getLogger("cp_kernels")
 _MOST_ASCENTS = 2  # in a rank's tokens, beyond which sorting them pays
+_FEW_MASKED = 1 / 4  # of the keys. With them at 425 TFLOP/s and the others at 674, cuDNN is still ahead of Triton's 501
 
 
 class Agreed(NamedTuple):
@@ -57,7 +63,7 @@ class _Plan(NamedTuple):
 
 
 def choose_kernels(
-    inputs: Inputs, mask: MaskSpec, options: Options, training: bool
+    inputs: Inputs, mask: MaskSpec, options: Options, training: bool, few_masked_keys: bool = False
 ) -> tuple[registry.Choice, FusedOps]:
     """Raises if a kernel that was asked for by name cannot take the call."""
     query, key_mask = inputs.query, inputs.key_mask
@@ -80,6 +86,7 @@ def choose_kernels(
         huge_grid=max(query.shape[0], query.shape[2]) > MOST_BATCH_OR_HEADS,
         deterministic=torch.are_deterministic_algorithms_enabled(),
         sdpa_flags=sdpa_flags.read(),
+        few_masked_keys=few_masked_keys,
     )
     return registry.choose(options.block, request), select_ops(options.ops, request.device)
 
@@ -103,7 +110,7 @@ def _own_seed(spec: Spec) -> int:
 
 @contextmanager
 def _agreed(spec: Spec, grid: Grid, direction: str, forward_number: int) -> Iterator[Agreed]:
-    inputs, mask, options, placement, training, _ = spec
+    inputs, mask, options, placement, training, *_ = spec
     history = history_of(grid)
     with history.lock:
         try:
@@ -123,14 +130,19 @@ def _agreed(spec: Spec, grid: Grid, direction: str, forward_number: int) -> Iter
 
 def prepare(spec: Spec, seed: int) -> Runner:
     """Everything that can refuse comes before the first message."""
-    inputs, mask, options, placement, training, _ = spec
+    inputs, mask, options, placement, training, *_ = spec
     queries = inputs.query.shape[1] if placement.query_layout is None else layouts.as_bytes(placement.query_layout)
     if placement.key_layout is None:
         keys: bytes | int = inputs.key.shape[1]
     else:
         keys = queries if placement.key_layout is placement.query_layout else layouts.as_bytes(placement.key_layout)
     plan = _plan(queries, keys, mask.key(), *placement.place[:4], placement.ring_group, placement.ulysses_group)
-    (kernel, passed_over), ops = choose_kernels(inputs, mask, options, training)
+    padding = None if inputs.key_mask is None else padding_of(spec)
+    is_steady = padding is not None and (inputs.query.is_cpu or has_steady_length(plan.ring.queries))
+    few_masked_keys = padding is not None and is_steady and masked_share(padding) <= _FEW_MASKED
+    (kernel, passed_over), ops = choose_kernels(inputs, mask, options, training, few_masked_keys)
+    if padding is not None and isinstance(kernel, VendorKernel) and (is_steady or kernel is not cudnn.KERNEL):
+        kernel = PaddedKernel(kernel, padding)
     scale = inputs.query.shape[3] ** -0.5 if options.scale is None else options.scale
     dropout = Dropout(options.dropout, seed) if options.dropout else None
     kernels = Kernels(kernel, ops, Scoring(scale, options.softcap, dropout), _out_dtype(spec))
@@ -171,11 +183,11 @@ def prepare(spec: Spec, seed: int) -> Runner:
 
 
 def forward(runner: Runner, inputs: Inputs) -> Results:
-    return runner.forward(_hiding_lowest(inputs))
+    return runner.forward(_for_kernels(inputs))
 
 
 def backward(runner: Runner, inputs: Inputs, results: Results, dout: Tensor) -> Gradients:
-    return runner.backward(_hiding_lowest(inputs), results, dout)
+    return runner.backward(_for_kernels(inputs), results, dout)
 
 
 def empty_results(spec: Spec) -> Results:
@@ -234,6 +246,9 @@ def _on_gathered(spec: Spec, plan: _Plan, network: Network, kernels: Kernels, re
         single = SingleBlock(plan.ring.only_block, kernel, kernels)
         runner = single if recovery is None else GuardedBlock(single, recovery)
     else:
+        if isinstance(kernel, BlockwiseKernel) and spec.inputs.key_mask is None and spec.inputs.bias is None:
+            kernel = PaddedKernel(kernel, (UNMASKED,))
+            kernels = kernels._replace(block=kernel)
         guarded = kernels if recovery is None else kernels._replace(block=GuardedKernel(kernel, recovery))
         runner = _ring(spec, plan, network, guarded)
     return runner if plan.orders is None else Ascending(runner, *plan.orders)
@@ -260,6 +275,13 @@ def _sizes(inputs: Inputs) -> Sizes:
 def _out_dtype(spec: Spec) -> torch.dtype:
     query = spec.inputs.query
     return torch.float32 if spec.training and registry.trains_in_fp32(spec.options.block, query.is_cpu) else query.dtype
+
+
+def _for_kernels(inputs: Inputs) -> Inputs:
+    mask, device = inputs.key_mask, inputs.query.device
+    if mask is not None and mask.device != device:  # from a copy, since the user may change theirs at once
+        inputs = inputs._replace(key_mask=DeviceConstant(mask.clone(memory_format=torch.contiguous_format)).on(device))
+    return _hiding_lowest(inputs)
 
 
 def _hiding_lowest(inputs: Inputs) -> Inputs:

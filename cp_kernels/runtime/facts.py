@@ -36,12 +36,17 @@ def attention_facts(
         "causal or window": [side if side < UNBOUNDED else None for side in (mask.left, mask.right)],
         "cu_seqlens": None if mask.documents is None else _integers(layouts.as_bytes(mask.documents)),
         "mask": None if mask.program is None else _mask(layouts.as_bytes(mask.program)),
-        "key_mask (dtype, heads)": None if key_mask is None else (key_mask.dtype, key_mask.shape[1]),
+        "key_mask (dtype, heads)": None if key_mask is None else _key_mask(key_mask, query),
         "bias (dtype, batch, heads, keys)": None if bias is None else (bias.dtype, *bias.shape[:2], bias.shape[3]),
         "sinks": sinks is not None,
         **options._asdict(),
         "whether gradients are needed": training,
     }
+
+
+def _key_mask(mask: Tensor, query: Tensor) -> tuple[object, ...]:
+    """Ranks whose masks are on the CPU tell each other where the padding is."""
+    return mask.dtype, mask.shape[1], *(["on the CPU"] if mask.device != query.device else [])
 
 
 def sharding_facts(grid: Grid, queries: Tensor | None, keys: Tensor | None) -> dict[str, object]:

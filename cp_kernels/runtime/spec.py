@@ -60,6 +60,7 @@ class Spec(NamedTuple):
     placement: Placement
     training: bool  # a backward pass may follow
     drawn_seed: Tensor | None = None  # this rank's, where dropout was given none: int64, on the CPU
+    key_states: Tensor | None = None  # what a model's host knows of the key mask, as `padding.py` describes
 
 
 _RECORDS: Sequence[Any] = (Inputs, MaskSpec, Options, Placement)
@@ -84,12 +85,12 @@ def schema_of(record: Any) -> str:
     return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in types.items())
 
 
-SCHEMA = ", ".join([*map(schema_of, _RECORDS), "bool training", "Tensor? drawn_seed"])
+SCHEMA = ", ".join([*map(schema_of, _RECORDS), "bool training", "Tensor? drawn_seed", "Tensor? key_states"])
 
 
 def flatten(spec: Spec) -> list[Any]:
     """The arguments of `SCHEMA`."""
-    return [*spec.inputs, *spec.mask, *spec.options, *spec.placement, spec.training, spec.drawn_seed]
+    return [*spec.inputs, *spec.mask, *spec.options, *spec.placement, *spec[len(_RECORDS) :]]
 
 
 def unflatten(arguments: Sequence[Any]) -> Spec:

@@ -3,6 +3,7 @@
 import inspect
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -14,6 +15,17 @@ from cp_kernels.blocks.flash import libraries
 from tests.blocks.flash_signatures import RELEASES
 
 NAMES = ["cudnn", "efficient", "torch flash", *RELEASES]
+
+
+class Call(NamedTuple):
+    function: object
+    backward: bool
+    pairs: int  # over the batch and the heads: those in the causal triangle or the window, masked or not
+    masked: bool  # it had a bias
+    shapes: tuple  # with the strides, as cuDNN looks up its plan
+
+
+_computed = []  # by the call in progress
 
 
 def block_name(name):
@@ -39,8 +51,13 @@ def standing_in(name, **machine):
 
     def counted(function):
         def call(*args, **kwargs):
-            calls.append(function)
-            return function(*args, **kwargs)
+            _computed.clear()
+            result = function(*args, **kwargs)
+            tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+            shapes = tuple((tuple(x.shape), x.stride()) for x in tensors)
+            pairs, masked, backward = zip(*_computed, strict=True)
+            calls.append(Call(function, backward[0], sum(pairs), any(masked), shapes))
+            return result
 
         return call
 
@@ -94,8 +111,10 @@ def _check_bias(bias, query, key):
         assert bias.stride(3) == 1 and all(stride % 8 == 0 for stride in bias.stride()[:3]), "a misaligned bias"
 
 
-def _scores(q, k, scale, bias=None, visible=None, softcap=None):
+def _scores(q, k, scale, backward, bias=None, visible=None, softcap=None):
     """All tensors here are (batch, heads, tokens, dim)."""
+    pairs = q.shape[2] * k.shape[2] if visible is None else int(visible.sum())
+    _computed.append((pairs * q.shape[0] * q.shape[1], bias is not None, backward))
     raw = q.float() @ k.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1).mT * scale
     raw = softcap * torch.tanh(raw / softcap) if softcap else raw
     scores = raw if bias is None else raw + bias
@@ -103,7 +122,7 @@ def _scores(q, k, scale, bias=None, visible=None, softcap=None):
 
 
 def _forward(q, k, v, scale, empty_out, empty_lse, **masks):
-    _, scores = _scores(q, k, scale, **masks)
+    _, scores = _scores(q, k, scale, False, **masks)
     lse = scores.logsumexp(dim=-1)
     out = scores.softmax(dim=-1) @ v.float().repeat_interleave(q.shape[1] // v.shape[1], dim=1)
     empty = lse == -torch.inf
@@ -112,7 +131,7 @@ def _forward(q, k, v, scale, empty_out, empty_lse, **masks):
 
 def _backward(dout, q, k, v, out, lse, scale, **masks):
     assert lse.dtype == torch.float32 and not lse.isneginf().any(), "an lse of -inf gives NaN"
-    raw, scores = _scores(q, k, scale, **masks)
+    raw, scores = _scores(q, k, scale, True, **masks)
     per_kv, dout = q.shape[1] // k.shape[1], dout.float()
     weights = (scores - lse[..., None]).exp()
     dscores = weights * (dout @ v.float().repeat_interleave(per_kv, 1).mT - (out * dout).sum(-1, keepdim=True)) * scale
@@ -182,21 +201,68 @@ def _efficient_backward(dout, q, k, v, bias, out, lse, seed, offset, dropout, wa
     ), None
 
 
-def _flash_sequences(q, k, cu_q, cu_k):
+def _efficient_sequences(q, k, v, bias, cu_q, cu_k, max_q, max_k, mask_type, window):
+    """For each sequence, its queries, its keys and who sees whom."""
+    _check_efficient(*(x.transpose(1, 2) for x in (q, k, v)), None)
+    assert not torch.version.hip, "ROCm has other kernels"
+    assert bias is None and len(q) == 1, "a variable-length call takes no bias, and a batch of 1"
+    assert 0 < max_q <= q.shape[1] and 0 < max_k <= k.shape[1] and (mask_type or not window)
+    for rows, keys in _flash_sequences(q[0], k[0], cu_q, cu_k, max_q, max_k):
+        queries, visible = rows.stop - rows.start, None
+        if mask_type:
+            corner = {1: 0, 2: keys.stop - keys.start - queries}[mask_type]
+            visible = torch.ones(queries, keys.stop - keys.start, dtype=torch.bool).tril(corner)
+            assert not window or visible.shape[0] == visible.shape[1], "backward can give NaN"
+            visible = visible.triu(corner - window + 1) if window else visible
+        yield rows, keys, visible
+
+
+def _efficient_varlen_forward(
+    q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask_type, with_lse=False, *, scale, window_size=None
+):
+    out = q.new_full((*q.shape[:3], v.shape[3]), torch.nan)
+    lse = torch.full((len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32 * with_lse), torch.nan)
+    sequences = _efficient_sequences(q, k, v, bias, cu_q, cu_k, max_q, max_k, mask_type, window_size)
+    for index, (rows, keys, visible) in enumerate(sequences):
+        one_out, one_lse = _forward(*map(_one, (q[0, rows], k[0, keys], v[0, keys])), scale, 0.0, 0.0, visible=visible)
+        out[0, rows], lse[index, :, : one_lse.shape[2]] = one_out[0].transpose(0, 1), one_lse[0]
+    seed = torch.empty((), dtype=torch.int64)
+    return out, lse, seed, seed, max_q, max_k
+
+
+def _efficient_varlen_backward(dout, q, k, v, bias, out, cu_q, cu_k, max_q, max_k, lse, *rest, scale, window_size=None):
+    _dropout, _seed, _offset, mask_type, _bias_gradient = rest
+    assert lse.shape == (len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32) and lse.is_contiguous()
+    assert out.stride(1) == out.shape[2] * out.shape[3], "out's token stride is taken to be dense"
+    dq, dk, dv = (torch.full_like(x, torch.nan) for x in (q, k, v))
+    sequences = _efficient_sequences(q, k, v, bias, cu_q, cu_k, max_q, max_k, mask_type, window_size)
+    for index, (rows, keys, visible) in enumerate(sequences):
+        tensors = map(_one, (dout[0, rows], q[0, rows], k[0, keys], v[0, keys], out[0, rows]))
+        own_lse, past_the_end = lse[None, index].tensor_split([rows.stop - rows.start], dim=2)
+        assert past_the_end.isposinf().all(), "it reads lse in whole tiles"
+        gradients = _backward(*tensors, own_lse, scale, visible=visible)
+        dq[0, rows], dk[0, keys], dv[0, keys] = (x[0].transpose(0, 1) for x in gradients)
+    return dq, dk, dv, None
+
+
+def _flash_sequences(q, k, cu_q, cu_k, max_q, max_k):
     """For each sequence, how to index its queries and its keys."""
     if cu_q is None:
         assert q.ndim == 4
         return [(row, row) for row in range(len(q))]
     assert q.ndim == 3 and cu_q.dtype == cu_k.dtype == torch.int32 and cu_q[-1] == len(q) and cu_k[-1] <= len(k)
+    assert cu_q.is_contiguous() and cu_k.is_contiguous() and cu_q[0] == cu_k[0] == 0
+    assert len(cu_q) == len(cu_k) <= 65536, "the sequences are a dim of the grid"
+    assert cu_q.diff().max() <= max_q and cu_k.diff().max() <= max_k, "the grid would miss the last rows"
     return [(slice(*cu_q[i : i + 2].tolist()), slice(*cu_k[i : i + 2].tolist())) for i in range(len(cu_q) - 1)]
 
 
-def _bottom_right(queries, keys, causal, left, right):
-    """flash-attn 2 drops a side that is as long as the keys, and puts the keys' length for a side that is missing."""
-    left, right = (-1 if side is None or side >= keys else side for side in (left, 0 if causal else right))
+def _bottom_right(queries, keys, longest, causal, left, right):
+    """flash-attn 2 drops a side that is as long as the longest keys, and puts their length for one that is missing."""
+    left, right = (-1 if side is None or side >= longest else side for side in (left, 0 if causal else right))
     if left < 0 and right < 0:
         return None
-    left, right = (keys if side < 0 else side for side in (left, right))
+    left, right = (longest if side < 0 else side for side in (left, right))
     return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries + right).triu(keys - queries - left)
 
 
@@ -204,23 +270,24 @@ def _one(x):
     return x.transpose(0, 1)[None]
 
 
-def _flash_forward(q, k, v, cu_q, cu_k, scale, softcap, *shape):
+def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, scale, softcap, *shape):
     _check_inputs(q, k, v)
     assert q.shape[-1] == v.shape[-1] <= 256
+    assert max_q != 1 or q.shape[-2] == k.shape[-2], "it would swap the heads with the queries, and lse with them"
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
-    for rows, keys in _flash_sequences(q, k, cu_q, cu_k):
-        masks = {"visible": _bottom_right(len(q[rows]), len(k[keys]), *shape), "softcap": softcap}
+    for rows, keys in _flash_sequences(q, k, cu_q, cu_k, max_q, max_k):
+        masks = {"visible": _bottom_right(len(q[rows]), len(k[keys]), max_k or k.shape[1], *shape), "softcap": softcap}
         one_out, one_lse = _forward(_one(q[rows]), _one(k[keys]), _one(v[keys]), scale, 0.0, torch.inf, **masks)
         out[rows], lse[rows] = one_out[0].transpose(0, 1), one_lse[0].mT
     return out, lse.mT.contiguous()
 
 
-def _flash_backward(dout, q, k, v, out, lse, cu_q, cu_k, scale, softcap, *shape):
+def _flash_backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, scale, softcap, *shape):
     _check_inputs(dout, q, k, v, out)
     assert lse.is_contiguous() and lse.mT.shape == q.shape[:-1], "lse's strides are not read"
     dq, dk, dv = (torch.full_like(x, torch.nan) for x in (q, k, v))  # rows in no sequence are never written
-    for rows, keys in _flash_sequences(q, k, cu_q, cu_k):
-        masks = {"visible": _bottom_right(len(q[rows]), len(k[keys]), *shape), "softcap": softcap}
+    for rows, keys in _flash_sequences(q, k, cu_q, cu_k, max_q, max_k):
+        masks = {"visible": _bottom_right(len(q[rows]), len(k[keys]), max_k or k.shape[1], *shape), "softcap": softcap}
         tensors = map(_one, (dout[rows], q[rows], k[keys], v[keys], out[rows], lse.mT[rows]))
         dq[rows], dk[keys], dv[keys] = (x[0].transpose(0, 1) for x in _backward(*tensors, scale, **masks))
     return dq, dk, dv
@@ -228,14 +295,15 @@ def _flash_backward(dout, q, k, v, out, lse, cu_q, cu_k, scale, softcap, *shape)
 
 def _torch_flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, **window):
     sides = window.get("window_size_left"), window.get("window_size_right")
-    out, lse = _flash_forward(q, k, v, cu_q, cu_k, scale, None, causal, *((None, None) if torch.version.hip else sides))
+    sides = (None, None) if torch.version.hip else sides
+    out, lse = _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, scale, None, causal, *sides)
     if torch.version.hip and cu_q is not None:  # (batch, heads, longest)
         lse = torch.nn.utils.rnn.pad_sequence(lse.mT.split(cu_q.diff().tolist()), batch_first=True).mT.contiguous()
     return out, lse, None, None, None
 
 
 def _torch_flash_backward(*args, scale, **window):
-    *tensors, _max_q, _max_k, _dropout, causal, _seed, _offset = args
+    *tensors, _dropout, causal, _seed, _offset = args
     return _flash_backward(
         *tensors, scale, None, causal, window.get("window_size_left"), window.get("window_size_right")
     )
@@ -246,7 +314,8 @@ def _package_function(module, name):
         sides = given.get("window_size") or (given["window_size_left"], given["window_size_right"])
         assert name.endswith("wd") == (None in sides) or min(sides) >= 0, "flash-attn 4 alone says None for no window"
         causal = given.get("causal", given.get("is_causal"))
-        rest = (given.get("cu_seqlens_q"), given.get("cu_seqlens_k"), softmax_scale, softcap, causal, *sides)
+        lengths = map(given.get, ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"))
+        rest = (*lengths, softmax_scale, softcap, causal, *sides)
         if "dout" not in given:
             out, lse = _flash_forward(q, k, v, *rest)
             return out, None if name == "_flash_attn_fwd" and not given.get("return_lse") else lse, None, None
@@ -286,6 +355,8 @@ _ATEN = {
     "efficient": {
         "_scaled_dot_product_efficient_attention": _efficient_forward,
         "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+        "_efficient_attention_forward": _efficient_varlen_forward,
+        "_efficient_attention_backward": _efficient_varlen_backward,
     },
     "torch flash": {
         "_flash_attention_forward": _torch_flash_forward,

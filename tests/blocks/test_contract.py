@@ -32,7 +32,7 @@ def check_stand_ins(ring, ulysses, names, schedule=None):
             for index, case in enumerate(some_cases):
                 case = case.but(block=block, schedule=schedule, dtype=(torch.float16, torch.bfloat16)[index % 2])
                 suite.check_or_refused(case, mesh, has_softcap=block == "native" or name.startswith("flash-attn"))
-        assert len(set(calls)) >= 2, f"{name} did not run both ways"
+        assert {call.backward for call in calls} == {False, True}, f"{name} did not run both ways"
 
 
 @pytest.mark.parametrize("name", stand_ins.NAMES)
@@ -148,6 +148,8 @@ def test_auto_says_what_it_took_and_why(caplog):
         (9, {}, "cudnn"),
         (9, {"causal": True}, "cudnn"),
         (9, {"key_mask": "bool"}, "triton"),
+        (9, {"key_mask": "bool", "few_masked_keys": True}, "cudnn"),
+        (9, {"key_mask": "bool", "few_masked_keys": True, "window": True}, "triton"),
         (10, {"key_mask": "bool"}, "cudnn"),
         (8, {}, "flash (torch)"),
         (8, {"key_mask": "additive"}, "cudnn"),

@@ -1,5 +1,6 @@
-"""Flash attention from any of its libraries. It takes no bias, so a boolean key mask is applied through the inputs.
+"""Flash attention from any of its libraries. Every block is one of its windows, so a step's blocks share a few calls.
 
+It takes no bias, so a boolean key mask is applied through the inputs.
 In a full block the valid keys are moved together, on the device, for the variable-length entry. In a causal block or a
 band that would shift the diagonal, and dropping the masked positions' queries too would lose their outputs. There the
 mask rides in an extra channel of q and k instead, as it does for a library without that entry.
@@ -10,9 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cp_kernels.blocks import vendor
-from cp_kernels.blocks.contract import KernelRequest, Merged
-from cp_kernels.blocks.flash.libraries import BEST_FIRST, Lengths, Library, Problem
+from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS, KernelRequest, Merged, Scoring
+from cp_kernels.blocks.flash.libraries import BEST_FIRST, Library, Problem
 from cp_kernels.blocks.inputs import BlockInputs
+from cp_kernels.blocks.sequences import Lengths, lengths, seen_keys
+from cp_kernels.plan.block import Block
+from cp_kernels.plan.launches import Varlen, Window
 from cp_kernels.plan.mask import UNBOUNDED
 
 _EXTRA_CHANNELS = 8  # head sizes are multiples of 8
@@ -46,44 +50,84 @@ class FlashKernel(vendor.VendorKernel):
         widest = max(super().head_dims(head_dim, value_dim))
         return widest, widest
 
+    def needs_plain_torch(self, inputs: BlockInputs) -> bool:
+        """A softcap would undo the mask's channel. Rectangles of a `Mask` can join into a triangle that needs it."""
+        is_capped = inputs.mask is not None and inputs.scoring.softcap is not None and not inputs.block.is_full
+        return is_capped or super().needs_plain_torch(inputs)
+
+    def varlen(self, query: Tensor, value_dim: int, scoring: Scoring, masked: bool) -> Varlen | None:
+        if not self.library.takes_lengths:
+            return None
+        takes = _is_rectangle if masked and scoring.softcap else _takes_any
+        return Varlen(takes, MOST_BATCH_OR_HEADS // query.shape[0], (2**31 - 1) // query.shape[0])
+
     def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
-        if inputs.mask is None:
-            return self.library.forward(_problem(inputs))
-        batch, queries, _, head_dim = inputs.query.shape
-        if inputs.block.is_full and self.library.takes_lengths:
-            out, lse = self.library.forward(_compacted(inputs, _valid_first(inputs.mask)))
+        (batch, queries, _, head_dim), mask = inputs.query.shape, inputs.mask
+        problem, _ = self._problem(inputs)
+        out, lse = self.library.forward(problem)
+        if problem.lengths is not None:
             out, lse = out.unflatten(0, (batch, queries)), lse.unflatten(1, (batch, queries)).transpose(0, 1)
-        else:
-            out, lse = self.library.forward(_with_mask_channel(inputs, inputs.mask))
-        return out[..., :head_dim], lse.where(_sees_a_key(inputs, inputs.mask), -torch.inf)
+        if mask is None:
+            return out, lse
+        return out[..., :head_dim], lse.where(_sees_a_key(inputs, mask), -torch.inf)
 
     def run_backward(self, inputs: BlockInputs, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:
-        out, dout, lse = merged
-        if inputs.mask is None:
-            return self.library.backward(_problem(inputs), out, dout, lse)
-        if not (inputs.block.is_full and self.library.takes_lengths):
-            dq, dk, dv = self.library.backward(
-                _with_mask_channel(inputs, inputs.mask), _widened(out), _widened(dout), lse
-            )
-            return dq[..., :-_EXTRA_CHANNELS], dk[..., :-_EXTRA_CHANNELS], dv[..., :-_EXTRA_CHANNELS]
-        order = _valid_first(inputs.mask)
-        lse = lse.transpose(0, 1).flatten(1).contiguous()
-        dq, *compact = self.library.backward(_compacted(inputs, order), out.flatten(0, 1), dout.flatten(0, 1), lse)
-        # The kernel never writes the rows past the last valid key.
-        masked = ~inputs.mask[:, 0, :, None, None]
-        dk, dv = (torch.empty_like(x).index_copy_(0, order, x).view(inputs.key.shape) for x in compact)
-        return dq.view(inputs.query.shape), dk.masked_fill_(masked, 0), dv.masked_fill_(masked, 0)
+        (out, dout, lse), (batch, _, _, head_dim) = merged, inputs.query.shape
+        problem, order = self._problem(inputs)
+        if has_channel := problem.q.shape[-1] > head_dim:
+            out, dout = _widened(out), _widened(dout)
+        if problem.lengths is not None:
+            out, dout, lse = out.flatten(0, 1), dout.flatten(0, 1), lse.transpose(0, 1).flatten(1).contiguous()
+        dq, dk, dv = self.library.backward(problem, out, dout, lse)
+        if order is not None and inputs.mask is not None:  # the kernel never writes the rows past the last valid key
+            masked = ~inputs.mask.reshape(-1, 1, 1)
+            dk, dv = (torch.empty_like(x).index_copy_(0, order, x).masked_fill_(masked, 0) for x in (dk, dv))
+        if problem.lengths is not None:
+            dq, dk, dv = (x.unflatten(0, (batch, -1)) for x in (dq, dk, dv))
+        return (dq[..., :head_dim], dk[..., :head_dim], dv[..., :head_dim]) if has_channel else (dq, dk, dv)
+
+    def _problem(self, inputs: BlockInputs) -> tuple[Problem, Tensor | None]:
+        """And the order of its keys, if the valid ones were moved together."""
+        problem, mask = _unmasked(inputs), inputs.mask
+        if mask is None:
+            return _flattened(problem), None
+        if problem.causal or problem.window or not self.library.takes_lengths:
+            return _flattened(_with_mask_channel(problem, mask)), None
+        order = _valid_first(mask)
+        return _compacted(problem, mask, order), order
 
 
-def _problem(inputs: BlockInputs) -> Problem:
-    block, window = inputs.block, None
-    if block.has_lower_edge:
-        # Both sides are given, and a band is never taller than wide: flash-attn 2 reads a side that is missing, or
-        # as long as the keys, in ways that are right only then.
-        bottom_right = block.keys - block.queries
-        window = (bottom_right - block.lower, block.upper - bottom_right)
-    scale, softcap, _ = inputs.scoring
-    return Problem(inputs.query, inputs.key, inputs.value, scale, softcap, block.is_causal, window)
+def _takes_any(block: Block, window: Window) -> bool:
+    return True
+
+
+def _is_rectangle(block: Block, window: Window) -> bool:
+    return window == Window()
+
+
+def _unmasked(inputs: BlockInputs) -> Problem:
+    """flash-attn 2 drops a side of the window that is as long as the keys, and makes a missing side that long.
+
+    Both are right only if there are no more queries than keys. So a taller block goes to the variable-length entry,
+    which compares with `max_seqlen_k`, and that may be too large.
+    """
+    (query, key, value), sequences, given = inputs[:3], inputs.sequences, None
+    left, right = Window.of(inputs.block) if sequences is None else sequences.window
+    longest = key.shape[1]
+    if sequences is not None and (len(sequences.blocks) > 1 or query.shape[1] > key.shape[1]):
+        given = lengths(sequences, query.shape[0], query.device)
+        longest = max(given.max_seqlen_q, given.max_seqlen_k)
+        # If no sequence had two queries, it would move the heads into their place, and lay lse out to match.
+        given = given._replace(max_seqlen_q=max(given.max_seqlen_q, 2), max_seqlen_k=longest)
+    causal = (left, right) == (UNBOUNDED, 0)
+    window = None if causal or left == right == UNBOUNDED else (min(left, longest - 1), min(right, longest - 1))
+    return Problem(query, key, value, inputs.scoring.scale, inputs.scoring.softcap, causal, window, given)
+
+
+def _flattened(problem: Problem) -> Problem:
+    if problem.lengths is None:
+        return problem
+    return problem._replace(q=problem.q.flatten(0, 1), k=problem.k.flatten(0, 1), v=problem.v.flatten(0, 1))
 
 
 def _valid_first(mask: Tensor) -> Tensor:
@@ -91,22 +135,24 @@ def _valid_first(mask: Tensor) -> Tensor:
     return (~mask).flatten().to(torch.uint8).argsort(stable=True)
 
 
-def _compacted(inputs: BlockInputs, order: Tensor) -> Problem:
+def _compacted(problem: Problem, mask: Tensor, order: Tensor) -> Problem:
     """The masked keys stay behind the last sequence, so no size depends on the mask and the host need not read it."""
-    assert inputs.mask is not None
-    batch, queries = inputs.query.shape[:2]
-    query_bounds = torch.arange(0, (batch + 1) * queries, queries, dtype=torch.int32, device=order.device)
-    key_bounds = pad(inputs.mask.sum(dim=(1, 2)).cumsum(0, dtype=torch.int32), (1, 0))
-    key, value = (x.flatten(0, 1).index_select(0, order) for x in (inputs.key, inputs.value))
-    lengths = Lengths(query_bounds, key_bounds, queries, inputs.block.keys)
-    return _problem(inputs)._replace(q=inputs.query.flatten(0, 1), k=key, v=value, lengths=lengths)
+    (batch, queries), keys = problem.q.shape[:2], problem.k.shape[1]
+    valid_before = pad(mask.flatten().cumsum(0, dtype=torch.int32), (1, 0))
+    if problem.lengths is None:
+        query_bounds = torch.arange(0, (batch + 1) * queries, queries, dtype=torch.int32, device=order.device)
+        valid = Lengths(query_bounds, valid_before[::keys].contiguous(), queries, keys)
+    else:
+        valid = problem.lengths._replace(cu_seqlens_k=valid_before.index_select(0, problem.lengths.cu_seqlens_k))
+    key, value = (x.flatten(0, 1).index_select(0, order) for x in (problem.k, problem.v))
+    return problem._replace(q=problem.q.flatten(0, 1), k=key, v=value, lengths=valid)
 
 
-def _with_mask_channel(inputs: BlockInputs, mask: Tensor) -> Problem:
-    query, key = _widened(inputs.query), _widened(inputs.key)
+def _with_mask_channel(problem: Problem, mask: Tensor) -> Problem:
+    query, key = _widened(problem.q), _widened(problem.k)
     query[..., -1].fill_(_LARGE)
     key[..., -1].masked_fill_(~mask.mT, -_LARGE)
-    return _problem(inputs)._replace(q=query, k=key, v=_widened(inputs.value))
+    return problem._replace(q=query, k=key, v=_widened(problem.v))
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -116,10 +162,11 @@ def _widened(x: Tensor) -> Tensor:
 def _sees_a_key(inputs: BlockInputs, mask: Tensor) -> Tensor:
     """(batch, 1, queries)."""
     valid_before = pad(mask.cumsum(dim=2), (1, 0))
-    rows = torch.arange(inputs.block.queries, device=mask.device)
-    first, stop = (
-        (rows + offset).clamp(0, inputs.block.keys) for offset in (inputs.block.lower, inputs.block.upper + 1)
-    )
+    if inputs.sequences is None:
+        rows, block = torch.arange(inputs.block.queries, device=mask.device), inputs.block
+        first, stop = ((rows + offset).clamp(0, block.keys) for offset in (block.lower, block.upper + 1))
+    else:
+        first, stop = seen_keys(inputs.sequences, mask.device)
     return valid_before[..., stop] > valid_before[..., first]
 
 

@@ -20,18 +20,10 @@ from torch.nn.attention import SDPBackend
 
 from cp_kernels.blocks import vendor
 from cp_kernels.blocks.contract import KernelRequest
+from cp_kernels.blocks.sequences import Lengths
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]
-
-
-class Lengths(NamedTuple):
-    """The sequences of a variable-length call, under flash-attn's names. The maxima may be too large."""
-
-    cu_seqlens_q: Tensor
-    cu_seqlens_k: Tensor
-    max_seqlen_q: int
-    max_seqlen_k: int
 
 
 class Problem(NamedTuple):
@@ -42,7 +34,7 @@ class Problem(NamedTuple):
     softcap: float | None
     causal: bool
     window: tuple[int, int] | None
-    lengths: Lengths | None = None
+    lengths: Lengths | None = None  # whose maxima may be too large
 
 
 class Library(ABC):

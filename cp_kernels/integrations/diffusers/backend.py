@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.diffusers import masks, survey
-from cp_kernels.integrations.diffusers.call import Context
+from cp_kernels.integrations.diffusers.call import RUNNING, Context
 from cp_kernels.integrations.diffusers.models import Route
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.integrations.lost_sharding import refuse_torch_context_parallel
@@ -39,11 +40,14 @@ def cp_triton_attention(
     if dropout_p:
         raise ValueError(f'"cp_triton" has no attention dropout, and got dropout_p={dropout_p}; set it to 0')
     options: dict[str, Any] = {"causal": is_causal, "scale": scale, "return_lse": return_lse}
+    options.update(RUNNING.options)
     queries = keys = None
+    masks_only_text = False
     if isinstance(_parallel_config, Site):
         _parallel_config.context.keys.take()
         options.update(_parallel_config.context.parallelism.options)
         queries, keys = _tokens_at(_parallel_config, query, key)
+        masks_only_text = _parallel_config.surveyed_as is None and _parallel_config.context.masks_only_text
         if is_causal and _parallel_config.context.sharded_call() is not None:
             if queries is None or keys is None:
                 raise ValueError("causal attention in a parallel model needs both its queries and its keys split")
@@ -55,7 +59,7 @@ def cp_triton_attention(
             'Choose it for the whole model, with model.set_attention_backend("cp_triton")'
         )
     if keys is not None:
-        return _across_ranks(query, key, value, attn_mask, queries, keys, options)
+        return _across_ranks(query, key, value, attn_mask, queries, keys, options, masks_only_text)
     if _parallel_config is None:
         refuse_torch_context_parallel()
     if attn_mask is not None:
@@ -81,9 +85,12 @@ def _across_ranks(
     queries: LocalTokens | None,
     keys: LocalTokens,
     options: dict[str, Any],
+    masks_only_text: bool,
 ) -> Any:
     if mask is not None:
         options.update(masks.sharded_mask(mask, query, queries, keys))
+        if masks_only_text and mask.dtype == torch.bool and "key_mask" in options:
+            options["key_mask"] = masks.hiding_only_text(options["key_mask"], keys)
     key, value, kv_sharding = keys.drop_stand_ins(key), keys.drop_stand_ins(value), keys.sharding()
     if queries is None:  # each rank's copy of the whole queries counts as its share of a longer sequence
         sharding = Sharding.contiguous(query.shape[1] * keys.grid.world, keys.grid)

@@ -1,5 +1,6 @@
 """The state of one call of a model, and how a checkpoint's recomputation gets it back."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,16 @@ from cp_kernels.integrations.lost_sharding import KeyWatch
 from cp_kernels.integrations.state import Parallelism
 
 
+class _Running(threading.local):
+    """The options of the model that this thread is in. Processors drop the parallel configuration for whole keys."""
+
+    def __init__(self) -> None:
+        self.options: dict[str, Any] = {}
+
+
+RUNNING = _Running()
+
+
 @dataclass
 class ModelCall:
     """Every field but the seed is the same on all ranks, so it can decide whether they communicate."""
@@ -22,6 +33,7 @@ class ModelCall:
     # An empty tensor as long as each sequence split so far. A compiled block would be recompiled for each int.
     rulers: dict[str, Tensor] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)  # how often each surveyed place has been passed
+    has_text_mask: bool = False  # the plan's `text_mask` was given
     identity: Tensor | None = None  # of a sharded call, for its backward's check
     # For `dropout.py`, and left unset by compiled code.
     seed: int | None = None
@@ -48,6 +60,11 @@ class Context:
     findings: dict[Any, Any] = field(default_factory=dict)  # the survey's
     keys: KeyWatch = field(default_factory=KeyWatch)
     removed: bool = False
+    outer_options: dict[str, Any] = field(default_factory=dict)  # `RUNNING`'s, before the call in progress
+
+    @property
+    def masks_only_text(self) -> bool:
+        return self.call is not None and self.call.has_text_mask
 
     def sharded_call(self) -> ModelCall | None:
         """The call in progress, or None if each rank runs the whole sequence."""
@@ -92,7 +109,8 @@ class _Replay:
         if context.removed:
             raise RuntimeError('the model left "cp_triton" between forward and backward; switch after the backward')
         current, context.call = context.call, start.copy()
+        outer_options, RUNNING.options = RUNNING.options, context.parallelism.options
         try:
             return module(*args, **kwargs)
         finally:
-            context.call = current
+            context.call, RUNNING.options = current, outer_options

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from cp_kernels.integrations.call_check import check_backward, check_forward, device_of, end_forward
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.backend import Site
-from cp_kernels.integrations.diffusers.call import Checkpoint, Context, ModelCall
+from cp_kernels.integrations.diffusers.call import RUNNING, Checkpoint, Context, ModelCall
 from cp_kernels.integrations.diffusers.dropout import WholeDropout
 from cp_kernels.integrations.diffusers.live import ModelRef
 from cp_kernels.integrations.diffusers.plan import Plan, argument_names, find, is_known_processor
@@ -123,8 +123,9 @@ class Hooks:
 
     def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         id(model)  # makes the compiler trace each model anew, so that the constant methods run for it on all ranks
-        self.refresh()
         context, parallelism = self._context, self._context.parallelism
+        context.outer_options, RUNNING.options = RUNNING.options, parallelism.options
+        self.refresh()
         if parallelism.active:
             self._move_to_our_mesh()  # before the compiler reads the grid
         if not parallelism.active or parallelism.grid.world == 1:
@@ -148,6 +149,7 @@ class Hooks:
         context.call = ModelCall(
             sharded=True,
             shapes=tuple([x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor)]),
+            has_text_mask=inputs.get(context.plan.known.text_mask or "") is not None,
             identity=identity,
             seed=None if torch.compiler.is_compiling() else shared_seed(parallelism),
         )
@@ -158,6 +160,7 @@ class Hooks:
     def _leave(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         context = self._context
         call, context.call = context.call, None
+        RUNNING.options, context.outer_options = context.outer_options, {}
         if call is None and context.parallelism.active:  # it was refused
             end_forward(context.parallelism.grid)
         if call is None or (identity := call.identity) is None:  # it was not sharded

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
+from cp_kernels.plan.runs import share
+from cp_kernels.runtime.padding import PaddedMask, leading_states
 
 
 def whole_mask(mask: Tensor, query: Tensor, key: Tensor) -> dict[str, Tensor]:
@@ -38,6 +40,16 @@ def sharded_mask(mask: Tensor, query: Tensor, queries: LocalTokens | None, keys:
         require_order(queries, "a mask over all queries")
         return _bias(queries.sharding().split(mask, 2), query)
     return _bias(queries.drop_stand_ins(mask.expand(-1, -1, query.shape[1], -1), 2), query)
+
+
+def hiding_only_text(mask: Tensor, keys: LocalTokens) -> PaddedMask:
+    """A key mask that the model made from its text's. The kernels then mask only the first of the keys' sequences."""
+    text, grid = keys.lengths[0], keys.grid
+    torch._assert_async(  # so that the host need not wait
+        mask[..., share(text, grid.world, grid.rank) :].all(),
+        "a patch made this model's attention mask hide image tokens; use an attention processor of your own for that",
+    )
+    return PaddedMask(mask, leading_states(text, sum(keys.lengths)))
 
 
 def require_order(tokens: LocalTokens, what: str) -> None:

@@ -28,6 +28,8 @@ class Model:
     splits: dict[str, dict[Any, Any]] = field(default_factory=dict)  # laid over the plan's; None takes one out
     gathers: dict[str, Any] | None = None  # instead of the plan's
     refused: tuple[str, ...] = ()  # arguments and configuration fields that cannot be exact on a shard
+    # The argument that its key masks are made from, if they then hide only keys of a route's first sequence.
+    text_mask: str | None = None
 
 
 def _among(*sequences: str) -> Route:
@@ -50,6 +52,7 @@ MODELS = {
         {"transformer_blocks.*.attn": _among("pos_embed[1]", "pos_embed[0]")},
         "pos_embed[0]",
         {"": {"controlnet_block_samples": _TOKENS}},
+        text_mask="encoder_hidden_states_mask",
     ),
     "FluxTransformer2DModel": Model(
         ("FluxAttnProcessor",),

@@ -14,6 +14,7 @@ from cp_kernels.integrations.gradients import model_input
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.integrations.transformers.interface import LayerMask
 from cp_kernels.runtime.library import define_op
+from cp_kernels.runtime.padding import PaddedMask, read_states
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
 
@@ -85,7 +86,7 @@ def shard_inputs(
     local = batch.sharding.local_length
     inputs["attention_mask"] = LayerMask(
         (1 if flattened else rows, 1, local, local),
-        key_mask=None if padding is None else batch.split(padding.to(tokens.device, torch.bool)),
+        key_mask=None if padding is None else _key_mask(padding.to(tokens.device, torch.bool), batch),
         cu_seqlens=documents,
         sharding=batch.sharding,
         options=parallelism.options,
@@ -93,6 +94,10 @@ def shard_inputs(
     zero = zero + fork_generators(parallelism, tokens.device, decoder.training)
     inputs["position_ids"] = batch.split(positions) + zero  # so that compiled code checks and forks before it attends
     return batch, inputs
+
+
+def _key_mask(padding: Tensor, batch: Batch) -> PaddedMask:
+    return PaddedMask(batch.split(padding), read_states(padding))
 
 
 def _window(config: Any) -> tuple[int, int] | None:

@@ -25,6 +25,7 @@ from cp_kernels.integrations.transformers import compat, support
 from cp_kernels.integrations.transformers.batch import Batch, shard_inputs
 from cp_kernels.integrations.transformers.guard import Guard
 from cp_kernels.integrations.transformers.loss import LossRequest, causal_lm_loss
+from cp_kernels.integrations.transformers.options import share_options
 from cp_kernels.integrations.weights import synchronize_weights
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -33,6 +34,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
     if existing := parallelism_of(model):
         vars(existing).update(vars(parallelism))  # the hooks are in place, and read it at each call
+        share_options(model, existing)
         return
     decoder = support.decoder_of(model)
     if any(parallelism_of(module) for module in model.modules()) or hasattr(decoder, "_cp_hooks"):
@@ -40,6 +42,7 @@ def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
     support.check_model(model)
     model.set_attn_implementation(BACKEND)
     attach(model, parallelism)
+    share_options(model, parallelism)
 
     hooks = decoder._cp_hooks = _Hooks(parallelism, model, decoder)
     decoder.register_forward_pre_hook(hooks.enter_decoder, with_kwargs=True)

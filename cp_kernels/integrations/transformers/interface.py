@@ -10,6 +10,8 @@ from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.lost_sharding import refuse_torch_context_parallel
 from cp_kernels.integrations.transformers.guard import guard_of
+from cp_kernels.integrations.transformers.options import options_of
+from cp_kernels.runtime.padding import PaddedMask
 
 # Tensors with which some models steer their attention, and that `attention` has no argument for.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")
@@ -24,7 +26,7 @@ class LayerMask:
     """
 
     shape: tuple[int, int, int, int]  # of the tensor that it stands for
-    key_mask: Tensor | None = None
+    key_mask: Tensor | PaddedMask | None = None
     causal: bool | None = None  # None until `build_mask` has learnt the layer's kind
     window: tuple[int, int] | None = None
     cu_seqlens: Tensor | None = None
@@ -102,6 +104,7 @@ def attend(
     else:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         options = {"causal": bool(causal and query.shape[1] > 1)}  # one query is a decoding step, and sees its cache
+    options = {**options_of(module), **options}
     return attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, **options), None
 
 
