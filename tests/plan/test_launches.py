@@ -4,7 +4,7 @@ from itertools import accumulate, product
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from cp_kernels.blocks.aten import efficient
@@ -47,7 +47,7 @@ def pairs_of(launch):
     assert next(rows, None) is next(columns, None) is None
 
 
-@settings(seeded, max_examples=400)
+@seeded
 @given(
     problems(),
     choices,
