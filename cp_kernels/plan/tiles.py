@@ -8,12 +8,13 @@ The table grows with the tiles and the blocks, not with the pairs. Its records a
     span: its columns' range, the range of the columns that every row sees, its bands' range
     band: its rows' range, its columns' range, lower, upper (a `Block`, clipped to the tile)
 
-A span's bands share no row, and together leave no gap in its columns. So a tile of many short documents has one span,
-whose columns are loaded once.
+A span's bands share no row, and each block of its columns is needed by one of them. So a tile of many short documents
+has one span, whose columns are loaded once.
 """
 
 from array import array
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
@@ -24,11 +25,19 @@ from cp_kernels.plan.schedule import Schedule
 Record = tuple[int, int, int, int, int, int]
 
 
+class Tiling(NamedTuple):
+    rows: int  # of a tile
+    columns: int = 1  # that a program takes at a time
+    exact_order: bool = False  # longest tile first, and not just by powers of two
+
+
 class TileRange(NamedTuple):
     """The tiles of one launch."""
 
     first_tile: int  # the index of its record; the others follow
     num_tiles: int
+    loads_state: bool  # whether any of them does
+    columns: "array[int]"  # how many each loops over, in whole blocks
 
 
 class TileTable(NamedTuple):
@@ -37,9 +46,9 @@ class TileTable(NamedTuple):
     stores_state: bool  # whether any tile is in more than one step
 
 
-def query_tiles(schedule: Schedule, size: int) -> TileTable:
+def query_tiles(schedule: Schedule, tiling: Tiling) -> TileTable:
     """The query tiles that each step touches. The last step also gets those that none touches, to write them."""
-    steps = {index: _clip(step.blocks, size) for index, step in enumerate(schedule.steps) if step.blocks}
+    steps = {index: _clip(step.blocks, tiling.rows) for index, step in enumerate(schedule.steps) if step.blocks}
     last = {row: index for index, tiles in steps.items() for row in tiles}
     first = {row: index for index, tiles in reversed(steps.items()) for row in tiles}
     records: list[Record] = []
@@ -47,21 +56,21 @@ def query_tiles(schedule: Schedule, size: int) -> TileTable:
     for index, tiles in steps.items():
         states = {row: (first[row] < index, index < last[row]) for row in tiles}
         if index == max(steps):
-            tiles.update((row, []) for row in range(0, schedule.queries, size) if row not in last)
-        launches[index] = _append_launch(records, tiles, states, size, schedule.queries)
+            tiles.update((row, []) for row in range(0, schedule.queries, tiling.rows) if row not in last)
+        launches[index] = _append_launch(records, tiles, states, tiling, schedule.queries)
     return TileTable(_flat(records), launches, first != last)
 
 
-def key_tiles(schedule: Schedule, size: int) -> TileTable:
+def key_tiles(schedule: Schedule, tiling: Tiling) -> TileTable:
     """All of each step's key tiles, seen or not, since each gets a gradient."""
     records: list[Record] = []
     launches = {}
     for index, step in enumerate(schedule.steps):
         if step.blocks:
             keys = step.keys
-            tiles: dict[int, list[Record]] = {row: [] for row in range(0, keys, size)}
-            tiles |= _clip(map(_transposed, step.blocks), size)
-            launches[index] = _append_launch(records, tiles, {}, size, keys)
+            tiles: dict[int, list[Record]] = {row: [] for row in range(0, keys, tiling.rows)}
+            tiles |= _clip(map(_transposed, step.blocks), tiling.rows)
+            launches[index] = _append_launch(records, tiles, {}, tiling, keys)
     return TileTable(_flat(records), launches, False)
 
 
@@ -90,36 +99,59 @@ def _clip(blocks: Iterable[Record], size: int) -> dict[int, list[Record]]:
 
 
 def _append_launch(
-    records: list[Record], tiles: dict[int, list[Record]], states: dict[int, tuple[bool, bool]], size: int, rows: int
+    records: list[Record],
+    tiles: dict[int, list[Record]],
+    states: dict[int, tuple[bool, bool]],
+    tiling: Tiling,
+    rows: int,
 ) -> TileRange:
     order = []
     for row, bands in tiles.items():
-        spans, columns = [], 0
-        for start, stop, members in _spans(bands):
-            unmasked = _unmasked_columns(members[0], row, min(row + size, rows))
-            spans.append((start, stop, *unmasked, len(records), len(records) + len(members)))
-            records += members
-            columns += stop - start
-        # Most columns first, so that short tiles fill the launch's tail. But only by powers of two: neighbours read the
-        # same columns, and must run together to find them in the L2 cache.
+        spans, columns, row_stop = [], 0, min(row + tiling.rows, rows)
+        for span in _spans(bands, row, tiling.columns):
+            unmasked = _unmasked_columns(span.bands[0], row, row_stop)
+            spans.append((span.start, span.stop, *unmasked, len(records), len(records) + len(span.bands)))
+            records += span.bands
+            columns += span.reach - span.start
+        # Most columns first, so that short tiles fill the launch's tail. Sorting only by powers of two fills it less
+        # well, but keeps neighbours together, which find each other's columns in the L2 cache.
         tile = row, *states.get(row, (False, False)), len(records), len(records) + len(spans), 0
-        order.append((-columns.bit_length(), tile))
+        order.append((-columns if tiling.exact_order else -columns.bit_length(), tile, columns))
         records += spans
-    records += [tile for _, tile in sorted(order)]
-    return TileRange(len(records) - len(order), len(order))
+    order.sort()
+    records += [tile for _, tile, _ in order]
+    loads_state = any(load for load, _ in states.values())
+    return TileRange(len(records) - len(order), len(order), loads_state, array("i", [entry[2] for entry in order]))
 
 
-def _spans(bands: list[Record]) -> list[tuple[int, int, list[Record]]]:
-    """A tile's bands, joined wherever they follow one another in rows and leave no gap in columns."""
-    spans: list[tuple[int, int, list[Record]]] = []
+@dataclass(slots=True)
+class _Span:
+    start: int
+    stop: int
+    reach: int = 0  # the end of its last block of columns
+    rows: int = 0  # a bit for each row of the tile that a band has
+    bands: list[Record] = field(default_factory=list)
+
+
+def _spans(bands: list[Record], row: int, block_columns: int) -> list[_Span]:
+    """A tile's bands, each in the first span that has its rows free and whose last block of columns reaches it."""
+    spans: list[_Span] = []
+    reaching: list[_Span] = []  # no more than the tile's size allows, so the work is linear in the bands
     for band in sorted(bands, key=itemgetter(2, 0)):
-        top, _, start, stop, _, _ = band
-        if spans and start <= spans[-1][1] and top >= spans[-1][2][-1][1]:
-            span_start, span_stop, members = spans.pop()
-            members.append(band)
-            spans.append((span_start, max(stop, span_stop), members))
+        top, bottom, start, stop, _, _ = band
+        rows = (1 << bottom - row) - (1 << top - row)
+        reaching = [span for span in reaching if span.reach >= start]
+        for span in reaching:
+            if not span.rows & rows:
+                break
         else:
-            spans.append((start, stop, [band]))
+            span = _Span(start, stop)
+            spans.append(span)
+            reaching.append(span)
+        span.stop = max(span.stop, stop)
+        span.reach = span.stop + (span.start - span.stop) % block_columns
+        span.rows |= rows
+        span.bands.append(band)
     return spans
 
 
