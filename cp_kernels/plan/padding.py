@@ -18,7 +18,7 @@ VISIBLE, HIDDEN = 1, 2
 MIXED = VISIBLE | HIDDEN
 
 CHUNKS = 32  # a chunk is then at most 3/64 of the keys, and 3/32 of a causal call's pairs
-FEWEST_KEYS = 256  # to cut a call at all, and for each batch row that is computed alone
+FEWEST_KEYS = 256  # to cut a call at all
 _TILE = 128
 
 
@@ -55,7 +55,7 @@ UNMASKED, ALL_MASKED = (Chunks(UNBOUNDED, bytes([state])) for state in (VISIBLE,
 
 
 @lru_cache(maxsize=64)
-def plan_padding(states: bytes, keys: int) -> Padding | None:
+def plan_padding(states: bytes, keys: int, rows_may_part: bool = True) -> Padding | None:
     """From `CHUNKS` states for each batch row, or for all. None where cutting would gain too little.
 
     Rows stay together unless that would mask more chunks than any of them needs. So the batch of a kernel call is the
@@ -65,7 +65,8 @@ def plan_padding(states: bytes, keys: int) -> Padding | None:
     used = -(-keys // size)
     rows = [states[start : start + used] for start in range(0, len(states), CHUNKS)]
     together = bytes(reduce(or_, column) for column in zip(*rows, strict=True))
-    if together.count(MIXED) <= max(1, *(row.count(MIXED) for row in rows)) or len(rows) * FEWEST_KEYS > keys:
+    masks_no_more = together.count(MIXED) <= max(1, *(row.count(MIXED) for row in rows))
+    if masks_no_more or not rows_may_part or len(rows) > size:  # the last is a batch of many short rows
         rows = [together]
     padding = tuple(Chunks(size, row) for row in rows)
     return padding if masked_share(padding) <= 1 / 2 else None

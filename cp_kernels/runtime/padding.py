@@ -22,6 +22,9 @@ from cp_kernels.runtime import compat, layouts
 from cp_kernels.runtime.library import define_op
 from cp_kernels.runtime.spec import Spec
 
+# A cut block is up to four launches and their merges, which a GPU must not wait for. By counting, with 32 heads of 128:
+_FEWEST_KEYS_FOR_AUTO = 2048  # 0.1 ms for each batch row
+_FEWEST_PAIRS_A_ROW = 2**25  # on a rank: 0.4 ms under a causal mask
 _MOST_LENGTHS = 8
 _lengths: set[int] = set()
 
@@ -42,13 +45,15 @@ def padding_of(spec: Spec) -> Padding | None:
     grid, encoded = placement.grid, placement.key_layout
     layout = (((0, key.shape[1]),),) if encoded is None else layouts.layout_of(encoded, grid.world)
     keys = key.shape[1] if encoded is None else int(np.diff(encoded.numpy()[:, 1:]).sum())
-    if keys < FEWEST_KEYS:
+    minds_launches = spec.options.block == "auto" and not key.is_cpu
+    if keys < (_FEWEST_KEYS_FOR_AUTO if minds_launches else FEWEST_KEYS):
         return None
+    rows_may_part = not minds_launches or keys**2 >= _FEWEST_PAIRS_A_ROW * grid.world
     if spec.key_states is not None:
-        return plan_padding(layouts.as_bytes(spec.key_states), keys)
+        return plan_padding(layouts.as_bytes(spec.key_states), keys, rows_may_part)
     if not mask.is_cpu or (grid.world > 1 and not agreement.checks(grid)):
         return None
-    return plan_padding(_of_all_ranks(_states(mask, layout[grid.rank], keys), grid).tobytes(), keys)
+    return plan_padding(_of_all_ranks(_states(mask, layout[grid.rank], keys), grid).tobytes(), keys, rows_may_part)
 
 
 def has_steady_length(queries: int) -> bool:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import cp_kernels
 from cp_kernels.blocks import registry
-from cp_kernels.runtime import call, padding
+from cp_kernels.runtime import attention_op, call, padding
 from tests import cases
 from tests.blocks import stand_ins, suite
 from tests.blocks.stand_ins import standing_in
@@ -118,6 +118,17 @@ def test_auto_is_told_when_few_keys_are_masked():
             assert choose.call_args.args[1].few_masked_keys is expected
     with mock.patch.object(call, "padding_of", side_effect=AssertionError):
         cp_kernels.attention(x, x, x)
+
+
+@pytest.mark.parametrize(
+    ("block", "keys", "rows"),
+    [("auto", 1024, 0), ("auto", 4096, 1), ("auto", 8192, 2), ("cudnn", 1024, 2), ("triton", 8192, 0)],
+)
+def test_off_the_cpu_auto_cuts_only_large_calls(block, keys, rows):
+    x, mask = torch.empty(2, keys, 1, 8, device="meta"), valid_between(keys, (0, keys - 3), (0, keys * 7 // 8 - 3))
+    with mock.patch.object(attention_op, "run", return_value=(None, None)) as run:
+        cp_kernels.attention(x, x, x, key_mask=mask, block=block)
+    assert len(padding.padding_of(*run.call_args.args) or ()) == rows
 
 
 def test_lengths_that_keep_changing_are_not_cut_for_cudnn():

@@ -133,6 +133,7 @@ def test_rows_part_only_where_that_masks_less():
 
     assert len(plan_padding(rows(20, 20, 20), 4096)) == 1
     assert len(plan_padding(rows(20, 21, 3), 4096)) == 3
-    assert len(plan_padding(rows(*[20, 23] * 16), 4096)) == 1  # many short rows would not fill a GPU
-    assert plan_padding(rows(*[1, 30] * 16), 4096) is None
+    assert len(plan_padding(rows(*[20, 23] * 16), 512)) == 1  # many short rows
+    assert len(plan_padding(rows(20, 23), 4096, rows_may_part=False)) == 1
+    assert plan_padding(rows(1, 30), 4096, rows_may_part=False) is None
     assert plan_padding(bytes([MIXED] * CHUNKS), 4096) is None
