@@ -16,12 +16,12 @@ class Term(NamedTuple):
     """Some rows of a launch's result, as one block for an accumulator."""
 
     span: Run  # of the accumulator's rows
-    sources: Runs  # in the result
+    sources: Runs | None  # in the result; None for all of it
     targets: Runs | None = None  # in the span, if they leave gaps in it
 
     def of(self, result: Tensor, gaps: float | None, dim: int = 1) -> Tensor:
         """`gaps` is their value; with None they are left unwritten."""
-        rows = take(result, self.sources, dim)
+        rows = result if self.sources is None else take(result, self.sources, dim)
         if self.targets is None:
             return rows
         shape = (*rows.shape[:dim], self.span[1] - self.span[0], *rows.shape[dim + 1 :])
@@ -36,6 +36,8 @@ def take(x: Tensor, rows: Runs, dim: int = 1) -> Tensor:
 
 def terms_of(rows: Runs) -> list[Term]:
     """For a result that holds these rows. One that it holds twice goes into two terms, so that no sum needs atomics."""
+    if len(rows) == 1:
+        return [Term(rows[0], None)]
     terms = []
     for layer in _disjoint_layers(rows):
         sources = [(row, row + stop - start) for (start, stop), row in layer]

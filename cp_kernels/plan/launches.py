@@ -86,7 +86,9 @@ def plan_launches(
     return launches
 
 
-def _of_keys(block: Block, keys: Iterable[Run]) -> list[Block]:
+def _of_keys(block: Block, keys: Sequence[Run]) -> list[Block]:
+    if keys[0][0] <= block.k_start and block.k_stop <= keys[0][1]:
+        return [block]
     return list(filter(None, (block.within(block.q_start, block.q_stop, *rows) for rows in keys)))
 
 
@@ -98,7 +100,7 @@ def _gathered(blocks: Iterable[Block], masked: bool) -> list[Launch]:
     launches = []
     for name, keys in keys_of.items():
         block = name.at_origin() if isinstance(name, Block) else _rectangle(name[1] - name[0], count(keys))
-        launches.append(Launch(((name[0], name[1]),), union(keys), block, masked))
+        launches.append(Launch(((name[0], name[1]),), union(keys) if len(keys) > 1 else (keys[0],), block, masked))
     return launches
 
 

@@ -139,12 +139,7 @@ def prepare(spec: Spec, seed: int) -> Runner:
     else:
         keys = queries if placement.key_layout is placement.query_layout else layouts.as_bytes(placement.key_layout)
     plan = _plan(queries, keys, mask.key(), *placement.place[:4], placement.ring_group, placement.ulysses_group)
-    padding = None if inputs.key_mask is None else padding_of(spec)
-    is_steady = padding is not None and (inputs.query.is_cpu or has_steady_length(plan.ring.queries))
-    few_masked_keys = padding is not None and is_steady and masked_share(padding) <= _FEW_MASKED
-    (kernel, passed_over), ops = choose_kernels(inputs, mask, options, training, few_masked_keys)
-    if padding is not None and isinstance(kernel, VendorKernel) and (is_steady or kernel is not cudnn.KERNEL):
-        kernel = PaddedKernel(kernel, padding)
+    (kernel, passed_over), ops = _kernels_for(spec, plan)
     scale = inputs.query.shape[3] ** -0.5 if options.scale is None else options.scale
     dropout = Dropout(options.dropout, seed) if options.dropout else None
     kernels = Kernels(kernel, ops, Scoring(scale, options.softcap, dropout), _out_dtype(spec))
@@ -173,6 +168,20 @@ def prepare(spec: Spec, seed: int) -> Runner:
         message = "block: %(block)s, ops: %(ops)s, schedule: %(schedule)s, passed over: %(passed_over)s"
         _logger.debug(message, chosen, extra=chosen)
     return runner if recovery is None else Recovering(runner, recovery)
+
+
+def _kernels_for(spec: Spec, plan: _Plan) -> tuple[registry.Choice, FusedOps]:
+    """With what the host knows of the padding, which may steer `auto` and which a vendor's kernel is cut by."""
+    inputs, mask, options, _, training, *_ = spec
+    if inputs.key_mask is None or (padding := padding_of(spec)) is None:
+        return choose_kernels(inputs, mask, options, training)
+    on_gpu = not inputs.query.is_cpu
+    suits_cudnn = not on_gpu or has_steady_length(plan.ring.queries)
+    few_masked_keys = on_gpu and suits_cudnn and masked_share(padding) <= _FEW_MASKED
+    choice, ops = choose_kernels(inputs, mask, options, training, few_masked_keys)
+    if isinstance(choice.kernel, VendorKernel) and (suits_cudnn or choice.kernel is not cudnn.KERNEL):
+        choice = choice._replace(kernel=PaddedKernel(choice.kernel, padding))
+    return choice, ops
 
 
 def forward(runner: Runner, inputs: Inputs) -> Results:

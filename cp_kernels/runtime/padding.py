@@ -71,8 +71,8 @@ def _states(mask: Tensor, positions: Runs, keys: int) -> np.ndarray:
         seen, changed = ~(mask.float() <= HIDDEN_BELOW), mask != 0
     chunks = indices(positions).host.numpy() // chunk_size(keys)
     states = np.zeros((mask.shape[0], CHUNKS), dtype=np.uint8)
-    for row, flags in zip(states, zip(seen.numpy().any(1), changed.numpy().any(1), strict=True), strict=True):
-        for state, flag in zip((VISIBLE, HIDDEN), flags, strict=True):
+    for state, flags in ((VISIBLE, seen), (HIDDEN, changed)):
+        for row, flag in zip(states, np.asarray(flags.numpy().any(1)), strict=True):
             row[np.bincount(chunks[flag], minlength=CHUNKS) > 0] |= state
     return states
 

@@ -77,6 +77,34 @@ def test_logits_near_minus_120_on_a_ring():
     run_ranks(2, check_low_logits, 2, some_cases[:4])
 
 
+def check_known_padding(block):
+    """With the mask on the CPU, in which the rows' padding ends in different chunks."""
+
+    def attend(*tensors, key_mask, **options):
+        return cp_kernels.attention(*tensors, key_mask=key_mask.cpu(), **options)
+
+    for kind, causal in (("right_padding", True), ("left_padding", True), ("right_padding", False)):
+        case = Case(length=2048, batch=3, heads=2, head_dim=64, dtype=torch.bfloat16, causal=causal, key_mask=kind)
+        cases.check_case(case.but(device="cuda", block=block, layout="balanced"), make_mesh(2, 1), attend)
+
+
+@pytest.mark.parametrize("block", ["auto", "cudnn", "flash", "native"])
+def test_known_padding(block):
+    run_ranks(2, check_known_padding, block)
+
+
+@pytest.mark.parametrize("block", ["flash", "native"])
+def test_variable_length_calls(block):
+    documents = Case(length=1500, head_dim=64, kv_heads=2, causal=True, cu_seqlens=(0, 1, 130, 700, 701, 960, 1500))
+    some_cases = [
+        *(documents.but(layout=layout) for layout in ("balanced", "shuffled")),
+        documents.but(window=(200, 0)),
+        documents.but(causal=False, key_mask="bool"),
+        Case(length=700, kv_length=400, head_dim=64, window=(300, 500)),
+    ]
+    run_ranks(2, check_all, 2, 1, in_16_bits(some_cases, block))
+
+
 def check_no_host_sync(block, length):
     case = Case(length=length, head_dim=64, dtype=torch.bfloat16, device="cuda", key_mask="bool")
     (*leaves, dout), options = whole_inputs(case)

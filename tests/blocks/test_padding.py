@@ -106,18 +106,32 @@ def test_any_padding_takes_a_bounded_set_of_shapes():
     run_ranks(1, check_plans)
 
 
-def test_auto_is_told_when_few_keys_are_masked():
-    x = torch.randn(2, 512, 1, 8)
+def spec_off_the_cpu(mask, **options):
+    x = torch.empty(*mask.shape, 1, 8, device="meta")
+    with mock.patch.object(attention_op, "run", return_value=(None, None)) as run:
+        cp_kernels.attention(x, x, x, key_mask=mask, ops="torch", **options)
+    return run.call_args.args[0]
+
+
+def has_few_masked_keys(mask, **options):
     with mock.patch.object(registry, "choose", wraps=registry.choose) as choose:
-        for mask, options, expected in [
-            (valid_between(512, (0, 401), (9, 512)), {}, True),
-            (torch.arange(512).expand(2, -1) % 2 == 0, {}, False),
-            (valid_between(512, (0, 401), (9, 512)), {"bias": torch.zeros(512, 512)}, False),
-        ]:
-            cp_kernels.attention(x, x, x, key_mask=mask, **options)
-            assert choose.call_args.args[1].few_masked_keys is expected
-    with mock.patch.object(call, "padding_of", side_effect=AssertionError):
-        cp_kernels.attention(x, x, x)
+        call.prepare(spec_off_the_cpu(mask, **options), 0)
+    return choose.call_args.args[1].few_masked_keys
+
+
+@mock.patch.object(padding, "_lengths", set())
+def test_auto_is_told_when_few_keys_are_masked():
+    mask = valid_between(2048, (0, 2001), (9, 2048))
+    assert has_few_masked_keys(mask)
+    assert not has_few_masked_keys(mask.to("meta"))  # which it would have to wait for
+    assert not has_few_masked_keys(valid_between(2048, (0, 1300), (0, 2048)))
+    assert not has_few_masked_keys(mask, bias=torch.zeros(2048, 2048, device="meta"))
+
+
+@mock.patch.object(padding, "_lengths", set())
+def test_lengths_that_keep_changing_do_not_go_to_cudnn():
+    masks = [valid_between(2048 + more, (0, 2001)) for more in [*range(10), 0, 9]]
+    assert list(map(has_few_masked_keys, masks)) == [True] * 8 + [False, False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -125,15 +139,8 @@ def test_auto_is_told_when_few_keys_are_masked():
     [("auto", 1024, 0), ("auto", 4096, 1), ("auto", 8192, 2), ("cudnn", 1024, 2), ("triton", 8192, 0)],
 )
 def test_off_the_cpu_auto_cuts_only_large_calls(block, keys, rows):
-    x, mask = torch.empty(2, keys, 1, 8, device="meta"), valid_between(keys, (0, keys - 3), (0, keys * 7 // 8 - 3))
-    with mock.patch.object(attention_op, "run", return_value=(None, None)) as run:
-        cp_kernels.attention(x, x, x, key_mask=mask, block=block)
-    assert len(padding.padding_of(*run.call_args.args) or ()) == rows
-
-
-def test_lengths_that_keep_changing_are_not_cut_for_cudnn():
-    with mock.patch.object(padding, "_lengths", set()):
-        assert [padding.has_steady_length(n) for n in [*range(10), 0, 9]] == [True] * 8 + [False, False, True, False]
+    mask = valid_between(keys, (0, keys - 3), (0, keys * 7 // 8 - 3))
+    assert len(padding.padding_of(spec_off_the_cpu(mask, block=block)) or ()) == rows
 
 
 def test_a_mask_on_the_host_goes_with_queries_elsewhere():
