@@ -63,7 +63,7 @@ def check_switching_cudnn():
 
             calls.clear()
             check_case(case, mesh, switching_before_backward)
-            assert len(set(calls)) == (2 if enabled else 0)  # both ways, or neither
+            assert len({call.function for call in calls}) == (2 if enabled else 0)  # both ways, or neither
 
 
 def test_backward_keeps_the_kernel_of_its_forward_and_ranks_may_differ():
