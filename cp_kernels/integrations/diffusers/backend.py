@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.diffusers import as_sdpa, masks
-from cp_kernels.integrations.diffusers.call import Context
+from cp_kernels.integrations.diffusers.call import RUNNING, Context
 from cp_kernels.integrations.diffusers.models import Route
 from cp_kernels.integrations.diffusers.standalone import attend_without_a_model
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
@@ -47,21 +48,24 @@ def cp_triton_attention(
         if isinstance(_parallel_config, Site) and shares_memory(out, value):  # skipped scores need no other rank
             _parallel_config.context.keys.take()
         return out
-    if dropout_p:
-        raise ValueError(f'"cp_triton" has no attention dropout, and got dropout_p={dropout_p}; set it to 0')
-    options: dict[str, Any] = {"causal": is_causal, "scale": scale, "return_lse": return_lse}
+    options: dict[str, Any] = {"causal": is_causal, "scale": scale, "dropout": dropout_p, "return_lse": return_lse}
+    options.update(RUNNING.options)
     queries = keys = None
+    masks_only_text = False
     if isinstance(_parallel_config, Site):
         _parallel_config.context.keys.take()
         options.update(_parallel_config.context.parallelism.options)
         queries, keys = _tokens_at(_parallel_config)
+        masks_only_text = _parallel_config.context.masks_only_text
         call = _parallel_config.context.sharded_call()
-        if is_causal and call is not None and not call.tracked and (queries is None or keys is None):
-            raise ValueError("causal attention in a parallel model needs both its queries and its keys split")
+        # Whole queries must give one result on all ranks, and a shard's own positions are not the global ones.
+        if call is not None and not call.tracked and (is_causal or dropout_p) and (queries is None or keys is None):
+            kind = "causal attention" if is_causal else "attention with dropout"
+            raise ValueError(f"{kind} in a parallel model needs both its queries and its keys split")
     elif _parallel_config is not None:
         return attend_without_a_model(query, key, value, attn_mask, _parallel_config, options)
     if keys is not None:
-        return _across_ranks(query, key, value, attn_mask, queries, keys, options)
+        return _across_ranks(query, key, value, attn_mask, queries, keys, options, masks_only_text)
     if _parallel_config is None:
         refuse_torch_context_parallel()
     if attn_mask is not None:
@@ -85,9 +89,12 @@ def _across_ranks(
     queries: LocalTokens | None,
     keys: LocalTokens,
     options: dict[str, Any],
+    masks_only_text: bool,
 ) -> Any:
     if mask is not None:
         options.update(masks.sharded_mask(mask, query, queries, keys))
+        if masks_only_text and mask.dtype == torch.bool and "key_mask" in options:
+            options["key_mask"] = masks.hiding_only_text(options["key_mask"], keys)
     key, value, kv_sharding = keys.drop_stand_ins(key), keys.drop_stand_ins(value), keys.sharding()
     if queries is None:  # each rank's copy of the whole queries counts as its share of a longer sequence
         sharding = Sharding.contiguous(query.shape[1] * keys.grid.world, keys.grid)

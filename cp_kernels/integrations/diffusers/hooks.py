@@ -15,7 +15,7 @@ from cp_kernels.integrations.call_check import check_backward, check_forward, de
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.automatic import place_splits
 from cp_kernels.integrations.diffusers.backend import Site
-from cp_kernels.integrations.diffusers.call import Checkpoint, Context, ModelCall
+from cp_kernels.integrations.diffusers.call import RUNNING, Checkpoint, Context, ModelCall
 from cp_kernels.integrations.diffusers.dropout import WholeDropout
 from cp_kernels.integrations.diffusers.gather_log import GatherLog, repeated_blocks
 from cp_kernels.integrations.diffusers.live import ModelRef
@@ -142,8 +142,9 @@ class Hooks:
 
     def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         id(model)  # makes the compiler trace each model anew, so that the constant methods run for it on all ranks
-        self.refresh()
         context, parallelism = self._context, self._context.parallelism
+        context.outer_options, RUNNING.options = RUNNING.options, parallelism.options
+        self.refresh()
         if parallelism.active:
             self._move_to_our_mesh()  # before the compiler reads the grid
         if not parallelism.active or parallelism.grid.world == 1:
@@ -192,6 +193,7 @@ class Hooks:
             sharded=True,
             tracked=tracked,
             shapes=tuple([x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor)]),
+            has_text_mask=inputs.get(context.plan.known.text_mask or "") is not None,
             identity=identity,
             seed=None if tracked or torch.compiler.is_compiling() else shared_seed(parallelism),
         )
@@ -202,6 +204,7 @@ class Hooks:
     def _leave(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         context = self._context
         call, context.call = context.call, None
+        RUNNING.options, context.outer_options = context.outer_options, {}
         if call is None and context.parallelism.active:  # it was refused
             end_forward(context.parallelism.grid)
         if call is None or (identity := call.identity) is None:  # it was not sharded

@@ -29,6 +29,7 @@ from cp_kernels.integrations.transformers.fused_heads import FusedHead, has_fuse
 from cp_kernels.integrations.transformers.guard import Guard
 from cp_kernels.integrations.transformers.kept import gather_kept, keep_all
 from cp_kernels.integrations.transformers.loss import LossRequest, causal_lm_loss, label_log_probs
+from cp_kernels.integrations.transformers.options import share_options
 from cp_kernels.integrations.turns import Turns
 from cp_kernels.integrations.weights import synchronize_weights
 
@@ -38,6 +39,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
     if existing := parallelism_of(model):
         vars(existing).update(vars(parallelism))  # the hooks are in place, and read it at each call
+        share_options(model, existing)
         return
     decoder = support.decoder_of(model)
     if any(parallelism_of(module) for module in model.modules()) or hasattr(decoder, "_cp_hooks"):
@@ -45,6 +47,7 @@ def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
     support.check_model(model)
     model.set_attn_implementation(BACKEND)
     attach(model, parallelism)
+    share_options(model, parallelism)
 
     hooks = decoder._cp_hooks = _Hooks(parallelism, model, decoder)
     decoder.register_forward_pre_hook(hooks.enter_decoder, with_kwargs=True)
