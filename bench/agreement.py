@@ -13,7 +13,8 @@ from bench import peers
 from bench.race import Trial, race
 from bench.results import Table
 from bench.settings import Settings
-from cp_kernels.runtime import attention_op, call
+from cp_kernels.runtime import attention_op
+from cp_kernels.runtime.call_agreement import agreed
 
 _TOKENS = 16  # a rank
 
@@ -28,7 +29,7 @@ def tables(settings: Settings) -> Iterator[Table]:
     (spec,) = run.call_args.args
 
     def check_alone() -> bool:
-        with call.agreed(spec, "forward") as (number, _):
+        with agreed(spec, "forward") as (number, _):
             return number > 0
 
     def all_gather() -> bool:

@@ -60,7 +60,7 @@ def stages(gpus: int) -> list[list[Part]]:
     found = [
         *([checks] if gpus == 1 else [[part] for part in checks]),
         benchmark("kernels", 90, "kernels"),
-        benchmark("blocks", 150, "blocks"),
+        benchmark("blocks", 270, "blocks"),
         benchmark("replay-8", 150, "replay", "--ranks", "8"),
         benchmark("host", 45, "host"),
     ]

@@ -14,7 +14,7 @@ from cp_kernels.parallel.mesh import Grid, MeshLike
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.plan.balance import in_rank_order
 from cp_kernels.runtime import attention_op, facts
-from cp_kernels.runtime.call import choose_kernels
+from cp_kernels.runtime.kernel_choice import choose_kernels
 from cp_kernels.runtime.library import grid_fields
 from cp_kernels.runtime.options import Options, read_options
 from cp_kernels.runtime.padding import PaddedMask

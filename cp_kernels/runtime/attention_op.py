@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cp_kernels.parallel.runner import Inputs, Results, Runner
 from cp_kernels.runtime import call, compat
+from cp_kernels.runtime.call_agreement import agreed
 from cp_kernels.runtime.library import define_autograd_kernel, define_gradient, define_op, refuse_tangent
 from cp_kernels.runtime.spec import SCHEMA, Spec, flatten, unflatten
 
@@ -27,7 +28,7 @@ def run(spec: Spec) -> tuple[Tensor, Tensor]:
     elif not spec.inputs.query.shape[0] or compat.needs_dispatcher(spec.inputs):
         out, lse, _ = _with_gradient(spec, None, spec.training)
     else:
-        with call.agreed(spec, "forward") as (number, seed):
+        with agreed(spec, "forward") as (number, seed):
             out, lse, _ = _with_gradient(spec, call.prepare(spec, seed), spec.training, number)
     return out, lse
 
@@ -85,7 +86,7 @@ class _Attention(torch.autograd.Function):
         inputs, saved = Inputs(*tensors[: len(Inputs._fields)]), tensors[len(Inputs._fields) :]
         spec, results = Spec(inputs, *ctx.rest_of_spec), Results(out, lse, saved)
         if ctx.runner is not None and not torch.is_grad_enabled() and not compat.needs_dispatcher([dout]):
-            with call.agreed(spec, "backward", ctx.number):
+            with agreed(spec, "backward", ctx.number):
                 return None, None, None, *_directly(_BACKWARD, call.backward, ctx.runner, inputs, results, dout)
         arguments = dout, *results, *flatten(spec)
         gradients = (
@@ -104,7 +105,7 @@ def _directly(name: str, body: Callable[..., _T], runner: Runner, inputs: Inputs
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
     spec = unflatten(arguments)
-    with call.agreed(spec, "forward") as (_, seed):
+    with agreed(spec, "forward") as (_, seed):
         if spec.inputs.query.shape[0] == 0:
             return _empty_results(*arguments)
         out, lse, saved = compat.as_kernel(spec.inputs.query, call.forward, call.prepare(spec, seed), spec.inputs)
@@ -113,7 +114,7 @@ def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
 
 def _backward_kernel(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
     spec, results = unflatten(arguments), Results(out, lse, saved)
-    with call.agreed(spec, "backward") as (_, seed):
+    with agreed(spec, "backward") as (_, seed):
         if spec.inputs.query.shape[0] == 0:
             return [x.zero_() for x in _empty_gradients(dout, out, lse, saved, *arguments)]
         runner = call.prepare(spec, seed)

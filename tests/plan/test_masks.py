@@ -12,7 +12,8 @@ from cp_kernels import Mask, Sharding
 from cp_kernels.api.mask import read_mask
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.stages import Staging
-from cp_kernels.runtime import call, layouts
+from cp_kernels.runtime import layouts, plans
+from cp_kernels.runtime.spec import decode_mask
 
 RING = Grid(ring=8, ring_rank=4)
 
@@ -55,7 +56,7 @@ def test_the_busiest_rank_has_at_most_a_tenth_more_than_the_mean(name, ring, uly
 
 def _plan(sharding, mask):
     encoded = layouts.as_bytes(sharding._encoded)
-    plan = call._plan.__wrapped__(encoded, encoded, read_mask(False, None, None, mask).key(), 8, 1, 4, 0, "", "")
+    plan = plans._plan.__wrapped__(encoded, encoded, read_mask(False, None, None, mask).key(), 8, 1, 4, 0, "", "")
     return [plan.ring.schedule(Staging.ring(8), backward) for backward in (False, True)]
 
 
@@ -112,6 +113,6 @@ def test_a_stripe_takes_one_block_a_step(mask):
 
 
 def test_a_prefix_is_a_square_and_a_trapezoid():
-    regions = call.decode_mask(*read_mask(False, None, None, masks.prefix(1024)).key()).regions(1024, 1024)
+    regions = decode_mask(*read_mask(False, None, None, masks.prefix(1024)).key()).regions(1024, 1024)
     assert regions.strips == [(0, 256, ((0, 256),))]
     assert [band[:4] for band in regions.bands] == [(256, 1024, 0, 1024)]

@@ -72,9 +72,8 @@ def _share_generators(model: nn.Module, device: torch.device) -> None:
     """A group shuffles, augments and draws noise as one process, however the script has seeded its ranks."""
     generator = torch if device.type == "cpu" else torch.get_device_module(device)
     own = random.getstate(), np.random.get_state(), torch.get_rng_state(), generator.get_rng_state()
-    for restore, state in zip(
-        (random.setstate, np.random.set_state, torch.set_rng_state, generator.set_rng_state),
-        broadcast(model, own),
-        strict=True,
-    ):
-        restore(state)  # type: ignore[operator]
+    for_python, for_numpy, for_cpu, for_device = broadcast(model, own)
+    random.setstate(for_python)
+    np.random.set_state(for_numpy)
+    torch.set_rng_state(for_cpu)
+    generator.set_rng_state(for_device)

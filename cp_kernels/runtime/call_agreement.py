@@ -1,0 +1,57 @@
+"""The ranks' comparison before each pass, which also gives them one seed for dropout."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
+
+from cp_kernels.parallel import agreement, differences
+from cp_kernels.parallel.history import history_of
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.runtime import facts
+from cp_kernels.runtime.kernel_choice import choose_kernels
+from cp_kernels.runtime.spec import Spec
+
+
+class Agreed(NamedTuple):
+    number: int  # of the pass, the same on all ranks; 0 if they were not compared
+    seed: int  # for dropout: the first rank's
+
+
+_ALONE = nullcontext(Agreed(0, 0))
+
+
+def agreed(spec: Spec, direction: str, forward_number: int = 0) -> AbstractContextManager[Agreed]:
+    """Raise on every rank unless all are about to run this pass, and can. Run it inside.
+
+    A backward passes the number of its forward, or 0 if it is not known.
+    """
+    if spec.placement.ring_group or spec.placement.ulysses_group:
+        grid = spec.placement.grid
+        # A model's layers skip the check, unless they have a seed to agree on.
+        if (grid.checked or spec.drawn_seed is not None) and agreement.can_check(grid):
+            return _agreed(spec, grid, direction, forward_number)
+    return nullcontext(Agreed(0, _own_seed(spec))) if spec.options.dropout else _ALONE
+
+
+def _own_seed(spec: Spec) -> int:
+    return (spec.options.dropout_seed or 0) if spec.drawn_seed is None else int(spec.drawn_seed)
+
+
+@contextmanager
+def _agreed(spec: Spec, grid: Grid, direction: str, forward_number: int) -> Iterator[Agreed]:
+    inputs, mask, options, placement, training, *_ = spec
+    history = history_of(grid)
+    with history.lock:
+        try:
+            choose_kernels(inputs, mask, options, training)  # the one refusal that is a rank's own
+        except Exception as error:
+            agreement.report_failure(grid, error)
+            raise
+        shared = facts.attention_facts(direction, inputs, mask, options, training)
+        shared |= facts.sharding_facts(grid, placement.query_layout, placement.key_layout)
+        by_rank = agreement.require_agreement(grid, shared, facts.REMEDY, (forward_number, _own_seed(spec)))
+        numbers, seeds = zip(*by_rank, strict=True)
+        if len(set(numbers) - {0}) > 1:
+            calls = differences.by_holder(f"call {number}" for number in numbers)
+            raise ValueError(f"the ranks disagree on which forward this is the backward of ({calls}). {facts.REMEDY}")
+        yield Agreed(history.comparisons, seeds[0])
