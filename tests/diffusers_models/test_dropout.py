@@ -10,7 +10,7 @@ import cp_kernels
 from cp_kernels.runtime import call_agreement
 from tests.diffusers_models.compare import assert_same, enable, train_once
 from tests.diffusers_models.test_user_plans import OwnModel
-from tests.diffusers_models.zoo import FLUX, WAN, build, inputs_for
+from tests.diffusers_models.zoo import FLUX, LTX2, build, inputs_for
 from tests.ranks import run_ranks
 
 
@@ -40,8 +40,8 @@ def _dropout():
             dropped = _assert_as_unsharded(model, inputs)
         assert not torch.allclose(dropped, model(**inputs)[0])
 
-    with _with_dropout("wan"), pytest.raises(ValueError, match="with dropout in a parallel model needs both"):
-        enable(build(WAN), ring=2)(**inputs_for(WAN))
+    with _with_dropout("ltx2"), pytest.raises(ValueError, match="with dropout in a parallel model needs both"):
+        enable(build(LTX2), ring=2)(**inputs_for(LTX2))
 
 
 def test_dropout():
