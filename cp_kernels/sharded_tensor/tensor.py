@@ -51,7 +51,7 @@ class Wrapper(Tensor):
     dtype: Any = None
     device: Any = None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         """One rank alone may print, so this sends nothing."""
         return f"{type(self).__name__}(shape={tuple(self.shape)}, local={self._local!r})"
 
