@@ -1,6 +1,6 @@
 """The sharded tensor's use of torch's private API."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,17 @@ from torch.utils._device import DeviceContext
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 make_wrapper: Any = Tensor._make_wrapper_subclass
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+FunctionNode = torch.autograd.function.BackwardCFunction
+
+
+def wrap_function_apply(wrapper: Callable[..., Any]) -> None:
+    """`Function.apply` then calls `wrapper(function, apply, args, kwargs)`, even if it was looked up earlier."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, super(base, function).apply, args, kwargs)
+
+    base.apply = classmethod(apply)
 
 
 def in_autograd_function() -> bool:

@@ -28,6 +28,7 @@ class Domain:
     grid: Grid
     options: dict[str, Any] = field(default_factory=dict)  # for every call of `attention`
     on_gather: Callable[[str], None] | None = None  # told the op that needed a whole tensor
+    grad_reduction: str = "mean"  # how the ranks' gradients combine into the unsharded one
     training: bool = True  # whether a backward may follow
 
 

@@ -13,9 +13,9 @@ from cp_kernels.sharded_tensor.aliases import STALE, Buffer
 from cp_kernels.sharded_tensor.ownership import Domain, Ownership, even
 
 CUSTOM_FUNCTION = (
-    "a sharded tensor reached a custom autograd function or a compiled extension, which cannot follow its shards. "
-    "Use torch's own ops there, checkpoint with enable_gradient_checkpointing, or call the model inside "
-    "cp_kernels.unsharded"
+    "a sharded tensor reached a compiled extension, or an autograd function other than as its argument, and these "
+    "cannot follow its shards. Pass it to a custom autograd function or op, checkpoint with "
+    "enable_gradient_checkpointing, or call the model inside cp_kernels.unsharded"
 )
 
 

@@ -4,21 +4,56 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import cp_kernels
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.sharded_tensor import Domain, ShardedTensor, split, whole
+from cp_kernels.sharded_tensor.custom_functions import gather_for_custom_functions
 from tests.ranks import make_mesh, run_ranks
 
 
-class Doubled(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x, weight: x * weight)
-    backward = staticmethod(lambda ctx, gradient: (gradient, gradient.sum()))
+class Scaled(torch.autograd.Function):
+    """It reads memory and mixes tokens, and its backward is not linear."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        assert x.data_ptr()
+        return x.cumsum(1) * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.5, 0.5), gradient.norm()
 
 
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x)
     backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+class Incremented(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: ctx.mark_dirty(x.add_(1)) or x)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+scaled = Scaled.apply  # as libraries do when they are imported
+
+
+def _custom_functions(x, domain, gathers):
+    def results(x, to_shards, factor):
+        x, weight = x.clone().requires_grad_(), torch.tensor(1.5, requires_grad=True)
+        y = to_shards(x).sin()
+        Incremented.apply(y)
+        out = whole(scaled(y, weight) * Reversed.apply(y.cos()) * y)
+        return [out, *torch.autograd.grad(out.square().sum() * factor, (x, weight))]
+
+    expected = results(x, lambda x: x, 1)
+    for domain.grad_reduction, ranks in (("mean", 3), ("sum", 1)):
+        out, *gradients = results(x, lambda x: split(x, 1, domain), ranks / 3)
+        for gradient in gradients:
+            dist.all_reduce(gradient)
+        torch.testing.assert_close([out, *(gradient / ranks for gradient in gradients)], expected)
+    assert {"Scaled", "Reversed", "Incremented"} <= set(gathers)
 
 
 def _nothing_is_gathered(x, domain, gathers):
@@ -53,10 +88,8 @@ def _writes(x, domain, gathers):
 
 def _lost_gradients(x, domain, gathers):
     y = split(x.clone().requires_grad_(), 1, domain)
-    with pytest.raises(RuntimeError, match="custom autograd function"):
-        Doubled.apply(split(x, 1, domain), torch.ones((), requires_grad=True))
-    with pytest.raises(RuntimeError, match="custom autograd function"):
-        Reversed.apply(y)
+    with pytest.raises(RuntimeError, match="other than as its argument"):
+        checkpoint(torch.sin, y, use_reentrant=True)
     with pytest.raises(RuntimeError, match="share of the gradient"):
         y.register_hook(lambda gradient: gradient / gradient.norm())
     with pytest.raises(RuntimeError, match="compiled extension"):
@@ -103,9 +136,10 @@ def _compiled(x, domain, gathers):
 
 
 def _all_cases():
+    gather_for_custom_functions()
     grid = Grid.of(make_mesh(ring=3))
     cases = [_nothing_is_gathered, _writes, _lost_gradients, _an_operand_as_long_as_a_share, _printing_on_one_rank]
-    for case in (*cases, _dropout, _attention_dropout, _compiled):
+    for case in (*cases, _custom_functions, _dropout, _attention_dropout, _compiled):
         gathers = []
         case(torch.randn(2, 7, 6), Domain(grid, on_gather=gathers.append), gathers)
 

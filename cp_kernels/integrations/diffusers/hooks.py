@@ -31,6 +31,7 @@ from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.sharded_tensor import Domain, Wrapper, own_share, whole
 from cp_kernels.sharded_tensor.compat import without_compiler
+from cp_kernels.sharded_tensor.custom_functions import gather_for_custom_functions
 
 _EAGER = (
     "it runs on sharded tensors, which torch.compile cannot trace. Only a model that follows its built-in plan, with "
@@ -185,7 +186,8 @@ class Hooks:
             take_first_ranks_stream(parallelism)
             domain = context.domain
             domain.grid, domain.options = parallelism.layer_grid, parallelism.options
-            domain.training = torch.is_grad_enabled()
+            domain.grad_reduction, domain.training = parallelism.grad_reduction, torch.is_grad_enabled()
+            gather_for_custom_functions()
             if domain.training:
                 pass_sharded_tensors(model)
         context.keys.take()  # left by a call that raised

@@ -30,14 +30,12 @@ def sharded_mask(mask: Tensor, query: Tensor, queries: LocalTokens | None, keys:
             )
         return _key_mask(keys.drop_stand_ins(mask.expand(-1, -1, -1, local), 3), query)
 
-    require_order(keys, "a mask over all keys")
     # One row is every query's, unless it is a rank's only query. All ranks must choose alike, and the last has fewest.
     if rows == 1 and (queries is None or queries.rows(keys.grid.world - 1) > 1):
         return _key_mask(keys.sharding().split(mask, 3), query)
     if queries is None:
         return _bias(mask, query)
     if rows == sum(queries.lengths):
-        require_order(queries, "a mask over all queries")
         return _bias(queries.sharding().split(mask, 2), query)
     return _bias(queries.drop_stand_ins(mask.expand(-1, -1, query.shape[1], -1), 2), query)
 
@@ -50,14 +48,6 @@ def hiding_only_text(mask: Tensor, keys: LocalTokens) -> PaddedMask:
         "a patch made this model's attention mask hide image tokens; use an attention processor of your own for that",
     )
     return PaddedMask(mask, leading_states(text, sum(keys.lengths)))
-
-
-def require_order(tokens: LocalTokens, what: str) -> None:
-    if not tokens.ordered:
-        raise ValueError(
-            f"{what} needs the order in which the model joins its sequences, and this cp_plan does not give it. "
-            "Use a key mask, and split it in the plan"
-        )
 
 
 def _four_dims(mask: Tensor, query: Tensor, local: int, whole: int) -> Tensor:

@@ -30,7 +30,6 @@ class LocalTokens:
 
     lengths: tuple[int, ...]  # of the whole sequences
     grid: Grid
-    ordered: bool = True  # whether a rank is known to hold the sequences in this order
 
     def rows(self, rank: int) -> int:
         return sum([rows_held(length, self.grid.world, rank) for length in self.lengths])

@@ -1,0 +1,51 @@
+"""Custom autograd functions, such as a quantised layer's, run on whole tensors.
+
+Nothing is known about their backward, which need not even be linear. So it gets the unsharded gradient, on every rank.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointFunction
+
+from cp_kernels.runtime.adjoints import sum_ranks
+from cp_kernels.sharded_tensor import compat
+from cp_kernels.sharded_tensor.dispatch import run_whole
+from cp_kernels.sharded_tensor.ownership import Domain
+from cp_kernels.sharded_tensor.tensor import Wrapper
+
+
+@cache
+def gather_for_custom_functions() -> None:
+    """From now on. They do not go through `__torch_function__`, so this is the only way to see them."""
+    compat.wrap_function_apply(_apply)
+
+
+def _apply(function: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    wrapper = next((x for x in args if isinstance(x, Wrapper)), None)
+    if wrapper is None or function is CheckpointFunction:  # whose backward also reaches parameters that it is not given
+        return apply(*args, **kwargs)
+
+    def on_whole(*args: Any, **kwargs: Any) -> Any:
+        result = apply(*args, **kwargs)
+        outputs = (x for x in tree_leaves(result) if isinstance(x, Tensor))
+        if node := next((x.grad_fn for x in outputs if isinstance(x.grad_fn, compat.FunctionNode)), None):
+            _give_whole_gradients(node, wrapper.domain)
+        return result
+
+    on_whole.__name__ = function.__name__
+    return run_whole(on_whole, args, kwargs, Wrapper)
+
+
+def _give_whole_gradients(node: Any, domain: Domain) -> None:
+    grid = domain.grid
+    share = 1 if domain.grad_reduction == "mean" else 1 / grid.world  # of a gradient that every rank has whole
+
+    def add_up(gradients: Any) -> Any:
+        return tuple([None if x is None else sum_ranks(x, grid) / (share * grid.world) for x in gradients])
+
+    node.register_prehook(add_up)
+    node.register_hook(lambda gradients, _: tuple([None if x is None else x * share for x in gradients]))
