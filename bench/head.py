@@ -14,15 +14,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("tokens", 16384), ("features", 4096), ("vocabulary", 151936), ("repeats", 5)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--frozen", action="store_true", help="the head has no gradient, as under LoRA")
     options = parser.parse_args()
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     head = nn.Linear(options.features, options.vocabulary, bias=False, device=device, dtype=dtype)
+    head.requires_grad_(not options.frozen)
     hidden = torch.randn(options.tokens, options.features, device=device, dtype=dtype, requires_grad=True)
     labels = torch.randint(options.vocabulary, (options.tokens,), device=device)
 
     def clock(loss: Callable[[], Tensor]) -> float:
         start = time.perf_counter()
-        torch.autograd.grad(loss().sum(), [hidden, head.weight])[1][0, 0].item()  # waits for the device
+        leaves = [hidden] if options.frozen else [hidden, head.weight]
+        torch.autograd.grad(loss().sum(), leaves)[-1][0, 0].item()  # waits for the device
         return time.perf_counter() - start
 
     cases = {

@@ -92,7 +92,8 @@ def _heads():
     check_both(*build_pair("granite", logits_scaling=3.0))
     check_both(*build_pair("cohere", logit_scale=0.3))
     check_both(*build_pair("phi"))  # with a bias
-    for options in ({"target_modules": ["lm_head"]}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}):
+    frozen = {"target_modules": ["q_proj"]}
+    for options in ({"target_modules": ["lm_head"]}, frozen, frozen | {"modules_to_save": ["lm_head"]}):
         check_both(cp_kernels.parallelize(_adapted(build(), **options), ring=2), _adapted(build(), **options))
 
     pair = build_pair()

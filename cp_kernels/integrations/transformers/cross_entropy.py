@@ -2,7 +2,7 @@
 
 The head is any module, and autograd differentiates it chunk by chunk. A sum's gradients are taken while the logits
 are at hand, which costs the head's usual three products. Per-token losses do not know their weights until backward,
-which repeats the forward product.
+which repeats the forward product, unless the head is frozen: each token's gradient is then only scaled.
 """
 
 import math
@@ -44,9 +44,10 @@ def chunked_cross_entropy(
     chunks = _Chunks(projection, list(parameters), labels.flatten()[scored], hidden)
     inputs = (hidden.flatten(0, -2).index_select(0, scored.to(hidden.device)), *parameters.values())
     # fp16 gradients need the loss scale, which arrives only in backward.
-    if summed and torch.is_grad_enabled() and any(x.requires_grad for x in inputs) and chunks.dtype != torch.float16:
+    is_early = torch.is_grad_enabled() and any(x.requires_grad for x in inputs) and chunks.dtype != torch.float16
+    if summed and is_early:
         return _Summed.apply(chunks, *inputs)
-    losses = _PerToken.apply(chunks, *inputs)
+    losses = (_FrozenHead if is_early and not parameters else _PerToken).apply(chunks, *inputs)
     if summed:
         return losses.sum()
     return losses.new_zeros(labels.shape).put(scored.to(losses.device), losses)
@@ -137,6 +138,20 @@ class _Summed(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
         return None, *(None if grad is None else grad * weight.to(grad.device) for grad in ctx.saved_tensors)
+
+
+class _FrozenHead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, chunks: _Chunks, hidden: Tensor) -> Tensor:
+        losses, grads = chunks.gradients([hidden], None)
+        ctx.save_for_backward(*grads)
+        return torch.cat(losses)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, weights: Tensor) -> tuple[None, Tensor]:
+        (grad,) = ctx.saved_tensors
+        return None, (grad * weights.to(grad.device)[:, None]).to(grad.dtype)
 
 
 class _PerToken(torch.autograd.Function):
