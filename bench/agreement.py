@@ -29,7 +29,7 @@ def tables(settings: Settings) -> Iterator[Table]:
     (spec,) = run.call_args.args
 
     def check_alone() -> bool:
-        with agreed(spec, "forward") as (number, _):
+        with agreed(spec, "forward") as (number, _, _):
             return number > 0
 
     def all_gather() -> bool:

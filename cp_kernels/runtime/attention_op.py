@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.parallel.runner import Inputs, Results, Runner
-from cp_kernels.runtime import call, compat
+from cp_kernels.runtime import call, compat, padding
 from cp_kernels.runtime.call_agreement import agreed
 from cp_kernels.runtime.library import define_autograd_kernel, define_gradient, define_op, refuse_tangent
 from cp_kernels.runtime.spec import SCHEMA, Spec, flatten, unflatten
@@ -28,7 +28,7 @@ def run(spec: Spec) -> tuple[Tensor, Tensor]:
     elif not spec.inputs.query.shape[0] or compat.needs_dispatcher(spec.inputs):
         out, lse, _ = _with_gradient(spec, None, spec.training)
     else:
-        with agreed(spec, "forward") as (number, seed):
+        with agreed(spec, "forward") as (number, seed, _):
             out, lse, _ = _with_gradient(spec, call.prepare(spec, seed), spec.training, number)
     return out, lse
 
@@ -105,7 +105,7 @@ def _directly(name: str, body: Callable[..., _T], runner: Runner, inputs: Inputs
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
     spec = unflatten(arguments)
-    with agreed(spec, "forward") as (_, seed):
+    with agreed(spec, "forward") as (_, seed, _):
         if spec.inputs.query.shape[0] == 0:
             return _empty_results(*arguments)
         out, lse, saved = compat.as_kernel(spec.inputs.query, call.forward, call.prepare(spec, seed), spec.inputs)
@@ -114,9 +114,11 @@ def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
 
 def _backward_kernel(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
     spec, results = unflatten(arguments), Results(out, lse, saved)
-    with agreed(spec, "backward") as (_, seed):
+    with agreed(spec, "backward") as (_, seed, keeps_a_plan):
         if spec.inputs.query.shape[0] == 0:
             return [x.zero_() for x in _empty_gradients(dout, out, lse, saved, *arguments)]
+        if keeps_a_plan and spec.key_states is None:  # that rank would not answer where its padding is
+            spec = spec._replace(key_states=padding.unknown_states(1))
         runner = call.prepare(spec, seed)
         gradients = compat.as_kernel(spec.inputs.query, call.backward, runner, spec.inputs, results, dout)
     return [x for x in gradients if x is not None]

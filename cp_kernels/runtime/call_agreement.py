@@ -15,6 +15,7 @@ from cp_kernels.runtime.spec import Spec
 class Agreed(NamedTuple):
     number: int  # of the pass, the same on all ranks; 0 if they were not compared
     seed: int  # for dropout: the first rank's
+    keeps_a_plan: bool = False  # whether some rank runs this backward on its forward's plan
 
 
 _ALONE = nullcontext(Agreed(0, 0))
@@ -23,7 +24,7 @@ _ALONE = nullcontext(Agreed(0, 0))
 def agreed(spec: Spec, direction: str, forward_number: int = 0) -> AbstractContextManager[Agreed]:
     """Raise on every rank unless all are about to run this pass, and can. Run it inside.
 
-    A backward passes the number of its forward, or 0 if it is not known.
+    A backward that keeps its forward's plan passes that forward's number.
     """
     if spec.placement.ring_group or spec.placement.ulysses_group:
         grid = spec.placement.grid
@@ -54,4 +55,4 @@ def _agreed(spec: Spec, grid: Grid, direction: str, forward_number: int) -> Iter
         if len(set(numbers) - {0}) > 1:
             calls = differences.by_holder(f"call {number}" for number in numbers)
             raise ValueError(f"the ranks disagree on which forward this is the backward of ({calls}). {facts.REMEDY}")
-        yield Agreed(history.comparisons, seeds[0])
+        yield Agreed(history.comparisons, seeds[0], any(numbers))

@@ -63,6 +63,11 @@ def has_steady_length(queries: int) -> bool:
     return queries in _lengths
 
 
+def unknown_states(rows: int) -> Tensor:
+    """Those that any mask fits. Nothing is cut by them."""
+    return torch.full((rows, CHUNKS), MIXED, dtype=torch.uint8, device="cpu")
+
+
 def _states(mask: Tensor, positions: Runs, keys: int) -> np.ndarray:
     """From (batch, 1 or heads, some keys). A chunk with none of them has the state 0."""
     if mask.dtype == torch.bool:
@@ -91,7 +96,7 @@ def _read(mask: Tensor) -> Tensor:
     keys = mask.shape[1]
     can_wait = agreement.is_enabled() and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
     if keys < FEWEST_KEYS or not can_wait:
-        return torch.full((mask.shape[0], CHUNKS), MIXED, dtype=torch.uint8, device="cpu")
+        return unknown_states(mask.shape[0])
     return torch.from_numpy(_states(mask.cpu()[:, None], ((0, keys),), keys))
 
 

@@ -1,11 +1,12 @@
 """Padding costs only the keys that it can hide: counted in the stand-ins' calls, and exact for every row."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 import cp_kernels
 from cp_kernels.blocks import registry
@@ -56,6 +57,17 @@ def check_direct_calls():
 
 def test_a_mask_on_the_host_is_read_in_the_call():
     run_ranks(2, check_direct_calls)
+
+
+def check_a_mode_on_one_rank():
+    """Its backward goes through the op and plans again, while its peer's keeps the forward's plan."""
+    mesh, counting = make_mesh(2, 1), FlopCounterMode(display=False) if dist.get_rank() == 0 else nullcontext()
+    with with_mask(valid_between(512, (0, 401), (0, 3))), counting:
+        check_case(LM.but(block="native", dtype=torch.float32), mesh)
+
+
+def test_a_rank_that_plans_its_backward_alone_waits_for_nobody():
+    run_ranks(2, check_a_mode_on_one_rank)
 
 
 def check_every_kernel():
