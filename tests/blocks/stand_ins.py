@@ -1,6 +1,7 @@
 """CPU stand-ins for the GPU vendors' kernels. They compute real attention, with each vendor's quirks and failures."""
 
 import inspect
+import math
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -309,6 +310,17 @@ def _torch_flash_backward(*args, scale, **window):
     )
 
 
+def _overflows_in_a_tile(q, k, scale):
+    """Whether a weight is infinite in the last tile of keys, which comes first. (batch, queries, heads, 1).
+
+    The packages fuse score * scale - rounded(max * scale), so the largest weight is 2 to the power of that rounding.
+    """
+    last_tile = k[:, -64:].float().repeat_interleave(q.shape[2] // k.shape[2], dim=2)
+    row_max = torch.einsum("bqhd,bkhd->bqhk", q.float(), last_tile).amax(dim=3, keepdim=True)
+    scale_log2 = torch.tensor(scale / math.log(2))
+    return (row_max.double() * scale_log2.double() - row_max * scale_log2).exp2().to(q.dtype).isinf()
+
+
 def _package_function(module, name):
     def function(q, k, v, softmax_scale, softcap, **given):
         sides = given.get("window_size") or (given["window_size_left"], given["window_size_right"])
@@ -318,6 +330,8 @@ def _package_function(module, name):
         rest = (*lengths, softmax_scale, softcap, causal, *sides)
         if "dout" not in given:
             out, lse = _flash_forward(q, k, v, *rest)
+            if q.ndim == 4 and not softcap:
+                out.masked_fill_(_overflows_in_a_tile(q, k, softmax_scale), torch.nan)
             return out, None if name == "_flash_attn_fwd" and not given.get("return_lse") else lse, None, None
         if module == "flash_attn_interface" and given.get("deterministic"):
             assert q.shape[-1] <= 192, "no deterministic backward for such heads"

@@ -6,7 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
+import cp_kernels
 from cp_kernels.blocks import cudnn, cudnn_faults, registry
 from cp_kernels.blocks.contract import KernelRequest
 from cp_kernels.blocks.cudnn_faults import Fault, safe_parts
@@ -178,3 +180,18 @@ def check_rocm():
 
 def test_torch_flash_on_rocm():
     run_ranks(1, check_rocm)
+
+
+def check_a_masked_tile_without_scaling():
+    """T5 has a scale of 1, and scores in the hundreds."""
+    query, key, value = (6 * torch.randn(3, 1, 128, 2, 16)).half()
+    key_mask = (torch.arange(128) < 60)[None]
+    with standing_in("flash-attn 2.8.3"):
+        out = cp_kernels.attention(query, key, value, causal=True, key_mask=key_mask, scale=1.0, block="flash")
+    visible = key_mask & torch.ones(128, 128, dtype=torch.bool).tril()
+    expected = scaled_dot_product_attention(*(x.float().transpose(1, 2) for x in (query, key, value)), visible, scale=1)
+    torch.testing.assert_close(out, expected.transpose(1, 2).half(), atol=1e-3, rtol=1e-3)
+
+
+def test_the_mask_channel_does_not_overflow_a_fused_exponent():
+    run_ranks(1, check_a_masked_tile_without_scaling)

@@ -6,6 +6,8 @@ band that would shift the diagonal, and dropping the masked positions' queries t
 mask rides in an extra channel of q and k instead, as it does for a library without that entry.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -20,7 +22,7 @@ from cp_kernels.plan.launches import Varlen, Window
 from cp_kernels.plan.mask import UNBOUNDED
 
 _EXTRA_CHANNELS = 8  # head sizes are multiples of 8
-_LARGE = 2.0**15  # exact in fp16. A masked key's score falls by its square, so its weight is exactly 0.
+_LARGE = 2.0**15  # a masked key's channel, negated; exact in fp16
 
 
 class FlashKernel(vendor.VendorKernel):
@@ -150,7 +152,9 @@ def _compacted(problem: Problem, mask: Tensor, order: Tensor) -> Problem:
 
 def _with_mask_channel(problem: Problem, mask: Tensor) -> Problem:
     query, key = _widened(problem.q), _widened(problem.k)
-    query[..., -1].fill_(_LARGE)
+    # A masked key's logit falls by 2^24 to 2^25, so its weight is exactly 0. No further: the packages fuse the scale
+    # into the exponent, which in a tile of only such keys keeps the logit's rounding error, and fp16 ends at 2^16.
+    query[..., -1].fill_(min(2.0 ** (10 - math.frexp(problem.scale)[1]), _LARGE))
     key[..., -1].masked_fill_(~mask.mT, -_LARGE)
     return problem._replace(q=query, k=key, v=_widened(problem.v))
 
