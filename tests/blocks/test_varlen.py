@@ -13,7 +13,7 @@ from cp_kernels.blocks.flash import kernel as flash
 from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.ops import select_ops
 from cp_kernels.plan.launches import plan_launches
-from cp_kernels.plan.mask import Visibility
+from cp_kernels.plan.mask import UNBOUNDED, Visibility
 from cp_kernels.plan.padding import UNMASKED
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.stages import Staging
@@ -122,3 +122,16 @@ def test_aten_accepts_the_calls_on_meta_tensors(kernel):
     if kernel is not efficient.KERNEL:  # torch's meta kernel for that backward does not fit the op's own schema
         gradients = kernel.backward(inputs, Merged(out, out, lse), ops)
         assert [x.shape for x in gradients] == [query.shape, key.shape, key.shape]
+
+
+@pytest.mark.parametrize(("document", "calls"), [(16, 8), (256, 1)])
+def test_short_documents_do_not_multiply_the_workspace_of_flash(document, calls):
+    """Its backward allocates 128 more rows of fp32 for each sequence: 8 GiB for the short ones together."""
+    kernel, tokens = flash.KERNELS[-1], 2**16
+    query, layout = torch.empty(1, tokens, 32, 128, dtype=torch.bfloat16, device="meta"), (((0, tokens),),)
+    visibility = Visibility(UNBOUNDED, 0, tuple(range(0, tokens + 1, document)))
+    (step,) = RingPlan(layout, layout, visibility, 0).schedule(Staging.ring(1)).steps
+    entry = kernel.varlen(query, 128, Scoring(0.1), False)
+    launches = plan_launches(step, tokens, UNMASKED, kernel.band_rows, entry, None)
+    assert len(launches) == calls and sum(launch.block.queries for launch in launches) == tokens
+    assert all(128 * len(launch.sequences.blocks) <= tokens for launch in launches)

@@ -23,6 +23,8 @@ from cp_kernels.plan.mask import UNBOUNDED
 
 _EXTRA_CHANNELS = 8  # head sizes are multiples of 8
 _LARGE = 2.0**15  # a masked key's channel, negated; exact in fp16
+_PADDING_ROWS = 128  # of fp32, that backward's dQ accumulator has for each sequence
+_PADDING_BYTES = 256 << 20  # which they may always take, and otherwise as much as the queries' own rows
 
 
 class FlashKernel(vendor.VendorKernel):
@@ -61,7 +63,10 @@ class FlashKernel(vendor.VendorKernel):
         if not self.library.takes_lengths:
             return None
         takes = _is_rectangle if masked and scoring.softcap else _takes_any
-        return Varlen(takes, MOST_BATCH_OR_HEADS // query.shape[0], (2**31 - 1) // query.shape[0])
+        batch, queries, heads, head_dim = query.shape
+        spare_rows = max(batch * queries, _PADDING_BYTES // (4 * heads * max(head_dim, value_dim)))
+        most_sequences = min(MOST_BATCH_OR_HEADS, spare_rows // _PADDING_ROWS)
+        return Varlen(takes, max(most_sequences // batch, 1), (2**31 - 1) // batch)
 
     def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         (batch, queries, _, head_dim), mask = inputs.query.shape, inputs.mask
