@@ -161,6 +161,21 @@ def test_flash_attn_3_is_passed_over_for_deterministic_wide_heads():
     run_ranks(1, check_deterministic_wide_heads)
 
 
+@pytest.mark.parametrize(
+    ("lacks", "plain", "capped"),
+    [("", True, True), (" learnable_sink", True, False), (" dlse learnable_sink", False, False)],
+    ids=["b26", "b5", "b4"],
+)
+def test_early_betas_of_flash_attn_4_are_passed_over(lacks, plain, capped):
+    name, library = "flash-attn 4.0.0b43", libraries.BEST_FIRST[0]
+    functions = RELEASES[name][1]
+    earlier = mock.patch.dict(functions, _flash_attn_bwd=functions["_flash_attn_bwd"].removesuffix(lacks))
+    with earlier, standing_in(name):
+        for softcap, takes in ((False, plain), (True, capped)):
+            reason = library.why_not(KernelRequest(CPU, torch.bfloat16, 64, 64, softcap=softcap), 64)
+            assert reason is None if takes else "upgrade it" in reason
+
+
 def check_rocm():
     flash = {"block": "flash", "dtype": torch.bfloat16}
     with standing_in("torch flash", rocm=True):

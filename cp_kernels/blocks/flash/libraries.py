@@ -208,10 +208,18 @@ class FlashAttention3(Package):
 class FlashAttention4(Package):
     name = "flash-attn 4"
     module_name = "flash_attn.cute.interface"
-    landmark = ("_flash_attn_bwd", "window_size_left")  # flash-attn 2.8 ships an early copy without it
+    landmark = ("_flash_attn_bwd", "dlse")  # from 4.0.0b5. Before, backward on Hopper takes no window and no lengths
     architectures = (9, 10, 11)
     largest_head = 128  # beyond that it has only a few special shapes
     no_window = None
+
+    def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
+        """Before 4.0.0b9 its softcap is another function, which backward ignores, and before b24 it has no backward
+        with lengths. The next change in the parameters is in b26."""
+        reason = super().why_not(request, head_dim)
+        if reason is None and request.softcap and "learnable_sink" not in _parameters(self.module._flash_attn_bwd):
+            return 'its softcap needs flash-attn-4 4.0.0b26 or later; upgrade it, or use block="triton"'
+        return reason
 
     def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
         out, lse, *_ = self.module._flash_attn_fwd(return_lse=True, **self.options(problem))
