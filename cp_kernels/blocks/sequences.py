@@ -8,8 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS
 from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.plan.launches import Sequences
+
+_PADDING_ROWS = 128  # of fp32, that a backward's dQ accumulator may add for each sequence
+_PADDING_BYTES = 256 << 20  # which they may always take, and otherwise as much as the queries' own rows
 
 
 class Lengths(NamedTuple):
@@ -35,6 +39,13 @@ class _Tables:
 
 
 _TABLES: WeakKeyDictionary[Sequences, _Tables] = WeakKeyDictionary()
+
+
+def most_sequences(query: Tensor, value_dim: int) -> int:
+    """In one call, for each batch row."""
+    batch, queries, heads, head_dim = query.shape
+    spare_rows = max(batch * queries, _PADDING_BYTES // (4 * heads * max(head_dim, value_dim)))
+    return max(min(MOST_BATCH_OR_HEADS, spare_rows // _PADDING_ROWS) // batch, 1)
 
 
 def lengths(sequences: Sequences, batch: int, device: torch.device) -> Lengths:

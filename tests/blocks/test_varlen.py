@@ -125,9 +125,10 @@ def test_aten_accepts_the_calls_on_meta_tensors(kernel):
 
 
 @pytest.mark.parametrize(("document", "calls"), [(16, 8), (256, 1)])
-def test_short_documents_do_not_multiply_the_workspace_of_flash(document, calls):
-    """Its backward allocates 128 more rows of fp32 for each sequence: 8 GiB for the short ones together."""
-    kernel, tokens = flash.KERNELS[-1], 2**16
+@pytest.mark.parametrize("kernel", [efficient.KERNEL, flash.KERNELS[-1]], ids=lambda kernel: kernel.name)
+def test_short_documents_do_not_multiply_the_workspace(kernel, document, calls):
+    """Backward allocates up to 128 more rows of fp32 for each sequence: 8 GiB for the short ones together."""
+    tokens = 2**16
     query, layout = torch.empty(1, tokens, 32, 128, dtype=torch.bfloat16, device="meta"), (((0, tokens),),)
     visibility = Visibility(UNBOUNDED, 0, tuple(range(0, tokens + 1, document)))
     (step,) = RingPlan(layout, layout, visibility, 0).schedule(Staging.ring(1)).steps

@@ -17,9 +17,9 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
 from cp_kernels.blocks import vendor
-from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS, KernelRequest, Merged, Scoring
+from cp_kernels.blocks.contract import KernelRequest, Merged, Scoring
 from cp_kernels.blocks.inputs import BlockInputs, aligned_bias
-from cp_kernels.blocks.sequences import lengths, places
+from cp_kernels.blocks.sequences import lengths, most_sequences, places
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.launches import Sequences, Varlen, Window
 from cp_kernels.plan.mask import UNBOUNDED
@@ -50,7 +50,7 @@ class EfficientKernel(vendor.VendorKernel):
             return None
         batch, _, heads, head_dim = query.shape
         most_rows = (2**31 - 1) // (batch * heads * max(self.head_dims(head_dim, value_dim)))
-        return Varlen(_takes, MOST_BATCH_OR_HEADS // batch, most_rows, pads=True)
+        return Varlen(_takes, most_sequences(query, value_dim), most_rows, pads=True)
 
     def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         if inputs.sequences is not None:

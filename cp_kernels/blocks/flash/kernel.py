@@ -13,18 +13,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cp_kernels.blocks import vendor
-from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS, KernelRequest, Merged, Scoring
+from cp_kernels.blocks.contract import KernelRequest, Merged, Scoring
 from cp_kernels.blocks.flash.libraries import BEST_FIRST, Library, Problem
 from cp_kernels.blocks.inputs import BlockInputs
-from cp_kernels.blocks.sequences import Lengths, lengths, seen_keys
+from cp_kernels.blocks.sequences import Lengths, lengths, most_sequences, seen_keys
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.launches import Varlen, Window
 from cp_kernels.plan.mask import UNBOUNDED
 
 _EXTRA_CHANNELS = 8  # head sizes are multiples of 8
 _LARGE = 2.0**15  # a masked key's channel, negated; exact in fp16
-_PADDING_ROWS = 128  # of fp32, that backward's dQ accumulator has for each sequence
-_PADDING_BYTES = 256 << 20  # which they may always take, and otherwise as much as the queries' own rows
 
 
 class FlashKernel(vendor.VendorKernel):
@@ -63,10 +61,7 @@ class FlashKernel(vendor.VendorKernel):
         if not self.library.takes_lengths:
             return None
         takes = _is_rectangle if masked and scoring.softcap else _takes_any
-        batch, queries, heads, head_dim = query.shape
-        spare_rows = max(batch * queries, _PADDING_BYTES // (4 * heads * max(head_dim, value_dim)))
-        most_sequences = min(MOST_BATCH_OR_HEADS, spare_rows // _PADDING_ROWS)
-        return Varlen(takes, max(most_sequences // batch, 1), (2**31 - 1) // batch)
+        return Varlen(takes, most_sequences(query, value_dim), (2**31 - 1) // query.shape[0])
 
     def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         (batch, queries, _, head_dim), mask = inputs.query.shape, inputs.mask
