@@ -6,21 +6,23 @@ band that would shift the diagonal, and dropping the masked positions' queries t
 mask rides in an extra channel of q and k instead, as it does for a library without that entry.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from cp_kernels.blocks import vendor
-from cp_kernels.blocks.contract import MOST_BATCH_OR_HEADS, KernelRequest, Merged, Scoring
+from cp_kernels.blocks.contract import KernelRequest, Merged, Scoring
 from cp_kernels.blocks.flash.libraries import BEST_FIRST, Library, Problem
 from cp_kernels.blocks.inputs import BlockInputs
-from cp_kernels.blocks.sequences import Lengths, lengths, seen_keys
+from cp_kernels.blocks.sequences import Lengths, lengths, most_sequences, seen_keys
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.launches import Varlen, Window
 from cp_kernels.plan.mask import UNBOUNDED
 
 _EXTRA_CHANNELS = 8  # head sizes are multiples of 8
-_LARGE = 2.0**15  # exact in fp16. A masked key's score falls by its square, so its weight is exactly 0.
+_LARGE = 2.0**15  # a masked key's channel, negated; exact in fp16
 
 
 class FlashKernel(vendor.VendorKernel):
@@ -59,7 +61,7 @@ class FlashKernel(vendor.VendorKernel):
         if not self.library.takes_lengths:
             return None
         takes = _is_rectangle if masked and scoring.softcap else _takes_any
-        return Varlen(takes, MOST_BATCH_OR_HEADS // query.shape[0], (2**31 - 1) // query.shape[0])
+        return Varlen(takes, most_sequences(query, value_dim), (2**31 - 1) // query.shape[0])
 
     def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         (batch, queries, _, head_dim), mask = inputs.query.shape, inputs.mask
@@ -150,7 +152,9 @@ def _compacted(problem: Problem, mask: Tensor, order: Tensor) -> Problem:
 
 def _with_mask_channel(problem: Problem, mask: Tensor) -> Problem:
     query, key = _widened(problem.q), _widened(problem.k)
-    query[..., -1].fill_(_LARGE)
+    # A masked key's logit falls by 2^24 to 2^25, so its weight is exactly 0. No further: the packages fuse the scale
+    # into the exponent, which in a tile of only such keys keeps the logit's rounding error, and fp16 ends at 2^16.
+    query[..., -1].fill_(min(2.0 ** (10 - math.frexp(problem.scale)[1]), _LARGE))
     key[..., -1].masked_fill_(~mask.mT, -_LARGE)
     return problem._replace(q=query, k=key, v=_widened(problem.v))
 
