@@ -88,6 +88,9 @@ def _writes(x, domain, gathers):
 
 def _lost_gradients(x, domain, gathers):
     y = split(x.clone().requires_grad_(), 1, domain)
+    detached = y * 2
+    detached.detach_()
+    assert not whole(detached).requires_grad and torch.equal(whole(detached), x * 2)
     with pytest.raises(RuntimeError, match="other than as its argument"):
         checkpoint(torch.sin, y, use_reentrant=True)
     with pytest.raises(RuntimeError, match="share of the gradient"):

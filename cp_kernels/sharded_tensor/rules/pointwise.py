@@ -110,6 +110,13 @@ def requires_grad_(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tenso
     return x
 
 
+@rule("detach_")
+def detach_(op: Op, x: ShardedTensor) -> Tensor:
+    x._local = x.local.detach()  # the rows may be a view where the whole tensor is none
+    note_write(x.buffer)  # whole, it may be the very tensor that `contiguous` was given
+    return x
+
+
 @rule("dropout")
 def dropout(op: Op, x: ShardedTensor, p: float = 0.5, training: bool = True, inplace: bool = False, **rest: Any) -> Any:
     """All ranks draw one seed, so their default generators stay in step, and each then draws its own rows' mask."""
