@@ -123,7 +123,8 @@ def _with_version(x: Tensor) -> Tensor:
     if not x.is_inference():
         return x
     with torch.inference_mode(False):  # its tensors count no writes
-        return x.clone()
+        alias = torch.empty(0, dtype=x.dtype, device=x.device)  # not a copy, since `x` may be a view that is written to
+        return alias.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 def _write_back(x: Wrapper, values: Tensor) -> None:

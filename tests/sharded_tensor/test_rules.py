@@ -77,6 +77,11 @@ def _writes(x, domain, gathers):
         each.view(2, 7, 2, 3)[..., 0].zero_()
     torch.testing.assert_close(whole(y), right)
 
+    with torch.inference_mode():
+        bits = split(x, 1, domain)
+        bits.view(torch.int32)[:, 1].zero_()
+        torch.testing.assert_close(whole(bits), x.index_fill(1, torch.tensor([1]), 0))
+
     earlier_view = y[:, ::2]
     y.add_(1)
     with pytest.raises(RuntimeError, match="read after an in-place write"):
