@@ -99,12 +99,13 @@ def run_whole(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[
         raise RuntimeError(f"{name} got a sharded tensor inside an object; pass it directly, or in a list or tuple")
     plain = {key: _with_version(whole(x, name)) for key, x in wrappers.items()}
     versions = {key: compat.version(x) for key, x in plain.items()}
+    strides = {key: x.stride() for key, x in plain.items()}
     args, kwargs = tree_unflatten([plain.get(id(x), x) for x in leaves], structure)
     result = op(*args, **kwargs)
 
     written = [key for key, x in plain.items() if compat.version(x) != versions[key]]
     for key in written:
-        if plain[key].shape != wrappers[key].shape:
+        if plain[key].shape != wrappers[key].shape or plain[key].stride() != strides[key]:
             raise RuntimeError(f"{name} changes a sharded tensor's shape in place; use the op that returns a new one")
         _write_back(wrappers[key], plain[key])
 

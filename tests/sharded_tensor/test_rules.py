@@ -106,6 +106,8 @@ def _lost_gradients(x, domain, gathers):
         y.data = x
     with pytest.raises(RuntimeError, match="shape in place"):
         split(x, 1, domain).unsqueeze_(0)
+    with pytest.raises(RuntimeError, match="shape in place"):
+        split(x[:, :6], 1, domain).transpose_(1, 2)
 
 
 def _an_operand_as_long_as_a_share(x, domain, gathers):
