@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -59,6 +60,8 @@ def name_of(op: Op) -> str:
 
 # Strides decide whether these return a view, and a gathered tensor's are not the unsharded one's.
 MAY_COPY = frozenset(ops_named("reshape reshape_as flatten ravel contiguous"))
+# These leave a tensor's version as it is, and so do the collectives.
+_UNCOUNTED_WRITES = frozenset(ops_named("apply_ map_ map2_"))
 
 
 def _torch_function(cls: type, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -97,6 +100,11 @@ def run_whole(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[
     wrappers = {id(x): x for x in leaves if isinstance(x, kind)}
     if not wrappers:
         raise RuntimeError(f"{name} got a sharded tensor inside an object; pass it directly, or in a list or tuple")
+    if op in _UNCOUNTED_WRITES or getattr(op, "__module__", None) == dist.all_reduce.__module__:
+        raise RuntimeError(
+            f"{name} would work on a gathered copy of a sharded tensor, and what it writes would be lost; use an op "
+            "that returns a new tensor, or call the model inside cp_kernels.unsharded"
+        )
     plain = {key: _with_version(whole(x, name)) for key, x in wrappers.items()}
     versions = {key: compat.version(x) for key, x in plain.items()}
     strides = {key: x.stride() for key, x in plain.items()}

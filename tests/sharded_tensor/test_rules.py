@@ -82,6 +82,10 @@ def _writes(x, domain, gathers):
         bits.view(torch.int32)[:, 1].zero_()
         torch.testing.assert_close(whole(bits), x.index_fill(1, torch.tensor([1]), 0))
 
+    for write in (dist.all_reduce, lambda y: dist.all_to_all_single(y, y.clone()), lambda y: y.apply_(abs)):
+        with pytest.raises(RuntimeError, match="what it writes would be lost"):
+            write(y)
+
     earlier_view = y[:, ::2]
     y.add_(1)
     with pytest.raises(RuntimeError, match="read after an in-place write"):
