@@ -104,6 +104,10 @@ class Mask:
             return NotImplemented
         return _joined(self._program, other._program, _numbers(expression.AND))
 
+    def __bool__(self) -> bool:
+        """`a and b` would silently be `b` alone."""
+        raise TypeError("a Mask has no truth value; combine masks with | and &, and test for one with `is not None`")
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mask) and torch.equal(self._program, other._program)
 

@@ -52,6 +52,8 @@ def test_masks_are_values():
         mask._program = None
     with pytest.raises(TypeError, match="unsupported operand"):
         mask & matrix
+    with pytest.raises(TypeError, match="no truth value"):
+        (mask and same).dense(9, 9)
 
 
 def test_input_as_people_pass_it():
