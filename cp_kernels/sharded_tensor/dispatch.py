@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -59,6 +60,8 @@ def name_of(op: Op) -> str:
 
 # Strides decide whether these return a view, and a gathered tensor's are not the unsharded one's.
 MAY_COPY = frozenset(ops_named("reshape reshape_as flatten ravel contiguous"))
+# These leave a tensor's version as it is, and so do the collectives.
+_UNCOUNTED_WRITES = frozenset(ops_named("apply_ map_ map2_"))
 
 
 def _torch_function(cls: type, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -97,14 +100,20 @@ def run_whole(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[
     wrappers = {id(x): x for x in leaves if isinstance(x, kind)}
     if not wrappers:
         raise RuntimeError(f"{name} got a sharded tensor inside an object; pass it directly, or in a list or tuple")
+    if op in _UNCOUNTED_WRITES or getattr(op, "__module__", None) == dist.all_reduce.__module__:
+        raise RuntimeError(
+            f"{name} would work on a gathered copy of a sharded tensor, and what it writes would be lost; use an op "
+            "that returns a new tensor, or call the model inside cp_kernels.unsharded"
+        )
     plain = {key: _with_version(whole(x, name)) for key, x in wrappers.items()}
     versions = {key: compat.version(x) for key, x in plain.items()}
+    strides = {key: x.stride() for key, x in plain.items()}
     args, kwargs = tree_unflatten([plain.get(id(x), x) for x in leaves], structure)
     result = op(*args, **kwargs)
 
     written = [key for key, x in plain.items() if compat.version(x) != versions[key]]
     for key in written:
-        if plain[key].shape != wrappers[key].shape:
+        if plain[key].shape != wrappers[key].shape or plain[key].stride() != strides[key]:
             raise RuntimeError(f"{name} changes a sharded tensor's shape in place; use the op that returns a new one")
         _write_back(wrappers[key], plain[key])
 
@@ -123,7 +132,8 @@ def _with_version(x: Tensor) -> Tensor:
     if not x.is_inference():
         return x
     with torch.inference_mode(False):  # its tensors count no writes
-        return x.clone()
+        alias = torch.empty(0, dtype=x.dtype, device=x.device)  # not a copy, since `x` may be a view that is written to
+        return alias.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 def _write_back(x: Wrapper, values: Tensor) -> None:

@@ -77,6 +77,15 @@ def _writes(x, domain, gathers):
         each.view(2, 7, 2, 3)[..., 0].zero_()
     torch.testing.assert_close(whole(y), right)
 
+    with torch.inference_mode():
+        bits = split(x, 1, domain)
+        bits.view(torch.int32)[:, 1].zero_()
+        torch.testing.assert_close(whole(bits), x.index_fill(1, torch.tensor([1]), 0))
+
+    for write in (dist.all_reduce, lambda y: dist.all_to_all_single(y, y.clone()), lambda y: y.apply_(abs)):
+        with pytest.raises(RuntimeError, match="what it writes would be lost"):
+            write(y)
+
     earlier_view = y[:, ::2]
     y.add_(1)
     with pytest.raises(RuntimeError, match="read after an in-place write"):
@@ -88,6 +97,9 @@ def _writes(x, domain, gathers):
 
 def _lost_gradients(x, domain, gathers):
     y = split(x.clone().requires_grad_(), 1, domain)
+    detached = y * 2
+    detached.detach_()
+    assert not whole(detached).requires_grad and torch.equal(whole(detached), x * 2)
     with pytest.raises(RuntimeError, match="other than as its argument"):
         checkpoint(torch.sin, y, use_reentrant=True)
     with pytest.raises(RuntimeError, match="share of the gradient"):
@@ -98,6 +110,8 @@ def _lost_gradients(x, domain, gathers):
         y.data = x
     with pytest.raises(RuntimeError, match="shape in place"):
         split(x, 1, domain).unsqueeze_(0)
+    with pytest.raises(RuntimeError, match="shape in place"):
+        split(x[:, :6], 1, domain).transpose_(1, 2)
 
 
 def _an_operand_as_long_as_a_share(x, domain, gathers):
