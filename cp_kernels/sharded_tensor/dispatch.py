@@ -25,7 +25,7 @@ Op = Callable[..., Any]
 Rule = Callable[..., Any]  # takes the op, then the op's arguments
 
 _RULES: dict[Op, Rule] = {}
-_QUERIES: dict[Op, Rule] = {}  # these read no values, and serve gathered views too
+_QUERIES: dict[Op, Rule] = {}  # these need no shard's rows, and serve gathered views too
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 

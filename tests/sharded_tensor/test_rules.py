@@ -106,6 +106,12 @@ def _lost_gradients(x, domain, gathers):
         y.register_hook(lambda gradient: gradient / gradient.norm())
     with pytest.raises(RuntimeError, match="compiled extension"):
         y.data_ptr()
+    with pytest.raises(RuntimeError, match="lie in memory"):
+        y.mT.as_strided((3,), (2,))
+    with pytest.raises(ValueError, match="read-only"):
+        y.detach().numpy()[0] = 1
+    with pytest.raises(RuntimeError, match="as its statistics"):
+        F.batch_norm(x, split(torch.zeros(7), 0, domain), torch.ones(7), training=True)
     with pytest.raises(RuntimeError, match="cannot be set"):
         y.data = x
     with pytest.raises(RuntimeError, match="shape in place"):

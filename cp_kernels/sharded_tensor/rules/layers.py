@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from cp_kernels.sharded_tensor.dispatch import NoRule, Op, name_of, require, rule
-from cp_kernels.sharded_tensor.tensor import ShardedTensor
+from cp_kernels.sharded_tensor.tensor import ShardedTensor, Wrapper
 
 
 def _on_rows(op: Op, x: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any], mixed: int) -> Tensor:
@@ -41,3 +41,11 @@ def convolution(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
 def pad(op: Op, x: ShardedTensor, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor:
     require(mode == "constant" and not any(pad[2 * (x.ndim - 1 - x.axis) :][:2]))
     return x.like(op(x.local, pad, mode, value), x.axis)
+
+
+@rule("batch_norm instance_norm")
+def running_norm(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Their running statistics are written without a change of version, so `run_whole` would not notice."""
+    if any(isinstance(value, Wrapper) for value in (*args, *kwargs.values())):
+        raise RuntimeError(f"{name_of(op)} cannot take a sharded tensor as its statistics or weights; pass whole ones")
+    raise NoRule

@@ -1,4 +1,4 @@
-"""Questions about a tensor that read none of its values."""
+"""Questions about a tensor itself, its gradient or its memory."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from cp_kernels.sharded_tensor import compat
 from cp_kernels.sharded_tensor.dispatch import Op, name_of, rule
-from cp_kernels.sharded_tensor.tensor import CUSTOM_FUNCTION, Wrapper
+from cp_kernels.sharded_tensor.tensor import CUSTOM_FUNCTION, Wrapper, whole
 
 
 @rule(
@@ -45,6 +45,21 @@ def read_gradient(op: Op, *_: Any) -> None:
         f"{name_of(op)} on a sharded tensor would see only this rank's share of the gradient; put it on the model's "
         "inputs, outputs or parameters, or call the model inside cp_kernels.unsharded"
     )
+
+
+@rule("as_strided as_strided_ as_strided_scatter", query=True)
+def read_by_strides(op: Op, *_: Any, **__: Any) -> None:
+    raise RuntimeError(
+        f"{name_of(op)} depends on where the whole tensor's elements lie in memory, which a sharded tensor does not "
+        "know; use view, unfold or indexing, or call the model inside cp_kernels.unsharded"
+    )
+
+
+@rule("numpy", query=True)
+def numpy(op: Op, x: Wrapper, **kwargs: Any) -> Any:
+    array = op(whole(x, "numpy"), **kwargs)
+    array.flags.writeable = False  # a write would not reach the shards
+    return array
 
 
 @rule("data_ptr untyped_storage storage __dlpack__", query=True)
