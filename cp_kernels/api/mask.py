@@ -208,7 +208,7 @@ def _read_matrix(matrix: Tensor | Sequence[Sequence[bool]]) -> Tensor:
     given = torch.as_tensor(matrix.copy() if isinstance(matrix, np.ndarray) else matrix, device="cpu")
     if given.is_floating_point() or given.is_complex():  # 0 hides in a matrix of weights, and shows in an additive one
         raise ValueError(f"Mask.blocks got {describe(given)}; the matrix must be bool, True where a block is visible")
-    if given.is_signed() and not torch.compiler.is_compiling() and (given < 0).any():
+    if not torch.compiler.is_compiling() and given.is_signed() and (given < 0).any():
         raise ValueError(
             "Mask.blocks got negative numbers, as in an additive mask; the matrix must be bool, or 0 and 1"
         )
