@@ -1,6 +1,8 @@
 """One thread at a time in a model, whose hooks keep the state of the call in progress."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,12 +23,12 @@ class Turns:
     def __reduce__(self) -> tuple[Any, ...]:
         return Turns, ()
 
-    def guard(self, module: nn.Module) -> list[RemovableHandle]:
-        """Call this after placing the hooks that it is to protect."""
-        return [
-            module.register_forward_pre_hook(self._enter, prepend=True),
-            module.register_forward_hook(self._leave, always_call=True),
-        ]
+    @contextmanager
+    def around(self, module: nn.Module) -> Iterator[list[RemovableHandle]]:
+        """Place the hooks that it is to protect inside. torch 2.9's compiler mixes hooks up if one was prepended."""
+        handles = [module.register_forward_pre_hook(self._enter)]
+        yield handles
+        handles.append(module.register_forward_hook(self._leave, always_call=True))
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         if torch.compiler.is_compiling() or self._thread is threading.current_thread():

@@ -43,7 +43,7 @@ def version(x: Tensor) -> int:
 
 def has_function_modes() -> bool:
     """Other than the one that sets the default device."""
-    if not torch._C._is_torch_function_mode_enabled():
+    if not (torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled()):  # 2.9 cannot trace that
         return False
     return any(not isinstance(mode, DeviceContext) for mode in overrides._get_current_function_mode_stack())
 

@@ -62,11 +62,9 @@ class Hooks:
         self._eager = ExitStack()  # open during a tracked call
         self._placed_on: list[Any] = []
         self._handles: list[RemovableHandle] = []
-        self._root_handles = [
-            model.register_forward_pre_hook(self._enter, with_kwargs=True),
-            model.register_forward_hook(self._leave, always_call=True),
-            *Turns().guard(model),
-        ]
+        with Turns().around(model) as self._root_handles:
+            self._root_handles.append(model.register_forward_pre_hook(self._enter, with_kwargs=True))
+            self._root_handles.append(model.register_forward_hook(self._leave, always_call=True))
         compat.override_set_checkpointing(model, self._set_checkpointing)
         self.refresh()
 

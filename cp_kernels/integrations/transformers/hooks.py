@@ -50,18 +50,18 @@ def install(model: PreTrainedModel, parallelism: Parallelism) -> None:
     share_options(model, parallelism)
 
     hooks = decoder._cp_hooks = _Hooks(parallelism, model, decoder)
-    decoder.register_forward_pre_hook(hooks.enter_decoder, with_kwargs=True)
-    decoder.register_forward_hook(hooks.leave_decoder, always_call=True)
+    turns = Turns()
+    with turns.around(decoder):
+        decoder.register_forward_pre_hook(hooks.enter_decoder, with_kwargs=True)
+        decoder.register_forward_hook(hooks.leave_decoder, always_call=True)
     for rotary in support.rotary_embeddings(decoder, in_layers=False):
         rotary.register_forward_pre_hook(hooks.enter_rotary, with_kwargs=True)
         rotary.register_forward_hook(hooks.leave_rotary)
     if model is not decoder:
-        model.register_forward_pre_hook(hooks.enter_model, with_kwargs=True)
-        # Before FSDP's hook, which must see the outputs that backward will start from.
-        model.register_forward_hook(hooks.leave_model, with_kwargs=True, always_call=True, prepend=True)
-    turns = Turns()
-    for module in {model, decoder}:
-        turns.guard(module)
+        with turns.around(model):
+            model.register_forward_pre_hook(hooks.enter_model, with_kwargs=True)
+            # Before FSDP's hook, which must see the outputs that backward will start from.
+            model.register_forward_hook(hooks.leave_model, with_kwargs=True, always_call=True, prepend=True)
     if isinstance(model, GenerationMixin):
         compat.wrap_generate(model, _generate)
         if model.loss_function is ForCausalLMLoss:
