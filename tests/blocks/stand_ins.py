@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 from torch.library import _scoped_library
 
@@ -31,6 +32,11 @@ _computed = []  # by the call in progress
 
 def block_name(name):
     return {"cudnn": "cudnn", "efficient": "native"}.get(name, "flash")
+
+
+needs_ragged_cudnn = pytest.mark.skipif(
+    torch.__version__ < "2.10", reason="torch 2.9's cuDNN backward is padded, and so masked, to multiples of 128"
+)
 
 
 @contextmanager

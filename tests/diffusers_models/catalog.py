@@ -43,10 +43,15 @@ def build(name):
     if name in zoo.ZOO and name not in _FILE:
         return zoo.build(name).eval()
     torch.manual_seed(0)
-    model = kind_of(name)(**_read(_entry(name)["config"]))
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)  # torch.empty then gives NaN, and not what each rank's memory held
+    try:
+        model = kind_of(name)(**_read(_entry(name)["config"]))
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
     with torch.no_grad():
         for parameter in model.parameters():
-            if not parameter.isfinite().all() or parameter.abs().max() > 1e3:  # from torch.empty
+            if not parameter.isfinite().all():
                 parameter.zero_()
             parameter.add_(torch.randn_like(parameter), alpha=0.05)
     if name == "ZImageControlNetModel":  # it borrows its embedders

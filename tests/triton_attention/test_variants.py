@@ -42,7 +42,7 @@ def test_all_changes_at_once():
     ids=str,
 )
 def test_looking_ahead_changes_no_bit(options, descriptors):
-    problem = Problem.random(RING, value_dim=24, **options)
+    problem = Problem.random(RING, value_dim=48, **options)
     config = DESCRIPTORS.forward._replace(descriptors=descriptors)
     with fenced_memory():
         plain, ahead = (

@@ -226,7 +226,7 @@ class Hooks:
 
     def _gives_whole_outputs(self) -> bool:
         """A user's plan that gathers nothing asks for shards."""
-        return self._context.plan.is_empty or bool(self._context.plan.gathers)
+        return self._context.plan.is_empty or len(self._context.plan.gathers) > 0
 
     def _finish(self, output: Any, identity: Tensor) -> Any:
         parallelism = self._context.parallelism
