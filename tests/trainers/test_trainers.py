@@ -84,8 +84,6 @@ SHARING = {
 }
 if torch.cuda.is_available():
     del SHARING["trainer-liger"]  # on these CPU ranks it needs Triton's interpreter
-if torch.__version__ < "2.10":
-    del SHARING["trainer-fsdp-resumed"]  # the stock run aborts in gloo
 TAKING_TURNS = {
     "grpo": partial(grpo, beta=0.1, gradient_accumulation_steps=2, num_iterations=2, top_entropy_quantile=0.5),
     "grpo-lora": partial(grpo, lora=True, beta=0.1, loss_type="bnpo", entropy_coef=0.1, max_grad_norm=0.5),
@@ -94,6 +92,8 @@ TAKING_TURNS = {
     "rloo": partial(trl_run, "RLOO"),
 }
 ALL = SHARING | TAKING_TURNS
+if torch.__version__ < "2.10":  # with the oldest releases, the stock runs that resume fail on CPU ranks
+    ALL = {name: run for name, run in ALL.items() if not name.endswith("resumed")}
 QUICK = [
     "trainer",
     "trainer-experts",
