@@ -9,13 +9,17 @@ DEMO_RANKS ?= $(shell $(BIN)/python -c "import torch; n = torch.cuda.device_coun
 DEMO_FLAGS := $(if $(filter-out 0,$(SHARE_GPU)),--share-gpu)
 READY := $(VENV)/.installed
 
-.PHONY: demo test test-slow test-torchtitan test-versions soak lint bench gpu-report
+.PHONY: demo test test-extended test-slow test-torchtitan test-versions soak lint bench gpu-report
 
 demo: $(READY)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(DEMO_RANKS) examples/demo.py $(DEMO_FLAGS)
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow" -n 2 --dist worksteal --durations 5
+	$(BIN)/pytest -m "not slow and not extended" -n 2 --dist worksteal --durations 5
+
+# The compile matrices and the surveys of every model.
+test-extended: $(READY)
+	$(BIN)/pytest -m "extended and not slow" -n 2 --dist worksteal --durations 5
 
 # Installs in clean environments, sanitizers, and the longer surveys.
 test-slow: $(READY) test-torchtitan
