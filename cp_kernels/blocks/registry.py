@@ -98,7 +98,7 @@ def _fastest_first(request: KernelRequest) -> tuple[Kernel, ...]:
     if request.window or request.documents:  # cuDNN would need dense masks, or a launch and a plan for each document
         return (triton.KERNEL, *flash.KERNELS, cudnn.KERNEL, efficient.KERNEL, chunked.KERNEL)
     # On Hopper cuDNN loses 40% of its speed on the keys that it masks.
-    slow_key_mask = request.key_mask is not None and major == 9 and request.dtype != torch.float32
+    slow_key_mask = request.key_mask is not None and major == 9
     if request.bias or (slow_key_mask and not request.few_masked_keys):
         return (triton.KERNEL, *vendors, efficient.KERNEL, chunked.KERNEL)
     return (*vendors, efficient.KERNEL, triton.KERNEL, chunked.KERNEL)

@@ -77,11 +77,6 @@ def report_failure(grid: Grid, error: Exception) -> None:
     _compare(grid, {_ERROR: str(error)}, (0, 0), dict)
 
 
-def gather_reports(grid: Grid, report: dict[str, str]) -> list[dict[str, str]]:
-    """Every rank's report, in rank order."""
-    return _compare(grid, report, (0, 0), dict)[0] or [report] * grid.world
-
-
 def _compare(
     grid: Grid, facts: Mapping[str, object], numbers: tuple[int, int], report_of: Callable[[Any], object]
 ) -> tuple[list[Any], list[list[int]]]:

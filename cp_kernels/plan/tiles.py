@@ -69,17 +69,13 @@ def key_tiles(schedule: Schedule, tiling: Tiling) -> TileTable:
         if step.blocks:
             keys = step.keys
             tiles: dict[int, list[Record]] = {row: [] for row in range(0, keys, tiling.rows)}
-            tiles |= _clip(map(_transposed, step.blocks), tiling.rows)
+            tiles |= _clip(map(Block.transposed, step.blocks), tiling.rows)
             launches[index] = _append_launch(records, tiles, {}, tiling, keys)
     return TileTable(_flat(records), launches, False)
 
 
 def _flat(records: list[Record]) -> "array[int]":
     return array("i", list(chain.from_iterable(records)))
-
-
-def _transposed(block: Block) -> Record:
-    return block.k_start, block.k_stop, block.q_start, block.q_stop, -block.upper, -block.lower
 
 
 def _clip(blocks: Iterable[Record], size: int) -> dict[int, list[Record]]:
