@@ -18,7 +18,7 @@ from cp_kernels.runtime import layouts
 from cp_kernels.runtime.options import as_python
 from cp_kernels.runtime.spec import MaskSpec
 
-Window = tuple[int | None, int | None]
+WindowSides = tuple[int | None, int | None]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,7 +126,7 @@ class Mask:
 
 
 def read_mask(
-    causal: bool, window: Window | None, cu_seqlens: Sequence[int] | Tensor | None, mask: Mask | None
+    causal: bool, window: WindowSides | None, cu_seqlens: Sequence[int] | Tensor | None, mask: Mask | None
 ) -> MaskSpec:
     if mask is not None and not isinstance(mask, Mask):
         raise TypeError(
@@ -180,7 +180,7 @@ def _checked(mask: Mask) -> Mask:
     return mask
 
 
-def _read_window(window: Window) -> tuple[int, int]:
+def _read_window(window: WindowSides) -> tuple[int, int]:
     is_pair = isinstance(window, (tuple, list)) and len(window) == 2
     if not is_pair or not all(side is None or (isinstance(side, (int, np.integer)) and side >= -1) for side in window):
         raise ValueError(

@@ -45,7 +45,7 @@ class ChunkedKernel(BlockwiseKernel):
             scores = _scores(chunk)
             weights = (_masked(chunk, scores) - lse.unflatten(1, query.shape[1:3])[..., None]).exp_()
             factors = _dropout_factors(chunk)
-            dscores = _advantages(block, value, out, dout, factors).mul_(scale) * weights
+            dscores = _dp_minus_delta(block, value, out, dout, factors).mul_(scale) * weights
             if factors is not None:
                 weights *= factors
             if softcap is not None:
@@ -66,8 +66,8 @@ def _chunks(inputs: BlockInputs) -> Iterator[tuple[Block, BlockInputs]]:
         yield block, inputs.part(block)
 
 
-def _advantages(block: Block, value: Tensor, out: Tensor, dout: Tensor, factors: Tensor | None) -> Tensor:
-    """(factor * v - out) . dout for each pair. Subtracting first gives exactly 0 for a query's only key, as is due."""
+def _dp_minus_delta(block: Block, value: Tensor, out: Tensor, dout: Tensor, factors: Tensor | None) -> Tensor:
+    """(factor * v - out) . dout for each pair. Subtracting first gives exactly 0 where a query has one key."""
     if block.has_one_key_a_row:
         if factors is not None:
             value = value * (factors if block.keys == 1 else factors.diagonal(dim1=-2, dim2=-1)[..., None])

@@ -10,7 +10,7 @@ Read in torch 2.13's meta kernels and in PyTorch's `MHA.cpp` (commit 01d4728), `
 
 Backward pads or cuts the blocks that `cudnn_faults` names.
 
-Its variable-length entry is not used. torch 2.13 keeps it switched off in `varlen_attn`, fuzzing later found silently
+Its variable-length entry is not used. torch 2.13 keeps it switched off in `varlen_attn`, fuzzing found silently
 wrong results in it (PyTorch's PR 194818), and a sequence in it cannot be padded past those faults. It has no window.
 """
 

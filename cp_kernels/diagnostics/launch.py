@@ -87,7 +87,7 @@ def on_local_ranks(job: Job[_T], world: int, timeout: timedelta, share_gpu: bool
                 patience = _START_SECONDS if doing == STARTING else _PATIENCE * timeout.total_seconds()
                 if not (ready := wait(running, patience)):
                     raise RanksFailed(doing, f"it hung, and was stopped after {patience:.0f} s")
-                # In rank order, so that all that the first rank has said is heard before another's failure.
+                # In rank order, so that all of the first rank's messages are read before another's failure.
                 rank = min(map(readers.index, ready))
                 try:
                     message = readers[rank].recv()
@@ -125,7 +125,7 @@ def device_and_backend(local_rank: int, local_world: int, share_gpu: bool = Fals
 def _local_rank(
     job: Job[object], rank: int, world: int, timeout: timedelta, share_gpu: bool, folder: Path, parent: Connection
 ) -> None:
-    os.dup2(2, 1)  # libraries print greetings, which would spoil JSON
+    os.dup2(2, 1)  # libraries print banners, which would corrupt the JSON
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world))
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -149,14 +149,16 @@ def _in_group(
     progress.tell(JOINING)
     device, backend = device_and_backend(local_rank, local_world, share_gpu)
     dist.init_process_group(backend, timeout=timeout, **group)
-    _meet(device if backend == "nccl" else torch.device("cpu"))  # NCCL connects on its first use
+    _checked_barrier(device if backend == "nccl" else torch.device("cpu"))  # NCCL connects on its first use
     yield from job(device)
     progress.tell(LEAVING)
-    _meet(device if backend == "nccl" else torch.device("cpu"))  # or a rank would close connections under the others
+    _checked_barrier(
+        device if backend == "nccl" else torch.device("cpu")
+    )  # or a rank would close connections under the others
     dist.destroy_process_group()  # not after a failure, when NCCL's would wait for the others
 
 
-def _meet(wire: torch.device) -> None:
+def _checked_barrier(wire: torch.device) -> None:
     count = torch.ones(1, device=wire)
     dist.all_reduce(count)
     if count.item() != dist.get_world_size():

@@ -98,8 +98,8 @@ def errors(
 def norm_ratios(results: dict[str, Tensor], *inputs: Tensor, **options: Any) -> dict[str, float]:
     """The rule for what may be timed, as in the benchmarks: a relative error of two roundings, and at least 1e-4.
 
-    It goes by norms, so it holds on any shape. `error_ratios` goes by the worst element, and has been tried only on
-    the check's: in fp32 torch's own kernels miss it on some others.
+    It goes by norms, so it holds on any shape. `error_ratios` goes by the worst element, and suits only the
+    check's shapes: in fp32 torch's own kernels miss it on some others.
     """
     query, key, value, dout = inputs
     exact = reference_results(query, key, value, dout, torch.float64, **options)

@@ -19,7 +19,7 @@ from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.choice import choose_degrees
 from cp_kernels.profile import active
-from cp_kernels.profile.records import BlockTime, Machine, MeshTime, Profile, Rates, Schedule, Shape
+from cp_kernels.profile.records import BlockTime, Machine, MeshTime, Profile, Rates, ScheduleName, Shape
 
 PHASES = ("compute", "links", "block kernels", "meshes")  # what each progress update begins with
 MARGIN = 1.02  # what a contender must gain to come before one that is the default
@@ -30,7 +30,7 @@ _COPY_BYTES = {"cuda": 256 << 20, "cpu": 64 << 20}
 _CHECKED_TOKENS = {"cuda": 8192, "cpu": 512}
 _SLACK = 2  # a real call's time over its arithmetic's and its messages' at the measured rates
 
-_Split = tuple[int, int, Schedule]  # ring, ulysses
+_Split = tuple[int, int, ScheduleName]  # ring, ulysses
 
 
 class Standing(NamedTuple):
@@ -71,14 +71,16 @@ def tune(shape: Shape, seconds: float, device: torch.device) -> Iterator[Tuning]
 
     degrees = choose_degrees(machine.ranks, shape.heads, shape.kv_heads, machine.ranks_per_node)
     blocks = _race_blocks(profile, degrees, device)
-    profile = replace(profile, blocks=tuple(BlockTime(*standing[:2]) for standing in _finishers(blocks, "kernel")))
+    profile = replace(
+        profile, blocks=tuple(BlockTime(*standing[:2]) for standing in _timed_standings(blocks, "kernel"))
+    )
 
     splits = {_name(split): split for split in _splits(machine.ranks, degrees)}
     calls = len(splits) * (1 + timing.FEWEST_ROUNDS) * (2 if device.type == "cuda" else 1)  # a GPU's samples lead in
     timed = _shortened(shape, seconds / calls / _SLACK, partial(_mesh_seconds, profile))
     with active.using(profile):  # so that `auto` plans by the measured rates, and takes the best kernel
         meshes = _race_meshes(timed, splits, device)
-    times = tuple(MeshTime(*splits[standing.name], standing.seconds) for standing in _finishers(meshes, "mesh"))
+    times = tuple(MeshTime(*splits[standing.name], standing.seconds) for standing in _timed_standings(meshes, "mesh"))
 
     warnings = list(filter(None, [gloo_warning(device)]))
     if timed != shape:
@@ -152,7 +154,7 @@ def _race_meshes(shape: Shape, splits: Mapping[str, _Split], device: torch.devic
     calls: dict[Grid, Callable[..., object]] = {}  # a mesh's schedules share their inputs
     checked = _narrowed(_with_tokens(shape, min(shape.tokens, max(149, 4 * dist.get_world_size() + 1))))
 
-    def contender(ring: int, ulysses: int, schedule: Schedule) -> Trial:
+    def contender(ring: int, ulysses: int, schedule: ScheduleName) -> Trial:
         grid = Grid.of(build_mesh(ring, ulysses))
         if grid not in calls:
             calls[grid] = problem.caller(shape, grid, device)
@@ -168,7 +170,7 @@ def _race_meshes(shape: Shape, splits: Mapping[str, _Split], device: torch.devic
 
 def _splits(world: int, default: tuple[int, int]) -> Iterator[_Split]:
     """The defaults first."""
-    schedules: tuple[Schedule, ...] = ("auto", "ring", "staged")
+    schedules: tuple[ScheduleName, ...] = ("auto", "ring", "staged")
     for ring, ulysses in sorted(links.splits(world), key=lambda degrees: degrees != default):
         yield from ((ring, ulysses, schedule) for schedule in (schedules if ring > 1 else schedules[:1]))
 
@@ -190,9 +192,9 @@ def _require_right(shape: Shape, grid: Grid, device: torch.device, **options: An
     return max(ratios.values())
 
 
-def _finishers(ranking: Ranking, what: str) -> list[Standing]:
-    if finishers := [standing for standing in ranking.standings if not standing.status]:
-        return finishers
+def _timed_standings(ranking: Ranking, what: str) -> list[Standing]:
+    if timed := [standing for standing in ranking.standings if not standing.status]:
+        return timed
     reasons = "; ".join(f"{standing.name}: {standing.reason}" for standing in ranking.standings)
     raise RuntimeError(f"no {what} takes this shape. {reasons}")
 

@@ -24,7 +24,7 @@ def sketch(tensor: Tensor) -> Tensor:
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
     parts = []
     for index, chunk in enumerate(flat.split(_CHUNK)):
-        values = chunk.float().nan_to_num(0.0).clamp(-1e4, 1e4)  # a mask's -inf must not drown the rest
+        values = chunk.float().nan_to_num(0.0).clamp(-1e4, 1e4)  # a mask's -inf must not dominate the sums
         weights = _weights(index * _CHUNK, len(chunk), tensor.device)
         bits = torch.arange(59, 63, device=tensor.device)[:, None]
         sums = torch.where((weights >> bits) & 1 == 1, values, -values).sum(1)

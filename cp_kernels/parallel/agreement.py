@@ -105,9 +105,9 @@ def _require_same_thread(grid: Grid, summaries: Sequence[_Summary]) -> None:
     if len(callers := {summary.thread for summary in summaries}) == 1:
         return
     current = threading.current_thread()
-    has_rival = any(thread_mark(each) in callers - {0} for each in threading.enumerate() if each is not current)
-    names, rivals = zip(*_gather_json(grid, [current.name, has_rival]), strict=True)
-    if any(rivals):
+    runs_other_caller = any(thread_mark(each) in callers - {0} for each in threading.enumerate() if each is not current)
+    names, races = zip(*_gather_json(grid, [current.name, runs_other_caller]), strict=True)
+    if any(races):
         raise ValueError(
             f"the ranks disagree on the thread ({differences.by_holder(names)}). Threads reach a mesh in any order: "
             "make its calls from one thread, or give each thread a mesh with process groups of its own"

@@ -63,12 +63,12 @@ def _open(grid: Grid) -> Channel | None:
     if (backend := dist.get_backend(groups[0])) in _WITHOUT_A_STORE:
         reason = f"the backend is {backend}"
     else:
-        meetings = [_Meeting(group) for group in groups]
-        for step in (_Meeting.listen, _Meeting.connect, _Meeting.accept):
-            if reason := _first_failure(step, meetings):
+        rendezvous = [_Rendezvous(group) for group in groups]
+        for step in (_Rendezvous.listen, _Rendezvous.connect, _Rendezvous.accept):
+            if reason := _first_failure(step, rendezvous):
                 break
         else:
-            return Channel([meeting.link for meeting in meetings])
+            return Channel([each.link for each in rendezvous])
     warnings.warn(
         f"cp_kernels has no channel between the ranks' hosts ({reason}), so calls with a sharding do not check that "
         "the ranks agree. Set GLOO_SOCKET_IFNAME to an interface that all can reach, or CP_KERNELS_CHECK=0.",
@@ -78,7 +78,7 @@ def _open(grid: Grid) -> Channel | None:
     return None
 
 
-class _Meeting:
+class _Rendezvous:
     """One group's ranks, setting up their link."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -86,7 +86,7 @@ class _Meeting:
         self.link = Link(group.rank(), group.size(), self._timeout.total_seconds())
         # Groups that were split off one parent may share a store, and a store may outlive its group.
         store = dist.PrefixStore(f"cp_kernels/{dist.get_global_rank(group, 0)}", group.get_group_store())
-        self._store = dist.PrefixStore(str(store.add(f"meetings of {group.rank()}", 1)), store)
+        self._store = dist.PrefixStore(str(store.add(f"rendezvous of {group.rank()}", 1)), store)
 
     def listen(self) -> None:
         self._store.set(f"address of {self.link.rank}", self.link.listen())
@@ -108,13 +108,13 @@ class _Meeting:
         return store.get("result").decode()[1:]
 
 
-def _first_failure(step: Callable[[_Meeting], None], meetings: Sequence[_Meeting]) -> str:
+def _first_failure(step: Callable[[_Rendezvous], None], rendezvous: Sequence[_Rendezvous]) -> str:
     failure = ""
     try:
-        for meeting in meetings:
-            step(meeting)
+        for each in rendezvous:
+            step(each)
     except (OSError, ImportError) as error:
         failure = f"rank {dist.get_rank()} could not {step.__name__}: {error}"
-    for meeting in meetings:
-        failure = meeting.share(step.__name__, failure)
+    for each in rendezvous:
+        failure = each.share(step.__name__, failure)
     return failure

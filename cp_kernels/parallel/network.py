@@ -28,7 +28,7 @@ class Network(NamedTuple):
 _Agreed = tuple[Hardware, Profile | None]
 
 _ONE_DEVICE = Network(None, None, hardware.CPU)  # which has nothing to choose
-_handed_in: dict[Grid, Network] = {}
+_overrides: dict[Grid, Network] = {}
 # By a group, so that it ends with the group: names are used again after destroy_process_group.
 _agreed: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[Grid, torch.device], _Agreed]] = WeakKeyDictionary()
 
@@ -40,8 +40,8 @@ def connect(grid: Grid, device: torch.device) -> Network:
     """
     if grid.world == 1:
         return _ONE_DEVICE
-    if _handed_in and grid in _handed_in:
-        return _handed_in[grid]
+    if _overrides and grid in _overrides:
+        return _overrides[grid]
     ulysses, ring = (GroupTransport(name, device) if name else None for name in (grid.ulysses_group, grid.ring_group))
     any_group = ring or ulysses
     assert any_group is not None
@@ -52,18 +52,18 @@ def connect(grid: Grid, device: torch.device) -> Network:
 
 
 def has_peers(grid: Grid) -> bool:
-    """A network that was handed in has none."""
-    return grid.world > 1 and not (_handed_in and grid in _handed_in)
+    """A network that `using` substituted has none."""
+    return grid.world > 1 and not (_overrides and grid in _overrides)
 
 
 @contextmanager
 def using(grid: Grid, network: Network) -> Iterator[None]:
     """Inside, attention on this grid runs on the given network. Keep forward and backward in one such context."""
-    _handed_in[grid] = network
+    _overrides[grid] = network
     try:
         yield
     finally:
-        del _handed_in[grid]
+        del _overrides[grid]
 
 
 def device_hardware(device: torch.device) -> Hardware:

@@ -17,13 +17,13 @@ from cp_kernels.profile.records import Profile
 VARIABLE = "CP_KERNELS_PROFILE"
 REMEDY = f"Give every rank the same file in {VARIABLE}, or none."
 
-_handed_in: list[Profile | None] = []
+_overrides: list[Profile | None] = []
 
 
 def named() -> Profile | None:
     """Whatever hardware it is from. Raises ValueError if it is broken."""
-    if _handed_in:
-        return _handed_in[-1]
+    if _overrides:
+        return _overrides[-1]
     value = os.environ.get(VARIABLE)
     return _load(value) if value else None
 
@@ -46,11 +46,11 @@ def fact() -> str | None:
 @contextmanager
 def using(profile: Profile | None) -> Iterator[None]:
     """In place of the variable."""
-    _handed_in.append(profile)
+    _overrides.append(profile)
     try:
         yield
     finally:
-        _handed_in.pop()
+        _overrides.pop()
 
 
 def device_name(device: torch.device) -> str:

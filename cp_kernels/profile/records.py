@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 Backend = Literal["nccl", "gloo"]
 Traffic = Literal["ring", "ulysses"]  # point to point, or all-to-all
-Schedule = Literal["auto", "ring", "staged"]
+ScheduleName = Literal["auto", "ring", "staged"]
 Dtype = Literal["bfloat16", "float16", "float32"]
 
 
@@ -54,7 +54,7 @@ class BlockTime(NamedTuple):
 class MeshTime(NamedTuple):
     ring: int
     ulysses: int
-    schedule: Schedule
+    schedule: ScheduleName
     seconds: float
 
 
@@ -78,5 +78,5 @@ class Profile:
         measured = self.links if backend == self.machine.backend else ()
         return next((link for link in measured if (link.traffic, link.between_nodes) == (traffic, between_nodes)), None)
 
-    def schedule(self, ring: int, ulysses: int) -> Schedule:
+    def schedule(self, ring: int, ulysses: int) -> ScheduleName:
         return next((mesh.schedule for mesh in self.meshes if (mesh.ring, mesh.ulysses) == (ring, ulysses)), "auto")

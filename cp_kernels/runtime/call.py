@@ -106,7 +106,7 @@ def _on_gathered(spec: Spec, plan: Plan, network: Network, kernels: Kernels, rec
 
 def _ring(spec: Spec, plan: Plan, network: Network, kernels: Kernels) -> Ring:
     schedule, hardware = spec.options.schedule, network.hardware
-    if spec.inputs.bias is not None:  # a step copies its columns of the bias, which dwarf its keys
+    if spec.inputs.bias is not None:  # a step copies its columns of the bias, which are far larger than its keys
         hardware = hardware._replace(budget=0)
 
     def choose(inputs: Inputs, backward: bool) -> Staging:

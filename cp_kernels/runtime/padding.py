@@ -1,7 +1,7 @@
 """Learning where a call's key mask can hide keys, without waiting for a GPU.
 
 The answer is a CPU tensor of `plan/padding.py`'s states, uint8 (1 or batch, CHUNKS). Compiled code treats its values as
-data. A model's host passes one along with each layer's mask; a mask that is on the CPU is read in the call.
+data. An integration passes one along with each layer's mask; a mask that is on the CPU is read in the call.
 """
 
 from functools import lru_cache
@@ -30,7 +30,7 @@ _lengths: set[int] = set()
 
 
 class PaddedMask(NamedTuple):
-    """What a host passes as `key_mask`. It vouches for the states, which cover all ranks' keys."""
+    """What an integration passes as `key_mask`. The states cover all ranks' keys, and are not checked."""
 
     mask: Tensor
     states: Tensor
@@ -45,10 +45,10 @@ def padding_of(spec: Spec) -> Padding | None:
     grid, encoded = placement.grid, placement.key_layout
     layout = (((0, key.shape[1]),),) if encoded is None else layouts.layout_of(encoded, grid.world)
     keys = key.shape[1] if encoded is None else int(np.diff(encoded.numpy()[:, 1:]).sum())
-    minds_launches = spec.options.block == "auto" and not key.is_cpu
-    if keys < (_FEWEST_KEYS_FOR_AUTO if minds_launches else FEWEST_KEYS):
+    is_auto_on_gpu = spec.options.block == "auto" and not key.is_cpu
+    if keys < (_FEWEST_KEYS_FOR_AUTO if is_auto_on_gpu else FEWEST_KEYS):
         return None
-    rows_may_part = not minds_launches or keys**2 >= _FEWEST_PAIRS_A_ROW * grid.world
+    rows_may_part = not is_auto_on_gpu or keys**2 >= _FEWEST_PAIRS_A_ROW * grid.world
     if spec.key_states is not None:
         return plan_padding(layouts.as_bytes(spec.key_states), keys, rows_may_part)
     if not mask.is_cpu or (grid.world > 1 and not agreement.checks(grid)):

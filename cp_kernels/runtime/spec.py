@@ -60,7 +60,7 @@ class Spec(NamedTuple):
     placement: Placement
     training: bool  # a backward pass may follow
     drawn_seed: Tensor | None = None  # this rank's, where dropout was given none: int64, on the CPU
-    key_states: Tensor | None = None  # what a model's host knows of the key mask, as `padding.py` describes
+    key_states: Tensor | None = None  # what an integration knows of the key mask, as `padding.py` describes
 
 
 _RECORDS: Sequence[Any] = (Inputs, MaskSpec, Options, Placement)

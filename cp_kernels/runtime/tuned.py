@@ -1,4 +1,4 @@
-"""The schedule that a profile measured, for the calls that it speaks for."""
+"""The schedule that a profile measured, for the calls that are like the measured one."""
 
 import torch
 

@@ -1,9 +1,10 @@
 """aten's memory-efficient attention, the one vendor kernel that takes fp32 on a GPU.
 
 Read in torch 2.13's meta kernels and in PyTorch's `attention_backward.cu` (commit 00afd8f), and run on torch 2.11:
-K/V must have as many heads as Q; the bias has the
-query's dtype and the full (batch, heads, queries, keys) shape, in which strides may be 0; lse is padded to a multiple
-of 32 queries, except on ROCm; and backward takes the token stride of `out` to be the dense one.
+- K/V must have as many heads as Q;
+- the bias has the query's dtype and the full (batch, heads, queries, keys) shape, in which strides may be 0;
+- lse is padded to a multiple of 32 queries, except on ROCm;
+- backward takes the token stride of `out` to be the dense one.
 
 Its variable-length entry (`kernel_forward.h` and `kernel_backward.h` of torch 2.13) takes a batch of 1 and no bias. lse
 is (sequences, heads, longest), padded alike, and backward's workspace grows with that product. Backward counts elements

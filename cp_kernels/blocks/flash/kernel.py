@@ -3,7 +3,7 @@
 It takes no bias, so a boolean key mask is applied through the inputs.
 In a full block the valid keys are moved together, on the device, for the variable-length entry. In a causal block or a
 band that would shift the diagonal, and dropping the masked positions' queries too would lose their outputs. There the
-mask rides in an extra channel of q and k instead, as it does for a library without that entry.
+mask goes in an extra channel of q and k instead, as it does for a library without that entry.
 """
 
 import math

@@ -110,7 +110,7 @@ class Package(Library):
     architectures: tuple[int, ...]  # major compute capabilities, for forward and backward
     largest_head: int
     no_window: int | None = -1
-    landmark: tuple[str, str]  # a function, and a parameter that it has in the releases that were read
+    version_probe: tuple[str, str]  # a function, and a parameter that it has in the releases that were read
 
     @cached_property
     def module(self) -> ModuleType:
@@ -118,11 +118,11 @@ class Package(Library):
 
     def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
         try:
-            function = getattr(self.module, self.landmark[0])
+            function = getattr(self.module, self.version_probe[0])
         except Exception as error:  # a build for another torch fails in many ways
             return f"importing {self.module_name} failed ({error}); install it, or use torch's own flash kernel"
-        if self.landmark[1] not in _parameters(function):
-            return f"this release's {self.landmark[0]} has no {self.landmark[1]}; upgrade it"
+        if self.version_probe[1] not in _parameters(function):
+            return f"this release's {self.version_probe[0]} has no {self.version_probe[1]}; upgrade it"
         if (major := torch.cuda.get_device_capability(request.device)[0]) not in self.architectures:
             return f"it does not train on compute capability {major}.x"
         if head_dim > self.largest_head:
@@ -144,7 +144,7 @@ class Package(Library):
         }
 
     def run_backward(self, function: Any, problem: Problem, out: Tensor, dout: Tensor, lse: Tensor) -> Gradients:
-        """2 and 3 write into gradients that the caller brings."""
+        """2 and 3 write into gradients that the caller allocates."""
         dq, dk, dv = (x.new_empty(x.shape) for x in (problem.q, problem.k, problem.v))
         deterministic = torch.are_deterministic_algorithms_enabled()
         options = self.options(problem)
@@ -155,7 +155,7 @@ class Package(Library):
 class FlashAttention2(Package):
     name = "flash-attn 2"
     module_name = "flash_attn.flash_attn_interface"
-    landmark = ("_flash_attn_forward", "window_size_left")  # from 2.7
+    version_probe = ("_flash_attn_forward", "window_size_left")  # from 2.7
     architectures = (8, 9, 10, 11, 12)
     largest_head = 256
 
@@ -175,7 +175,7 @@ class FlashAttention2(Package):
 class FlashAttention3(Package):
     name = "flash-attn 3"
     module_name = "flash_attn_interface"
-    landmark = ("_flash_attn_backward", "cu_seqlens_q")
+    version_probe = ("_flash_attn_backward", "cu_seqlens_q")
     architectures = (9,)
     largest_head = 256
 
@@ -208,7 +208,10 @@ class FlashAttention3(Package):
 class FlashAttention4(Package):
     name = "flash-attn 4"
     module_name = "flash_attn.cute.interface"
-    landmark = ("_flash_attn_bwd", "dlse")  # from 4.0.0b5. Before, backward on Hopper takes no window and no lengths
+    version_probe = (
+        "_flash_attn_bwd",
+        "dlse",
+    )  # from 4.0.0b5. Before, backward on Hopper takes no window and no lengths
     architectures = (9, 10, 11)
     largest_head = 128  # beyond that it has only a few special shapes
     no_window = None

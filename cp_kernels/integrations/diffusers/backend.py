@@ -95,12 +95,14 @@ def _across_ranks(
         options.update(masks.sharded_mask(mask, query, queries, keys))
         if masks_only_text and mask.dtype == torch.bool and "key_mask" in options:
             options["key_mask"] = masks.hiding_only_text(options["key_mask"], keys)
-    key, value, kv_sharding = keys.drop_stand_ins(key), keys.drop_stand_ins(value), keys.sharding()
+    key, value, kv_sharding = keys.drop_dummy_rows(key), keys.drop_dummy_rows(value), keys.sharding()
     if queries is None:  # each rank's copy of the whole queries counts as its share of a longer sequence
         sharding = Sharding.contiguous(query.shape[1] * keys.grid.world, keys.grid)
         return attention(query, key, value, sharding=sharding, kv_sharding=kv_sharding, **options)
     sharding = kv_sharding if queries.lengths == keys.lengths else queries.sharding()
-    result = attention(queries.drop_stand_ins(query), key, value, sharding=sharding, kv_sharding=kv_sharding, **options)
+    result = attention(
+        queries.drop_dummy_rows(query), key, value, sharding=sharding, kv_sharding=kv_sharding, **options
+    )
     if options["return_lse"]:
-        return queries.restore_stand_ins(result[0]), queries.restore_stand_ins(result[1])
-    return queries.restore_stand_ins(result)
+        return queries.restore_dummy_rows(result[0]), queries.restore_dummy_rows(result[1])
+    return queries.restore_dummy_rows(result)

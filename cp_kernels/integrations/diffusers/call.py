@@ -34,7 +34,7 @@ class ModelCall:
     tracked: bool = False  # its shards are sharded tensors, where a trusted plan's are plain ones
     shapes: tuple[Any, ...] = ()  # of the model's inputs
     # An empty tensor as long as each sequence split so far. A compiled block would be recompiled for each int.
-    rulers: dict[str, Tensor] = field(default_factory=dict)
+    length_carriers: dict[str, Tensor] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)  # how often each dropout has been passed
     has_text_mask: bool = False  # the plan's `text_mask` was given
     identity: Tensor | None = None  # of a sharded call, for its backward's check
@@ -42,15 +42,11 @@ class ModelCall:
     seed: int | None = None
     split_lengths: frozenset[int] = frozenset()
 
-    @property
-    def lengths(self) -> dict[str, int]:
-        return {name: ruler.shape[0] for name, ruler in self.rulers.items()}
-
     def measure(self, name: str, x: Tensor, dim: int) -> None:
-        self.rulers[name] = torch.empty(x.shape[dim], 0, device=x.device)
+        self.length_carriers[name] = torch.empty(x.shape[dim], 0, device=x.device)
 
     def copy(self) -> "ModelCall":
-        return replace(self, rulers=dict(self.rulers), visits=dict(self.visits))
+        return replace(self, length_carriers=dict(self.length_carriers), visits=dict(self.visits))
 
 
 @dataclass(eq=False)
@@ -83,7 +79,9 @@ class Context:
         return self.plan.is_empty and (self.parallelism.grad_reduction == "mean" or not torch.is_grad_enabled())
 
     def tokens(self, call: ModelCall, sequences: tuple[str, ...]) -> LocalTokens:
-        return LocalTokens(tuple([call.rulers[name].shape[0] for name in sequences]), self.parallelism.layer_grid)
+        return LocalTokens(
+            tuple([call.length_carriers[name].shape[0] for name in sequences]), self.parallelism.layer_grid
+        )
 
 
 @dataclass(eq=False)

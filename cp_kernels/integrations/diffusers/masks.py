@@ -28,7 +28,7 @@ def sharded_mask(mask: Tensor, query: Tensor, queries: LocalTokens | None, keys:
                 f"the attention mask is {tuple(mask.shape)}; it needs a column for each of the {whole} keys, "
                 f"or a single row with this rank's {local}"
             )
-        return _key_mask(keys.drop_stand_ins(mask.expand(-1, -1, -1, local), 3), query)
+        return _key_mask(keys.drop_dummy_rows(mask.expand(-1, -1, -1, local), 3), query)
 
     # One row is every query's, unless it is a rank's only query. All ranks must choose alike, and the last has fewest.
     if rows == 1 and (queries is None or queries.rows(keys.grid.world - 1) > 1):
@@ -37,7 +37,7 @@ def sharded_mask(mask: Tensor, query: Tensor, queries: LocalTokens | None, keys:
         return _bias(mask, query)
     if rows == sum(queries.lengths):
         return _bias(queries.sharding().split(mask, 2), query)
-    return _bias(queries.drop_stand_ins(mask.expand(-1, -1, query.shape[1], -1), 2), query)
+    return _bias(queries.drop_dummy_rows(mask.expand(-1, -1, query.shape[1], -1), 2), query)
 
 
 def hiding_only_text(mask: Tensor, keys: LocalTokens) -> PaddedMask:

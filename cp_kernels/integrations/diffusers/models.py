@@ -1,4 +1,4 @@
-"""What each model's `_cp_plan` leaves unsaid or gets wrong.
+"""Additions and corrections to each model's `_cp_plan`.
 
 A split sequence is named after the argument that holds it, or "module[index]" after a module's output. Where there is
 a choice, an entry names one that is split outside the blocks, since a compiled checkpoint may change no state.

@@ -90,7 +90,7 @@ class Gather:
         if call.tracked:
             return whole(x)
         held = self.context.tokens(call, (self.context.plan.known.output,))
-        return held.sharding().gather(held.drop_stand_ins(x, dim), dim)
+        return held.sharding().gather(held.drop_dummy_rows(x, dim), dim)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from cp_kernels.runtime.compat import needs_dispatcher
 
 
 def rows_held(length: int, world: int, rank: int) -> int:
-    """Models fail on empty tensors, so a rank whose share is empty holds one stand-in row instead."""
+    """Models fail on empty tensors, so a rank whose share is empty holds one dummy row instead."""
     return 1 if 0 < length < world else share(length, world, rank)
 
 
@@ -26,7 +26,7 @@ def split(x: Tensor, dim: int, grid: Grid) -> Tensor:
 
 @dataclass(frozen=True)
 class LocalTokens:
-    """Stand-ins are dropped before attention and before a gather, so they reach no result and no gradient."""
+    """Dummy rows are dropped before attention and before a gather, so they reach no result and no gradient."""
 
     lengths: tuple[int, ...]  # of the whole sequences
     grid: Grid
@@ -38,17 +38,17 @@ class LocalTokens:
         """Every layer asks for it, and building one takes longer than the rest of a call."""
         return (_sharding if needs_dispatcher() else _cached_sharding)(self.lengths, self.grid)
 
-    def drop_stand_ins(self, x: Tensor, dim: int = 1) -> Tensor:
-        for row in reversed(self._stand_ins()):
+    def drop_dummy_rows(self, x: Tensor, dim: int = 1) -> Tensor:
+        for row in reversed(self._dummy_rows()):
             x = torch.cat([x.narrow(dim, 0, row), x.narrow(dim, row + 1, x.shape[dim] - row - 1)], dim)
         return x
 
-    def restore_stand_ins(self, x: Tensor) -> Tensor:
-        for row in self._stand_ins():
+    def restore_dummy_rows(self, x: Tensor) -> Tensor:
+        for row in self._dummy_rows():
             x = torch.cat([x[:, :row], x.new_zeros(x.shape[0], 1, *x.shape[2:]), x[:, row:]], 1)
         return x
 
-    def _stand_ins(self) -> list[int]:
+    def _dummy_rows(self) -> list[int]:
         found, row = [], 0
         for length in self.lengths:
             if 0 < length <= self.grid.rank:
