@@ -69,13 +69,11 @@ def main() -> None:
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
     prompts = torch.randn(args.steps, 7, model.config.joint_attention_dim)
     loader = DataLoader(TensorDataset(torch.randn(args.steps, args.side**2, model.config.in_channels), prompts))
-    if accelerator.num_processes > 1:
-        cp_kernels.parallelize(model)  # the mean of the ranks' gradients is the unsharded one, and DDP takes the mean
-    trained, optimizer = accelerator.prepare(model, optimizer)  # not the loader: the ranks share each batch
+    cp_kernels.parallelize(model, accelerator=accelerator)  # the ranks then share each batch and its noise
+    trained, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
-    for step, batch in enumerate(loader):
-        latents, prompt = (x.to(accelerator.device) for x in batch)
-        noise, time = torch.randn_like(latents), torch.rand(1, device=accelerator.device)  # one seed, so one noise
+    for step, (latents, prompt) in enumerate(loader):
+        noise, time = torch.randn_like(latents), torch.rand(1, device=accelerator.device)
         velocity = trained(
             hidden_states=torch.lerp(latents, noise, time),
             encoder_hidden_states=prompt,

@@ -66,7 +66,7 @@ def main() -> None:
     if use_gpus:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
-    torch.manual_seed(0)  # the ranks share one image, so they must draw the same noise
+    torch.manual_seed(0)  # for the tiny pipeline's weights and embeddings; the noise is the first rank's anyway
 
     if args.model:
         pipe = DiffusionPipeline.from_pretrained(args.model, torch_dtype=torch.bfloat16)
@@ -76,7 +76,7 @@ def main() -> None:
         embeddings = torch.randn(1, 7, 32, device=device)
         prompt = {"prompt_embeds": embeddings, "pooled_prompt_embeds": embeddings.mean(1)}
     pipe.enable_model_cpu_offload(device=device)
-    cp_kernels.parallelize(pipe.transformer)  # it picks the ring and Ulysses degrees
+    cp_kernels.parallelize(pipe)  # it picks the ring and Ulysses degrees
 
     pipe.set_progress_bar_config(disable=dist.get_rank() != 0)
     image = pipe(**prompt, height=size, width=size, num_inference_steps=args.steps).images[0]

@@ -59,6 +59,8 @@ def errors(mesh: DeviceMesh, device: torch.device, backend: SDPBackend) -> dict[
 
 
 def main() -> None:
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        raise SystemExit("error: start this with torchrun, as the top of the file shows")
     use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if use_gpus else torch.device("cpu")
     if use_gpus:
