@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import NoReturn
 
 import torch
+import torch.distributed as dist
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from bench import machine, ranks
+from bench import machine
 from bench.problem import MASKS
 from bench.race import Unavailable, explain
 from bench.results import FAILED, UNAVAILABLE, Report, Row, Table
@@ -43,7 +44,7 @@ SUITES = {
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    leads = not ranks.under_torchrun() or os.environ["RANK"] == "0"
+    leads = not dist.is_torchelastic_launched() or os.environ["RANK"] == "0"
     if leads:  # the other ranks write nothing, and may be on nodes without these folders
         _check_outputs(options)
     console = Console(width=None if sys.stdout.isatty() else 150, quiet=not leads, markup=False, highlight=False)

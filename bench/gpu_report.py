@@ -47,8 +47,8 @@ class Result(NamedTuple):
         return self.verdict == "passed"
 
 
-def stages(gpus: int) -> list[list[Part]]:
-    """A stage's parts run at once, so each benchmark has its own. The limits are only for a part that hangs."""
+def phases(gpus: int) -> list[list[Part]]:
+    """A phase's parts run at once, so each benchmark has its own. The limits are only for a part that hangs."""
 
     def benchmark(name: str, seconds: float, *arguments: str) -> list[Part]:
         return [Part(name, ["-m", "bench", *arguments, "--device", "cuda"], seconds, is_benchmark=True)]
@@ -75,8 +75,8 @@ def run(chosen: Sequence[Sequence[Part]], output: Path, seconds: float = _SECOND
     """The file is rewritten after each part. Returns whether all passed."""
     deadline, results = time.monotonic() + seconds, []
     with ThreadPoolExecutor() as pool:
-        for stage in chosen:
-            for result in pool.map(lambda part: _run_part(part, min(part.seconds, deadline - time.monotonic())), stage):
+        for phase in chosen:
+            for result in pool.map(lambda part: _run_part(part, min(part.seconds, deadline - time.monotonic())), phase):
                 results.append(result)
                 print(f"{result.part.name}: {result.verdict} ({result.seconds:.0f} s)", flush=True)
                 output.write_text(_markdown(results))
@@ -133,15 +133,15 @@ def _shortened(text: str) -> str:
 
 def main(arguments: Sequence[str]) -> int:
     gpus = torch.cuda.device_count()
-    available = stages(gpus)
-    names = [part.name for stage in available for part in stage]
+    available = phases(gpus)
+    names = [part.name for phase in available for part in phase]
     parser = argparse.ArgumentParser("python -m bench.gpu_report", description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="run only these parts")
     options = parser.parse_args(arguments)
     if not gpus:  # the tests would all be skipped, and pass
         parser.error("torch sees no GPU; on a CPU, run `make test` and `python -m bench`")
-    passed = run([[part for part in stage if part.name in options.only] for stage in available], options.output)
+    passed = run([[part for part in phase if part.name in options.only] for phase in available], options.output)
     print(f"Wrote {options.output}")
     return int(not passed)
 

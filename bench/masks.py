@@ -1,6 +1,9 @@
 """Masks as models have them, for the benchmarks and the manual's pictures."""
 
 import math
+import random
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -40,3 +43,25 @@ def video_blocks(blocks: int, frames: int | None = None, text: int = 1) -> Tenso
 
 def video(length: int, block: int = BLOCK, frames: int | None = None, text: int = 1) -> Mask:
     return Mask.blocks(video_blocks(-(-length // block), frames, text), block)
+
+
+def visible_keys(
+    positions: Tensor,
+    length: int,
+    causal: bool = False,
+    window: tuple[int, int] | None = None,
+    cu_seqlens: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The first and the last key that each query sees. A window or documents must come with `causal`."""
+    first = torch.zeros_like(positions) if window is None else (positions - window[0]).clamp(min=0)
+    if cu_seqlens is not None:
+        boundaries = torch.tensor(cu_seqlens)
+        first = first.maximum(boundaries[torch.bucketize(positions, boundaries, right=True) - 1])
+    return first, positions if causal else torch.full_like(positions, length - 1)
+
+
+def long_tailed_documents(length: int, documents: int, seed: int = 0) -> list[int]:
+    """The boundaries of documents whose lengths are log-normal, and at least 1."""
+    generator = random.Random(seed)
+    ends = list(accumulate((generator.lognormvariate(0, 1.25) for _ in range(documents)), initial=0.0))
+    return [index + round(end / ends[-1] * (length - documents)) for index, end in enumerate(ends)]

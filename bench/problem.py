@@ -1,11 +1,9 @@
 """Attention problems: random inputs, the work in them, and the right result. Nothing here uses the planner."""
 
 import math
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -51,7 +49,7 @@ class Shape:
         if self.mask == "window":
             options["window"] = (self.keys // 4, 0)
         if self.mask == "documents":
-            options["cu_seqlens"] = long_tailed_documents(self.keys, _DOCUMENTS)
+            options["cu_seqlens"] = masks.long_tailed_documents(self.keys, _DOCUMENTS)
         return options
 
     def share(self, parts: int, device: torch.device) -> "Shape":
@@ -86,7 +84,7 @@ class Problem:
         )
         positions = torch.arange(shape.queries) if positions is None else positions
         options = {name: option for name, option in shape.options.items() if name != "mask"}
-        first, last = visible_keys(positions, shape.keys, **options)
+        first, last = masks.visible_keys(positions, shape.keys, **options)
         if shape.mask == "prefix":
             last = positions.clamp(min=int(shape.keys * masks.PREFIX_SHARE) - 1)
         self.key_mask = None
@@ -178,25 +176,3 @@ def require_close(name: str, result: Tensor, right: Tensor, dtype: torch.dtype) 
     if not error <= allowed:
         raise Inexact(f"{name} has a relative error of {error:.2g}, and {allowed:.2g} is allowed")
     return error
-
-
-def visible_keys(
-    positions: Tensor,
-    length: int,
-    causal: bool = False,
-    window: tuple[int, int] | None = None,
-    cu_seqlens: Sequence[int] | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The first and the last key that each query sees. A window or documents must come with `causal`."""
-    first = torch.zeros_like(positions) if window is None else (positions - window[0]).clamp(min=0)
-    if cu_seqlens is not None:
-        boundaries = torch.tensor(cu_seqlens)
-        first = first.maximum(boundaries[torch.bucketize(positions, boundaries, right=True) - 1])
-    return first, positions if causal else torch.full_like(positions, length - 1)
-
-
-def long_tailed_documents(length: int, documents: int, seed: int = 0) -> list[int]:
-    """The boundaries of documents whose lengths are log-normal, and at least 1."""
-    generator = random.Random(seed)
-    ends = list(accumulate((generator.lognormvariate(0, 1.25) for _ in range(documents)), initial=0.0))
-    return [index + round(end / ends[-1] * (length - documents)) for index, end in enumerate(ends)]

@@ -27,10 +27,6 @@ _T = TypeVar("_T")
 _TIMEOUT = timedelta(minutes=5)
 
 
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
 def on_torchrun_ranks(job: Callable[[], Iterator[_T]], device: torch.device) -> Iterator[_T]:
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     try:

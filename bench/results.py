@@ -11,8 +11,10 @@ import rich.table
 from rich.console import Group
 from rich.text import Text
 
-FAILED, UNAVAILABLE = "failed", "unavailable"
-WRONG = "wrong"  # another library's result. That is a finding, not a failure: it is counted, but not timed
+from cp_kernels.diagnostics.timing import FAILED, UNAVAILABLE, WRONG
+
+__all__ = ["FAILED", "SPREAD", "TIME", "UNAVAILABLE", "WRONG", "Report", "Row", "Table", "number"]
+
 TIME, SPREAD = "ms", "spread %"  # the median, and the interquartile range over it
 
 
@@ -21,7 +23,7 @@ class Row:
     case: str
     contender: str
     values: dict[str, float] = field(default_factory=dict)
-    status: str = ""  # or FAILED, UNAVAILABLE or WRONG
+    status: str = ""  # or FAILED; UNAVAILABLE; or WRONG, for another library's result, which is no failure of ours
     reason: str = ""
 
     @property

@@ -26,9 +26,8 @@ class SleepingKernel:
         """For a forward pass. Backward sleeps longer, by its number of products."""
         self.seconds_a_pair = seconds_a_pair
         self.checks_keys = False
-        self.pairs = self.partial_outputs = (
-            0  # of the forward passes so far; the latter as a vendor's kernel writes them
-        )
+        self.pairs = 0  # of the forward passes so far
+        self.partial_outputs = 0  # their rows, as a vendor's kernel would write them
 
     @contextmanager
     def as_native(self) -> Iterator[None]:

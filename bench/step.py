@@ -18,11 +18,6 @@ COUNTS_NOTE = (
 )
 
 
-def splits(world: int) -> list[tuple[int, int]]:
-    """Every (ring, ulysses)."""
-    return [(world // ulysses, ulysses) for ulysses in range(1, world + 1) if world % ulysses == 0]
-
-
 def split_name(ring: int, ulysses: int) -> str:
     return " x ".join(f"{name} {size}" for name, size in (("ring", ring), ("Ulysses", ulysses)) if size > 1)
 

@@ -1,4 +1,4 @@
-"""Networks with nobody at the other end: they deliver what the other ranks would have sent."""
+"""Transports for a replay of one rank: they deliver what the other ranks would have sent."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence

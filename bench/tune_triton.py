@@ -1,4 +1,4 @@
-"""Search for better configurations of the Triton attention kernels on this GPU, or time today's beside other kernels.
+"""Search for better configurations of the Triton attention kernels on this GPU, or time the present ones.
 
     python -m bench.tune_triton search --head-size 64 128
     python -m bench.tune_triton compare --head-size 128 --kv-heads 1

@@ -1,4 +1,4 @@
-"""A training step on every ring x Ulysses split, beside other libraries and beside the floor."""
+"""A training step on every ring x Ulysses split, beside other libraries and the compute alone."""
 
 import math
 import os
@@ -16,6 +16,7 @@ from bench.problem import STEP, Problem, Shape
 from bench.race import Contender, Unavailable, race
 from bench.results import TIME, Row, Table
 from bench.settings import Settings, dtype_name
+from cp_kernels.diagnostics.links import splits
 from cp_kernels.plan.choice import choose_degrees
 
 
@@ -39,7 +40,7 @@ _FLOOR_NOTE = "floor: each rank's arithmetic as one call to the same kernel, wit
 
 
 def run(settings: Settings) -> Iterator[Table]:
-    if ranks.under_torchrun():
+    if dist.is_torchelastic_launched():
         names = settings.shapes or [name for name, model in MODELS.items() if model.link is None]
         if settings.link or any(MODELS[name].link for name in names):
             raise Unavailable("the benchmark can slow down only a link between ranks of its own; leave out torchrun")
@@ -64,7 +65,7 @@ def shape_of(model: Model, world: int, settings: Settings) -> Shape:
 
 def _tables(names: Sequence[str], network: str, settings: Settings) -> Iterator[Table]:
     world = dist.get_world_size()
-    meshes = {split: peers.make_mesh(*split, settings.device) for split in step.splits(world)}
+    meshes = {split: peers.make_mesh(*split, settings.device) for split in splits(world)}
     for name in names:
         shape = shape_of(MODELS[name], world, settings)
         rows = _rows(name, Problem(shape, settings.attention_dtype, settings.device), meshes, settings)

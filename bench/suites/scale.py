@@ -16,6 +16,7 @@ from bench.results import Row, Table
 from bench.settings import Rates, Settings
 from bench.suites.attention import MODELS, shape_of
 from cp_kernels.diagnostics import progress
+from cp_kernels.diagnostics.links import splits
 from cp_kernels.plan import hardware
 from cp_kernels.plan.choice import choose_degrees
 
@@ -67,7 +68,7 @@ def _predictions(settings: Settings) -> Table:
 
 def _measured(shape: Shape, link: float, settings: Settings) -> Iterator[Row]:
     world, problem = dist.get_world_size(), Problem(shape, settings.attention_dtype, settings.device)
-    for ring, ulysses in step.splits(world):
+    for ring, ulysses in splits(world):
         name = step.split_name(ring, ulysses)
         entries = {
             name: partial(peers.ours, problem, STEP, peers.make_mesh(ring, ulysses, settings.device)),

@@ -12,7 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import cp_kernels
 from bench import peers, ranks
-from bench.problem import FORWARD, PRODUCTS, STEP, long_tailed_documents, runner, visible_keys
+from bench.masks import long_tailed_documents, visible_keys
+from bench.problem import FORWARD, PRODUCTS, STEP, runner
 from bench.race import Trial, from_all_ranks, race
 from bench.results import Row, Table
 from bench.settings import Settings
