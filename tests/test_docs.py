@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # Blocks marked `python` are whole scripts, and those marked `py` are fragments.
 SCRIPTS = {
     f"{page.stem}-{index}": script
