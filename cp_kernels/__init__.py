@@ -12,6 +12,8 @@ from cp_kernels.integrations.log_probs import log_probs
 from cp_kernels.integrations.parallelize import parallelize, unsharded
 from cp_kernels.integrations.verify import verify
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Mask",
     "Sharding",

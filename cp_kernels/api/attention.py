@@ -1,7 +1,7 @@
 """`attention`: check the arguments, make sure that the ranks agree, and run the op."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, overload
+from typing import Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -24,13 +24,41 @@ from cp_kernels.runtime.spec import MaskSpec, Placement, Spec
 _LocalSpec = tuple[Inputs, MaskSpec, Options, bool]
 
 
-@overload
-def attention(query: Tensor, key: Tensor, value: Tensor, *, return_lse: Literal[False] = ..., **_: Any) -> Tensor: ...
+class _Keywords(TypedDict, total=False):
+    """Those of `attention` that its overloads share. A test holds them equal to its signature."""
+
+    mesh: MeshLike
+    sharding: Sharding | None
+    kv_sharding: Sharding | None
+    causal: bool
+    window: tuple[int | None, int | None] | None
+    cu_seqlens: Sequence[int] | Tensor | None
+    mask: Mask | None
+    key_mask: Tensor | None
+    bias: Tensor | None
+    scale: float | None
+    softcap: float | None
+    sinks: Tensor | None
+    dropout: float
+    dropout_seed: int | None
+    block: str | None
+    ops: str | None
+    schedule: str | None
+
+
 @overload
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, *, return_lse: Literal[True], **_: Any
+    query: Tensor, key: Tensor, value: Tensor, *, return_lse: Literal[False] = ..., **keywords: Unpack[_Keywords]
+) -> Tensor: ...
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, return_lse: Literal[True], **keywords: Unpack[_Keywords]
 ) -> tuple[Tensor, Tensor]: ...
-def attention(  # type: ignore[misc]
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, return_lse: bool, **keywords: Unpack[_Keywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -33,17 +33,41 @@ class Mask:
 
     @staticmethod
     def causal() -> "Mask":
-        """A query sees the keys at or before its position."""
+        """A query sees the keys at or before its position.
+
+        Returns:
+            The mask of `causal=True`, to combine with others.
+        """
         return Mask.window(None, 0)
 
     @staticmethod
     def window(left: int | None, right: int | None) -> "Mask":
-        """A query sees the keys from `left` before it to `right` after it. None or -1 is no bound."""
+        """A query sees the keys from `left` before it to `right` after it.
+
+        Args:
+            left, right: Numbers of tokens, besides the query's own position. None or -1 is no bound.
+
+        Returns:
+            The mask of `window=(left, right)`, to combine with others.
+
+        Raises:
+            ValueError: A side is not an int from -1 up, or None.
+        """
         return _joined(_numbers(expression.WINDOW, *_read_window((left, right))))
 
     @staticmethod
     def documents(cu_seqlens: Sequence[int] | Tensor) -> "Mask":
-        """A query sees the keys of its own document. The boundaries run from 0 to the whole length."""
+        """A query sees the keys of its own document.
+
+        Args:
+            cu_seqlens: The documents' global boundaries, from 0 to the whole length, as a list or a 1-D tensor.
+
+        Returns:
+            The mask of `cu_seqlens=`, to combine with others.
+
+        Raises:
+            ValueError: The boundaries are not integers that ascend from 0.
+        """
         boundaries = read_documents(cu_seqlens)
         return _checked(_joined(_numbers(expression.DOCUMENTS, boundaries.shape[0]), boundaries))
 
@@ -53,6 +77,9 @@ class Mask:
 
         Args:
             rectangles: Each is (q_start, q_stop, k_start, k_stop), half-open. They may overlap or be empty.
+
+        Returns:
+            The union of the rectangles.
 
         Raises:
             ValueError: One is not four integers, or has a start that is negative or past its stop.
@@ -68,6 +95,9 @@ class Mask:
             matrix: (query blocks, key blocks), bool or integer. The last blocks may be ragged.
             size: The tokens in a block, or a pair: for queries, and for keys.
 
+        Returns:
+            The block-sparse mask.
+
         Raises:
             ValueError: The matrix is floating or has other dims, or a size is not a positive int.
         """
@@ -78,7 +108,13 @@ class Mask:
         return _joined(_numbers(expression.BLOCKS, rows, columns, *sizes), words)
 
     def dense(self, queries: int, keys: int) -> Tensor:
-        """The bool (queries, keys) matrix, on the CPU: True where the query sees the key.
+        """Spell the mask out, to look at it or to pass it to a reference.
+
+        Args:
+            queries, keys: The lengths of the whole sequences.
+
+        Returns:
+            A bool (queries, keys) matrix on the CPU: True where the query sees the key.
 
         Raises:
             ValueError: The mask does not fit these lengths.

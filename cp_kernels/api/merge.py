@@ -22,6 +22,11 @@ def merge(
 
     Returns:
         The merged out, in `out`'s dtype, and lse. Keep `out` in fp32 to round only once over many blocks.
+
+    Raises:
+        TypeError, ValueError: An argument is not as described or requires a gradient, or `inplace` is set and the
+            elements of `out` overlap.
+        RuntimeError: The `ops` that were named cannot run on this device.
     """
     _check(out, lse, block_out, block_lse)
     new_out, new_lse = out if inplace else out.new_empty(out.shape), lse.new_empty(lse.shape)

@@ -20,10 +20,14 @@ class Sharding:
     """The global positions that each rank of a mesh holds. Build one with a static method.
 
     Building one sends nothing, and works inside compiled code. It holds no process group, so it can be deep-copied.
+
+    Attributes:
+        length: The tokens of the whole sequence.
+        local_length: Those of this rank.
     """
 
-    length: int  # of the whole sequence
-    local_length: int  # of this rank's part
+    length: int
+    local_length: int
     grid: Grid = field(repr=False)
     _encoded: Tensor = field(repr=False)
     # The compiler cannot read the encoded layout, so the sizes that it needs stand beside it.
@@ -32,7 +36,18 @@ class Sharding:
 
     @staticmethod
     def contiguous(length: int, mesh: MeshLike) -> "Sharding":
-        """Consecutive runs in rank order, of the sizes that `tensor_split` gives."""
+        """Consecutive runs in rank order, of the sizes that `tensor_split` gives.
+
+        Args:
+            length: Of the whole sequence.
+            mesh: As for `attention`.
+
+        Returns:
+            The sharding. A rank may have no tokens.
+
+        Raises:
+            TypeError, ValueError: The length is not an int below 2^31, or `attention` would not take the mesh.
+        """
         grid = Grid.of(mesh)
         length = read_length("length", length)
         return _evenly_sized(length, grid, layouts.contiguous_layout(length, grid.world))
@@ -53,6 +68,9 @@ class Sharding:
             mesh: As for `attention`.
             window, cu_seqlens, mask: As for `attention`. Without a `mask`, the work is that of a causal call.
 
+        Returns:
+            The sharding. It is exact with any mask, and even with this one.
+
         Raises:
             ValueError: The mask does not fit the length.
         """
@@ -72,6 +90,9 @@ class Sharding:
             mesh: As for `attention`.
             cu_seqlens: The documents' global boundaries, padding included. Default: one document.
 
+        Returns:
+            The sharding, with as many tokens on each rank.
+
         Raises:
             ValueError: A document's length is not a multiple of 2W.
         """
@@ -87,6 +108,9 @@ class Sharding:
             positions: For each rank, the global positions of its tokens in the order that it holds them: lists or
                 1-D tensors, or one tensor of shape (ranks, tokens).
             mesh: As for `attention`. With a ring and Ulysses, ranks count along "ulysses" first.
+
+        Returns:
+            The sharding, whose `positions()` are this rank's entry.
 
         Raises:
             ValueError: A position is repeated or missing, or there is not one sequence for each rank.
@@ -104,7 +128,18 @@ class Sharding:
 
     @staticmethod
     def cat(*parts: "Sharding") -> "Sharding":
-        """The parts' sequences end to end. Each rank holds its tokens of the first part, then of the next."""
+        """The parts' sequences end to end. Each rank holds its tokens of the first part, then of the next.
+
+        Args:
+            parts: Shardings on one mesh, such as a text's and an image's.
+
+        Returns:
+            The sharding of the joined sequence.
+
+        Raises:
+            TypeError: There is no part, or one is not a `Sharding`.
+            ValueError: The parts are on different meshes.
+        """
         if not parts or not all(isinstance(part, Sharding) for part in parts):
             raise TypeError(f"Sharding.cat got {[type(part).__name__ for part in parts]}; it needs Shardings")
         if not all(part.grid.is_same_mesh(parts[0].grid) for part in parts):
@@ -126,12 +161,34 @@ class Sharding:
         return _with_sizes([count(runs) for runs in layout], Grid.of(mesh), layouts.encode(layout))
 
     def split(self, x: Tensor, dim: int = 1) -> Tensor:
-        """This rank's tokens of a whole tensor, as a copy. The gradient is zero at the other ranks' tokens."""
+        """Take this rank's tokens of a whole tensor. It sends nothing.
+
+        Args:
+            x: Has `length` tokens along `dim`.
+            dim: The sequence's dim.
+
+        Returns:
+            A copy with `local_length` tokens. The gradient of `x` is zero at the other ranks' tokens.
+
+        Raises:
+            TypeError, ValueError: `x` is not a tensor of that length.
+        """
         dim = _checked_dim("split", x, dim, self.length, "the whole sequence")
         return redistribute.take(x, dim, self.local_length, self._encoded, *grid_fields(self.grid))
 
     def gather(self, x: Tensor, dim: int = 1) -> Tensor:
-        """The whole tensor, in order, on every rank. The gradient is summed over the ranks."""
+        """Put the ranks' tokens together. Every rank must make the call.
+
+        Args:
+            x: Has `local_length` tokens along `dim`.
+            dim: The sequence's dim.
+
+        Returns:
+            The whole tensor, in order, on every rank. The gradient is summed over the ranks.
+
+        Raises:
+            TypeError, ValueError: `x` is not a tensor of that length, or the ranks' arguments differ.
+        """
         try:
             dim = _checked_dim("gather", x, dim, self.local_length, "this rank's part")
         except Exception as error:
@@ -140,7 +197,14 @@ class Sharding:
         return redistribute.gather(x, dim, self.length, self._encoded, *grid_fields(self.grid))
 
     def positions(self, device: torch.device | str | None = None) -> Tensor:
-        """The global positions of this rank's tokens, as int64."""
+        """The global positions of this rank's tokens, as rotary tables need them.
+
+        Args:
+            device: Of the result. Default: torch's default device.
+
+        Returns:
+            (local_length,) in int64, in the order that this rank holds the tokens.
+        """
         return self.split(torch.arange(self.length, device=device), dim=0)
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
-from cp_kernels.blocks import cudnn_faults, vendor
+from cp_kernels.blocks import compat, cudnn_faults, vendor
 from cp_kernels.blocks.accumulation import rows_of
 from cp_kernels.blocks.contract import HIDDEN_BELOW, KernelRequest, Merged
 from cp_kernels.blocks.inputs import BlockInputs, aligned_bias
@@ -35,6 +35,8 @@ class CudnnKernel(vendor.VendorKernel):
             return vendor.NO_DROPOUT
         if request.softcap:
             return vendor.NO_SOFTCAP
+        if reason := compat.CUDNN.why_not():
+            return reason
         return vendor.why_not_gpu(request, torch.float16, torch.bfloat16) or vendor.why_torch_declines(
             SDPBackend.CUDNN_ATTENTION,
             torch.backends.cuda.can_use_cudnn_attention,

@@ -1,4 +1,4 @@
-"""The private API of torch that the integrations of all hosts rely on. Read in torch 2.13."""
+"""The private API of torch that the integrations of all hosts rely on."""
 
 import sys
 from collections.abc import Iterator
@@ -10,8 +10,54 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
-_SDPA = torch._C._nn.scaled_dot_product_attention
+from cp_kernels.compat import assume_constant_result
+from cp_kernels.private_api import PrivateApi, names_in
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+
+SDPA = PrivateApi("torch", "noticing torch's context parallelism", ("torch._C:_nn.scaled_dot_product_attention",))
+COMPILED_ORDER = PrivateApi(
+    "torch",
+    "training a compiled parallel model",
+    (
+        "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+        *names_in("torch._inductor.config", "reorder_for_peak_memory", "reorder_for_locality"),
+    ),
+    instead="leave torch.compile off",
+)
+WEIGHTS = PrivateApi(
+    "torch",
+    "comparing the ranks' weights",
+    (
+        *names_in("torch.nn", "Module()._parameters", "Module()._buffers", "Module()._non_persistent_buffers_set"),
+        # It writes the list that `ignored_by_ddp` reads, which most models lack.
+        "torch.nn.parallel:DistributedDataParallel._set_params_and_buffers_to_ignore_for_model",
+    ),
+)
+ACTIVE_DDP = PrivateApi(
+    "torch",
+    'training with grad_reduction="sum"',
+    ("torch.nn.parallel:DistributedDataParallel._get_active_ddp_module",),
+    instead="call cp_kernels.parallelize with its default",
+)
+FSDP = PrivateApi(
+    "torch",
+    "a parallel model under FSDP2",
+    (
+        *names_in("torch.distributed._composable_state", "_get_module_state", "_module_state_mapping"),
+        *names_in(
+            f"{_FSDP}._fsdp_param_group", "FSDPParamGroup.post_backward", "FSDPParamGroup._register_post_backward_hook"
+        ),
+        f"{_FSDP}._fsdp_param:FSDPParam.unsharded_param",
+        f"{_FSDP}._fsdp_state:FSDPState",
+    ),
+    instead="use DDP",
+)
+
+_SDPA = SDPA.lookup("torch._C:_nn.scaled_dot_product_attention")
 _PROBES = ("_forward_metadata_inference", "_shape_inference")  # the second is torch 2.9's
 _SDPA_REPLACERS = ("torch.distributed.tensor.experimental", "cp_kernels.integrations.torch_api")
 
@@ -30,10 +76,16 @@ def is_pipeline_probing() -> bool:
     )
 
 
+@SDPA.guard
 def in_torch_context_parallel() -> bool:
     """Whether torch's context parallelism has replaced SDPA, with its own ring or with ours."""
     function = functional.scaled_dot_product_attention
     return function is not _SDPA and (getattr(function, "__module__", None) or "").startswith(_SDPA_REPLACERS)
+
+
+@ACTIVE_DDP.guard
+def in_ddp_forward() -> bool:
+    return DistributedDataParallel._get_active_ddp_module() is not None
 
 
 def _frames() -> Iterator[FrameType]:
@@ -46,8 +98,10 @@ def _frames() -> Iterator[FrameType]:
 # The compiler
 
 
+@assume_constant_result
 def keep_compiled_order() -> None:
     """Make Inductor keep the order of the forward graph that is being traced. Other graphs are unaffected."""
+    COMPILED_ORDER.require()
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._inductor import config
 
@@ -61,26 +115,30 @@ def keep_compiled_order() -> None:
     output.call_user_compiler = in_order
 
 
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-keep_compiled_order._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 # Weights
 
 
+@WEIGHTS.guard
 def own_weights(module: nn.Module) -> dict[str, Tensor]:
     """The parameters and buffers that this very module puts in a state dict."""
     found = {**module._parameters, **module._buffers}
     return {name: x for name, x in found.items() if x is not None and name not in module._non_persistent_buffers_set}
 
 
+@WEIGHTS.guard
 def ignored_by_ddp(model: nn.Module) -> set[str]:
     """The weights that are declared to be each rank's own."""
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 def is_fsdp_managed(module: nn.Module) -> bool:
+    if _is_fully_sharded(module) and any(hasattr(weight, "device_mesh") for weight in module.parameters()):
+        FSDP.require_on(module, "_is_fsdp_managed_module")  # or FSDP would go unnoticed
     return module.__dict__.get("_is_fsdp_managed_module", False)
+
+
+def _is_fully_sharded(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
 # FSDP2's groups of parameters
@@ -88,12 +146,31 @@ def is_fsdp_managed(module: nn.Module) -> bool:
 
 def fsdp_groups(modules: set[nn.Module]) -> list[Any]:
     """Those that hold a parameter of these modules. `fully_shard` may have been applied to a wrapper around them."""
+    FSDP.require()
     from torch.distributed._composable_state import _get_module_state, _module_state_mapping
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
     groups: list[Any] = []
     for state in map(_get_module_state, list(_module_state_mapping)):
-        groups += getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-    return [group for group in groups if group and any(p._module_info.module in modules for p in group.fsdp_params)]
+        if isinstance(state, FSDPState):
+            groups += _groups_of(state)
+    return [group for group in groups if any(p._module_info.module in modules for p in group.fsdp_params)]
+
+
+def _groups_of(state: Any) -> list[Any]:
+    """The fields of FSDP's objects have no importable names, so they are checked here, on one of each kind."""
+    if hasattr(state, "_fsdp_param_groups"):
+        groups = state._fsdp_param_groups
+    else:  # torch 2.9 has one at most
+        FSDP.require_on(state, "_fsdp_param_group")
+        groups = [state._fsdp_param_group] if state._fsdp_param_group else []
+    for group in groups:
+        FSDP.require_on(group, "fsdp_params", "reduce_grads", "mesh_info", "device", "device_handle", "comm_ctx")
+        for parameter in group.fsdp_params[:1]:
+            FSDP.require_on(parameter, "_module_info", "sharded_param")
+            if not _autograd_accumulates(parameter):
+                FSDP.require_on(parameter, "accumulate_unsharded_grad_if_needed", "to_accumulated_grad_if_needed")
+    return groups
 
 
 def before_fsdp_reduces(group: Any, callback: Any) -> None:
@@ -125,18 +202,19 @@ def around_fsdp_inputs(group: Any, unwrap: Any) -> None:
 
 def fsdp_has_gradients(group: Any) -> list[bool]:
     """For each trainable parameter."""
-    return [p.unsharded_accumulated_grad is not None or p.unsharded_param.grad is not None for p in _trainable(group)]
+    return [_has_accumulated(p) or p.unsharded_param.grad is not None for p in _trainable(group)]
 
 
 def fsdp_add_zero_gradients(group: Any, wanted: list[bool]) -> None:
     for parameter, is_wanted in zip(_trainable(group), wanted, strict=True):
         if is_wanted:
-            parameter.unsharded_param.grad = torch.zeros_like(parameter.unsharded_param)
+            weight = parameter.unsharded_param
+            weight.grad = torch.zeros_like(weight, dtype=getattr(weight, "grad_dtype", None))  # torch 2.9 has none
 
 
 def fsdp_unify_gradient_dtypes(group: Any) -> None:
     """FSDP reduces one dtype, but widens only the gradients that an earlier micro-batch reached."""
-    if any(parameter.unsharded_accumulated_grad is not None for parameter in group.fsdp_params):
+    if any(map(_has_accumulated, group.fsdp_params)):
         for parameter in _trainable(group):
             parameter.accumulate_unsharded_grad_if_needed()
             parameter.to_accumulated_grad_if_needed()
@@ -151,6 +229,15 @@ def on_fsdp_reduction_stream(group: Any) -> AbstractContextManager[Any]:
     return group.device_handle.stream(group.comm_ctx.reduce_scatter_stream)
 
 
+def _autograd_accumulates(parameter: Any) -> bool:
+    """Later releases leave a wider gradient in `.grad`, and keep no tensor of their own."""
+    return hasattr(type(parameter), "unsharded_grad_dtype")
+
+
+def _has_accumulated(parameter: Any) -> bool:
+    return not _autograd_accumulates(parameter) and parameter.unsharded_accumulated_grad is not None
+
+
 def _trainable(group: Any) -> list[Any]:
-    """A group that has never run has no unsharded parameters."""
-    return [p for p in group.fsdp_params if hasattr(p, "_unsharded_param") and p.sharded_param.requires_grad]
+    """A group that has never run has no unsharded parameters, and the property then raises AttributeError."""
+    return [p for p in group.fsdp_params if hasattr(p, "unsharded_param") and p.sharded_param.requires_grad]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from cp_kernels.compat import tree_leaves
 from cp_kernels.integrations import compat
 from cp_kernels.integrations.call_check import end_forward
 from cp_kernels.integrations.inputs import ALONE, digest

@@ -11,7 +11,6 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from cp_kernels.integrations import compat
 from cp_kernels.integrations.state import Parallelism, parallelized_in
@@ -44,7 +43,7 @@ def warn_if_averaged(model: nn.Module, parallelism: Parallelism) -> None:
         return
     if not torch.is_grad_enabled() or model in _warned:
         return
-    under_ddp = DistributedDataParallel._get_active_ddp_module() is not None
+    under_ddp = compat.in_ddp_forward()
     if under_ddp or under_fsdp(model):
         _warned.add(model)
         warnings.warn(
@@ -59,7 +58,14 @@ def warn_if_averaged(model: nn.Module, parallelism: Parallelism) -> None:
 def reduce_gradients(model: nn.Module) -> None:
     """Give every rank the unsharded parameter gradients. Call it once, before the optimizer's step.
 
-    This is for training without DDP or FSDP. It follows the model's `grad_reduction`.
+    This is for training without DDP or FSDP. It follows the model's `grad_reduction`. Every rank calls it.
+
+    Args:
+        model: A parallelized model, or a wrapper around one. Its gradients are changed in place.
+
+    Raises:
+        TypeError: The model is not a module.
+        ValueError: The model is not parallelized, or the ranks hold different parameters, as under FSDP.
     """
     for module, parallelism in parallelized_in(model, "reduce_gradients"):
         reduce_in_place(_local_gradients(module, parallelism), parallelism)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from cp_kernels.ops.compat import current_stream
+
 _CAPTURED: list[Tensor] = []  # a CUDA graph reads these again at each replay, for as long as it lives
 
 
@@ -25,8 +27,3 @@ class DeviceConstant:
         if key not in self._copies:
             self._copies[key] = self.host.pin_memory().to(device, non_blocking=True)
         return self._copies[key]
-
-
-def current_stream(device: torch.device) -> int:
-    """The `cudaStream_t`, as Triton and Inductor ask for it: `torch.cuda.current_stream` takes microseconds."""
-    return torch._C._cuda_getCurrentRawStream(torch.cuda.current_device() if device.index is None else device.index)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cp_kernels.ops.constants import current_stream
+from cp_kernels.ops.compat import current_stream
 from cp_kernels.ops.contract import Unavailable
 from cp_kernels.ops.kernel_ops import DTYPES, SLOTS, KernelOps
 from cp_kernels.plan.pieces import MAX_TERMS

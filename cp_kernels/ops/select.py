@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Callable
 from functools import lru_cache
+from importlib import import_module
 
 import torch
 
+from cp_kernels.ops import compat
 from cp_kernels.ops.contract import FusedOps, Unavailable
 from cp_kernels.ops.native_ops import load_cpp, load_cuda
 from cp_kernels.ops.torch_ops import TorchOps
@@ -15,6 +17,9 @@ _logger = logging.getLogger("cp_kernels")
 
 def _load_triton(device: torch.device) -> FusedOps:
     try:
+        import_module("triton")
+        if reason := compat.TRITON.why_not():
+            raise Unavailable(reason)
         from cp_kernels.ops import triton_ops
     except ImportError as error:
         raise Unavailable(f"Triton does not import ({error}); run `pip install triton`") from error

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from cp_kernels.parallel.communicators import timeout_of
+from cp_kernels.parallel.compat import timeout_of
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.sockets import Link
 from cp_kernels.parallel.transport import group_of

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from cp_kernels.parallel import compat
+
 # By default group, so that the meshes go when it is destroyed, and then by degrees.
 _meshes: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, int], DeviceMesh]] = WeakKeyDictionary()
 
@@ -39,12 +41,13 @@ def build_mesh(ring: int, ulysses: int, copies: int = 1) -> DeviceMesh:
 
 
 def _new_mesh(world: dist.ProcessGroup, ring: int, ulysses: int) -> DeviceMesh:
+    compat.TIMEOUTS.require()
     backends = dict(entry.split(":") for entry in str(dist.get_backend_config(world)).split(","))
     nccl = backends.get("cuda") == "nccl"
     device_type = "cuda" if nccl else "cpu" if "cpu" in backends else next(iter(backends))
     if nccl:
         _prepare_gpu(world)
-    timeout = timeout_of(world, device_type)
+    timeout = compat.timeout_of(world, device_type)
     ranks = torch.arange(world.size(), device="cpu").view(-1, ring, ulysses)
     dims = {"ring": ranks.mT.flatten(0, 1), "ulysses": ranks.flatten(0, 1)}
     groups = [_own_group(rows.tolist(), f"cp_kernels_{name}", timeout, nccl) for name, rows in dims.items()]
@@ -59,15 +62,6 @@ def _prepare_gpu(world: dist.ProcessGroup) -> None:
     if world.bound_device_id is not None:
         # New communicators are then split off the default one, which NCCL needs to be idle.
         torch.cuda.synchronize(world.bound_device_id)
-
-
-def timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta | None:
-    """None, which means torch's default, for a backend that does not say."""
-    try:
-        backend: Any = group._get_backend(torch.device(device_type))
-        return getattr(backend, "wrapped_pg", backend).options._timeout  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
-    except (AttributeError, RuntimeError):
-        return None
 
 
 def _own_group(rows: list[list[int]], description: str, timeout: timedelta | None, nccl: bool) -> dist.ProcessGroup:
@@ -94,5 +88,5 @@ def _nccl_options(timeout: timedelta | None) -> Any:
     # At normal priority, a transfer that is launched after attention finds no free multiprocessor until that ends.
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     if timeout is not None:
-        options._timeout = timeout  # `new_group` overwrites it with its argument, and warns if they differ
+        compat.set_timeout(options, timeout)  # `new_group` overwrites it with its argument, and warns if they differ
     return options

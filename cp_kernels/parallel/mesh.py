@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from cp_kernels.compat import assume_constant_result
+
 _DIMS = ("ring", "ulysses")
 _HOSTS_DIM = "cp"  # accelerate's and torchtitan's name
 
@@ -63,6 +65,7 @@ class Grid:
 MeshLike = DeviceMesh | dist.ProcessGroup | Grid | None
 
 
+@assume_constant_result
 def _read_mesh(mesh: DeviceMesh) -> tuple[int, int, int, int, str, str]:
     if not dist.is_initialized():
         raise RuntimeError("a mesh needs a process group: call torch.distributed.init_process_group first")
@@ -88,7 +91,3 @@ def _read_dim(mesh: DeviceMesh, dim: int | None) -> tuple[int, int, str]:
     if dim is None or mesh.size(dim) == 1:
         return 1, 0, ""
     return mesh.size(dim), mesh.get_local_rank(dim), mesh.get_group(dim).group_name
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_read_mesh._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import ReduceScatterOptions, _resolve_process_group
 from torch.utils.dlpack import to_dlpack
 
+from cp_kernels.parallel import compat
 from cp_kernels.parallel.mesh import Grid
 
 Message = tuple[int, Tensor]  # (the peer's rank in the group, a contiguous tensor)
@@ -62,13 +62,12 @@ class Transport(Protocol):
 
 
 def group_of(name: str) -> dist.ProcessGroup:
-    try:
-        return _resolve_process_group(name)  # type: ignore[arg-type]
-    except RuntimeError as error:
+    if (group := compat.find_group(name)) is None:
         raise RuntimeError(
             f"this rank has no process group {name!r}: it was destroyed, or the sharding or model that names it was "
             "not built on this rank. Build those on every rank, rather than sending them"
-        ) from error
+        )
+    return group
 
 
 class GroupTransport:
@@ -111,14 +110,14 @@ class GroupTransport:
         """(size, *shape) from a tensor of one shape on every rank."""
         sent = tensor.to(self.wire).contiguous().view(-1).view(torch.uint8)  # gloo lacks some dtypes
         gathered = sent.new_empty(self.size * sent.numel())
-        self.group._allgather_base(gathered, sent).wait()
+        compat.all_gather(self.group, gathered, sent)
         return gathered.view(tensor.dtype).view(self.size, *tensor.shape).to(tensor.device)
 
     def reduce_scatter(self, parts: Tensor) -> Tensor:
         """The sum over the ranks of their `parts[self.rank]`."""
         sent = parts.to(self.wire).contiguous().view(-1)
         total = sent.new_empty(sent.numel() // self.size)
-        self.group._reduce_scatter_base(total, sent, ReduceScatterOptions()).wait()
+        compat.reduce_scatter(self.group, total, sent)
         return total.view(parts.shape[1:]).to(parts.device)
 
     def _landing(self, tensor: Tensor) -> Tensor:

@@ -32,10 +32,10 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *,
     name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.cp_kernels, name).default
-    torch.library.register_fake(op, fake, lib=_LIBRARY)
     if communicates:
         # Otherwise the compiler drops it on a rank that does not use its result, and the peers wait for ever.
-        torch.fx.node.has_side_effect(op)
+        fake = compat.keep_when_unused(op, fake)
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
     return op
 
 

@@ -6,14 +6,41 @@ from typing import Any
 
 import torch
 from torch import Tensor, overrides
-from torch.utils._device import DeviceContext
 
-shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
-make_wrapper: Any = Tensor._make_wrapper_subclass
-without_subclasses = torch._C.DisableTorchFunctionSubclass
-FunctionNode = torch.autograd.function.BackwardCFunction
+from cp_kernels.private_api import PrivateApi, names_in
+
+_FEATURE, _INSTEAD = "sharded tensors", "call the model inside cp_kernels.unsharded"
+
+SUBCLASS = PrivateApi(
+    "torch",
+    _FEATURE,
+    (
+        *names_in("torch", "Tensor._make_wrapper_subclass", "Tensor._version"),
+        *names_in("torch._C", "DisableTorchFunctionSubclass", "_is_fwd_grad_enabled"),
+        *names_in("torch.autograd.function", "BackwardCFunction", "_SingleLevelFunction"),
+    ),
+    _INSTEAD,
+)
+ALIASES = PrivateApi("torch", "telling a view from a copy in a parallel model", ("torch._C:_is_alias_of",), _INSTEAD)
+COMPILER_SWITCH = PrivateApi("torch", _FEATURE, ("torch._dynamo.config:disable",), _INSTEAD)
+FUNCTION_MODES = PrivateApi(
+    "torch",
+    'the "cp_triton" backend of diffusers',
+    (
+        "torch._C:_is_torch_function_mode_enabled",
+        "torch.utils._device:DeviceContext",
+        *names_in("torch.overrides", "_get_current_function_mode_stack", "_pop_mode", "_push_mode"),
+    ),
+)
+
+shares_memory = ALIASES.lookup("torch._C:_is_alias_of")
+make_wrapper = SUBCLASS.lookup("torch:Tensor._make_wrapper_subclass")
+without_subclasses = SUBCLASS.lookup("torch._C:DisableTorchFunctionSubclass")
+FunctionNode = SUBCLASS.lookup("torch.autograd.function:BackwardCFunction")
+_DeviceContext = FUNCTION_MODES.lookup("torch.utils._device:DeviceContext")
 
 
+@SUBCLASS.guard
 def wrap_function_apply(wrapper: Callable[..., Any]) -> None:
     """`Function.apply` then calls `wrapper(function, apply, args, kwargs)`, even if it was looked up earlier."""
     base: Any = torch.autograd.function._SingleLevelFunction
@@ -24,6 +51,7 @@ def wrap_function_apply(wrapper: Callable[..., Any]) -> None:
     base.apply = classmethod(apply)
 
 
+@SUBCLASS.guard
 def in_autograd_function() -> bool:
     """Only a custom function's forward and inference mode turn forward-mode derivatives off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -32,22 +60,26 @@ def in_autograd_function() -> bool:
 @contextmanager
 def without_compiler() -> Iterator[None]:
     """The stance covers compiled functions that are called inside, and the flag one that is running already."""
+    COMPILER_SWITCH.require()
     with torch.compiler.set_stance("force_eager"), torch._dynamo.config.patch(disable=True):
         yield
 
 
+@SUBCLASS.guard
 def version(x: Tensor) -> int:
     """It grows with every write to `x` or to a view of it."""
     return x._version
 
 
+@FUNCTION_MODES.guard
 def has_function_modes() -> bool:
     """Other than the one that sets the default device."""
     if not (torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled()):  # 2.9 cannot trace that
         return False
-    return any(not isinstance(mode, DeviceContext) for mode in overrides._get_current_function_mode_stack())
+    return any(not isinstance(mode, _DeviceContext) for mode in overrides._get_current_function_mode_stack())
 
 
+@FUNCTION_MODES.guard
 @contextmanager
 def below_other_modes(mode: overrides.TorchFunctionMode) -> Iterator[None]:
     """`mode` gets only the calls that the active modes pass on."""

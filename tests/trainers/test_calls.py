@@ -43,7 +43,7 @@ def _refused_trainers(folder):
     with pytest.raises(NotImplementedError, match="batch_rebalance"):
         cp_kernels.parallelize(trainer)
     del trainer.gather_function
-    with pytest.raises(RuntimeError, match=r"has no Trainer\.gather_function.*cp-kernels\[transformers\]"):
+    with pytest.raises(RuntimeError, match=r"has no Trainer\.gather_function.*for parallelizing a Trainer"):
         cp_kernels.parallelize(trainer)
 
     class Mine(trl.DistillationTrainer):

@@ -7,6 +7,7 @@ wide as keys; an empty dimension kills the process; and a last stride other than
 import torch
 from torch import Tensor
 
+from cp_kernels.blocks import compat
 from cp_kernels.blocks.contract import KernelRequest, Merged
 from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.blocks.vendor import NO_DROPOUT, NO_SOFTCAP, VendorKernel
@@ -27,7 +28,7 @@ class CpuFlashKernel(VendorKernel):
             return "it runs on the CPU only"
         if request.dropout:
             return NO_DROPOUT
-        return NO_SOFTCAP if request.softcap else None
+        return NO_SOFTCAP if request.softcap else compat.CPU_FLASH.why_not()
 
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         widest = max(head_dim, value_dim)

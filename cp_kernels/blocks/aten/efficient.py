@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
-from cp_kernels.blocks import vendor
+from cp_kernels.blocks import compat, vendor
 from cp_kernels.blocks.contract import KernelRequest, Merged, Scoring
 from cp_kernels.blocks.inputs import BlockInputs, aligned_bias
 from cp_kernels.blocks.sequences import lengths, most_sequences, places
@@ -38,6 +38,8 @@ class EfficientKernel(vendor.VendorKernel):
             return vendor.NO_DROPOUT
         if request.softcap:
             return vendor.NO_SOFTCAP
+        if reason := compat.EFFICIENT.why_not():
+            return reason
         return vendor.why_not_gpu(request, torch.float32, torch.float16, torch.bfloat16) or vendor.why_torch_declines(
             SDPBackend.EFFICIENT_ATTENTION,
             torch.backends.cuda.can_use_efficient_attention,

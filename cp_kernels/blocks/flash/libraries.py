@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from cp_kernels.blocks import vendor
+from cp_kernels.blocks import compat, vendor
 from cp_kernels.blocks.contract import KernelRequest
 from cp_kernels.blocks.sequences import Lengths
 
@@ -70,7 +70,7 @@ class TorchFlash(Library):
         if request.window and torch.version.hip is not None:
             return 'some ROCm builds of it ignore a window; use block="triton" or "native"'
         can_use = torch.backends.cuda.can_use_flash_attention
-        return vendor.why_torch_declines(
+        return compat.TORCH_FLASH.why_not() or vendor.why_torch_declines(
             SDPBackend.FLASH_ATTENTION, can_use, request, (head_dim, head_dim), biased=False
         )
 
@@ -110,6 +110,7 @@ class Package(Library):
     architectures: tuple[int, ...]  # major compute capabilities, for forward and backward
     largest_head: int
     no_window: int | None = -1
+    functions: tuple[str, ...]  # the private ones that are called
     version_probe: tuple[str, str]  # a function, and a parameter that it has in the releases that were read
 
     @cached_property
@@ -118,10 +119,12 @@ class Package(Library):
 
     def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
         try:
-            function = getattr(self.module, self.version_probe[0])
+            module = self.module
         except Exception as error:  # a build for another torch fails in many ways
             return f"importing {self.module_name} failed ({error}); install it, or use torch's own flash kernel"
-        if self.version_probe[1] not in _parameters(function):
+        if reason := compat.FLASH_ATTN.why_not_on(module, *self.functions):
+            return reason
+        if self.version_probe[1] not in _parameters(getattr(module, self.version_probe[0])):
             return f"this release's {self.version_probe[0]} has no {self.version_probe[1]}; upgrade it"
         if (major := torch.cuda.get_device_capability(request.device)[0]) not in self.architectures:
             return f"it does not train on compute capability {major}.x"
@@ -155,6 +158,12 @@ class Package(Library):
 class FlashAttention2(Package):
     name = "flash-attn 2"
     module_name = "flash_attn.flash_attn_interface"
+    functions = (
+        "_flash_attn_forward",
+        "_flash_attn_backward",
+        "_flash_attn_varlen_forward",
+        "_flash_attn_varlen_backward",
+    )
     version_probe = ("_flash_attn_forward", "window_size_left")  # from 2.7
     architectures = (8, 9, 10, 11, 12)
     largest_head = 256
@@ -175,6 +184,7 @@ class FlashAttention2(Package):
 class FlashAttention3(Package):
     name = "flash-attn 3"
     module_name = "flash_attn_interface"
+    functions = ("_flash_attn_forward", "_flash_attn_backward")
     version_probe = ("_flash_attn_backward", "cu_seqlens_q")
     architectures = (9,)
     largest_head = 256
@@ -208,10 +218,9 @@ class FlashAttention3(Package):
 class FlashAttention4(Package):
     name = "flash-attn 4"
     module_name = "flash_attn.cute.interface"
-    version_probe = (
-        "_flash_attn_bwd",
-        "dlse",
-    )  # from 4.0.0b5. Before, backward on Hopper takes no window and no lengths
+    functions = ("_flash_attn_fwd", "_flash_attn_bwd")
+    # From 4.0.0b5. Before, backward on Hopper takes no window and no lengths.
+    version_probe = ("_flash_attn_bwd", "dlse")
     architectures = (9, 10, 11)
     largest_head = 128  # beyond that it has only a few special shapes
     no_window = None

@@ -1,4 +1,4 @@
-"""Everything that relies on accelerate's private API. Read in accelerate 1.16."""
+"""Everything that relies on accelerate's private API."""
 
 import sys
 from collections.abc import Callable
@@ -9,11 +9,14 @@ from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import recursively_apply
 
-from cp_kernels.integrations.host_api import require_attributes
+from cp_kernels.private_api import PrivateApi
+
+ACCELERATOR = PrivateApi("accelerate", "giving each group of ranks one batch")
+ONE_CYCLE = PrivateApi("torch", "stepping a scheduler that has total_steps")
 
 
 def check_private_api(accelerator: Accelerator) -> None:
-    require_attributes("accelerate", accelerator, "_dataloaders", "_schedulers", "_prepare_device_mesh")
+    ACCELERATOR.require_on(accelerator, "_dataloaders", "_schedulers", "_prepare_device_mesh")
 
 
 def has_prepared_data(accelerator: Accelerator) -> bool:
@@ -49,7 +52,7 @@ def prepare_loader(method: Any, count: int, index: int, *args: Any, **kwargs: An
     view = _View(method.__self__, num_processes=count, process_index=index, _prepare_device_mesh=lambda: None)
     loader = method.__func__(view, *args, **kwargs)
     if isinstance(loader, DataLoaderDispatcher) and not isinstance(loader.state, _View):
-        require_attributes("accelerate", loader, "slice_fn")
+        ACCELERATOR.require_on(loader, "slice_fn")
         # Its process_index stays the rank, so that one rank reads the stream.
         loader.state = _View(loader.state, num_processes=count)
         loader.slice_fn = partial(_slice_for_group, loader.slice_fn, count, index)
@@ -85,10 +88,12 @@ def _slice_for_group(
 
 def step_for_each(prepared: Any, count: int) -> Any:
     """A prepared scheduler steps once for each process's batch. Make that `count` times."""
-    require_attributes("accelerate", prepared, "split_batches", "step_with_optimizer", "gradient_state", "scheduler")
+    ACCELERATOR.require_on(prepared, "split_batches", "step_with_optimizer", "gradient_state", "scheduler")
     if prepared.split_batches or not prepared.step_with_optimizer:
         return prepared
     prepared.split_batches, step_once, inner = True, prepared.step, prepared.scheduler
+    if hasattr(inner, "total_steps"):
+        ONE_CYCLE.require_on(inner, "_step_count")
 
     def step(*args: Any, **kwargs: Any) -> None:
         if not prepared.gradient_state.sync_gradients:

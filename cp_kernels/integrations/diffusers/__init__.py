@@ -1,6 +1,8 @@
 """diffusers. This file imports none of it, and waits for the user to."""
 
+import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -10,21 +12,43 @@ from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.on_import import when_imported
 from cp_kernels.integrations.state import BACKEND, Parallelism
 
+_LOGGER = logging.getLogger("cp_kernels")
+_failures: list[str] = []  # of registration
+
 
 def register() -> None:
-    when_imported(compat.CONSTANTS_MODULE, lambda: compat.hide_default_backend(BACKEND))
-    when_imported(compat.DISPATCH_MODULE, _add_the_backend)
-    when_imported(compat.MODELS_MODULE, _patch_models)
+    _when_imported(compat.CONSTANTS_MODULE, lambda: compat.hide_default_backend(BACKEND))
+    _when_imported(compat.DISPATCH_MODULE, _add_the_backend)
+    _when_imported(compat.MODELS_MODULE, _patch_models)
 
 
 def parallelize_model(model: nn.Module, parallelism: Parallelism, mesh: DeviceMesh) -> None:
+    if reason := _why_not_parallel():
+        raise RuntimeError(reason)
     from cp_kernels.integrations.diffusers import switch
 
     switch.parallelize_model(model, parallelism, mesh)
 
 
 def set_default_backend(name: str) -> None:
-    when_imported(compat.DISPATCH_MODULE, lambda: compat.set_default_backend(name))
+    _when_imported(compat.DISPATCH_MODULE, lambda: compat.set_default_backend(name))
+
+
+def _when_imported(module: str, step: Callable[[], None]) -> None:
+    """An error must not reach the import, since the script may not want this package for diffusers at all."""
+
+    def attempt() -> None:
+        try:
+            step()
+        except Exception as error:
+            _failures.append(f'"{BACKEND}" could not be registered with diffusers: {error}')
+            _LOGGER.warning("%s", _failures[-1])
+
+    when_imported(module, attempt)
+
+
+def _why_not_parallel() -> str | None:
+    return compat.why_not_parallel() or next(iter(_failures), None)
 
 
 def _add_the_backend() -> None:
@@ -37,11 +61,15 @@ def _add_the_backend() -> None:
 
 def _patch_models() -> None:
     """Only what a user can reach before asking this package for anything. `switch` patches the rest on first use."""
-    compat.let_from_pretrained_take_a_bare_config()
     compat.wrap_model_method("enable_parallelism", _enable_parallelism)
+    compat.let_from_pretrained_take_a_bare_config()
 
 
-def _enable_parallelism(*args: Any, **kwargs: Any) -> None:
+def _enable_parallelism(method: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    if reason := _why_not_parallel():
+        # diffusers' own backends go on working. Ours, on diffusers' hooks, might attend within a shard.
+        compat.refuse_backend(BACKEND, reason)
+        return method(model, *args, **kwargs)
     from cp_kernels.integrations.diffusers import switch
 
-    switch.enable_parallelism(*args, **kwargs)
+    return switch.enable_parallelism(method, model, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Everything that relies on diffusers' private API. Read in diffusers 0.38 and 0.43.
+"""Everything that relies on diffusers' private API, and on torch's for diffusers' sake.
 
 diffusers is imported inside the functions, since some of them run while it is only partly imported.
 """
@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -14,12 +15,68 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from cp_kernels.private_api import PrivateApi, names_in, refusal
+
 CONSTANTS_MODULE = "diffusers.utils.constants"
 DISPATCH_MODULE = "diffusers.models.attention_dispatch"
 MODELS_MODULE = "diffusers.models.modeling_utils"
 CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # diffusers', and checkpoint_wrapper's
 
+BACKENDS = PrivateApi(
+    "diffusers",
+    'the "cp_triton" backend',
+    names_in(
+        DISPATCH_MODULE,
+        "AttentionBackendName",
+        "_AttentionBackendRegistry.register",
+        "_AttentionBackendRegistry.set_active_backend",
+        "_AttentionBackendRegistry._active_backend",
+    ),
+)
+MODELS = PrivateApi(
+    "diffusers",
+    "a parallel model",
+    (
+        *names_in(MODELS_MODULE, "ModelMixin._cp_plan", "ModelMixin._parallel_config"),
+        *names_in(MODELS_MODULE, "ModelMixin.enable_parallelism", "ModelMixin._set_gradient_checkpointing"),
+        *names_in("diffusers.models._modeling_parallel", "ContextParallelInput", "ContextParallelOutput"),
+        "diffusers.models._modeling_parallel:ContextParallelConfig._mesh",
+        *names_in("diffusers.hooks.context_parallel", "ContextParallelSplitHook", "ContextParallelGatherHook"),
+        "diffusers.hooks.context_parallel:apply_context_parallel",
+        "diffusers.models.attention:AttentionModuleMixin",
+        *names_in("diffusers.models.attention_processor", "Attention", "MochiAttention"),
+        # Old-style processors lack these two, so one that has them stands for the rest.
+        "diffusers.models.transformers.transformer_flux:FluxAttnProcessor._attention_backend",
+        "diffusers.models.transformers.transformer_flux:FluxAttnProcessor._parallel_config",
+    ),
+)
+PIPELINES = PrivateApi("diffusers", "a parallel pipeline", instead="parallelize its transformer")
+MODULES = PrivateApi(
+    "torch",
+    "a parallel diffusers model",
+    names_in("torch.nn", "Module()._modules", "Module._call_impl", "Module._compiled_call_impl"),
+)
+ASSERTIONS = PrivateApi("torch", "a parallel diffusers model's text mask", ("torch:_assert_async",))
+CPU_DEVICE = PrivateApi(
+    "torch", "enable_parallelism on a CPU", ("torch._C:_get_accelerator",), instead="call cp_kernels.parallelize"
+)
+
+assert_async = ASSERTIONS.lookup("torch:_assert_async")
+
 _stock_methods: dict[str, Callable[..., None]] = {}  # those of `ModelMixin` that are wrapped
+
+
+def why_not_parallel() -> str | None:
+    """Why no model can run on our hooks. Ask before importing the modules that make them."""
+    return BACKENDS.why_not() or MODELS.why_not() or MODULES.why_not() or _why_not_hooks()
+
+
+def _why_not_hooks() -> str | None:
+    from diffusers.hooks import HookRegistry
+
+    HookRegistry.check_if_exists_or_initialize(module := nn.Module())
+    return MODELS.why_not_on(module, "_diffusers_hook")
+
 
 # Backends
 
@@ -27,19 +84,26 @@ _stock_methods: dict[str, Callable[..., None]] = {}  # those of `ModelMixin` tha
 def hide_default_backend(name: str) -> None:
     """diffusers looks its default up while it is imported, before a backend can be added."""
     constants: Any = sys.modules[CONSTANTS_MODULE]
-    if name == constants.DIFFUSERS_ATTN_BACKEND:
+    if name == getattr(constants, "DIFFUSERS_ATTN_BACKEND", None):
         constants.DIFFUSERS_ATTN_BACKEND = "native"
 
 
 def add_backend(name: str, function: Callable[..., Any]) -> None:
-    """The names are a closed enum, so the member goes straight into its tables."""
+    """The names are a closed enum, so the member goes straight into its tables, once nothing else can fail."""
+    BACKENDS.require()
     names = sys.modules[DISPATCH_MODULE].AttentionBackendName
     member = str.__new__(names, name)
     member._name_, member._value_ = name.upper(), name
+    _registry().register(member, supports_context_parallel=True)(function)
     type.__setattr__(names, member._name_, member)
     names._member_map_[member._name_] = names._value2member_map_[name] = member
     names._member_names_.append(member._name_)
-    _registry().register(member, supports_context_parallel=True)(function)
+
+
+def refuse_backend(name: str, reason: str) -> None:
+    """From now on that backend raises, if it was ever added."""
+    if BACKENDS.why_not() is None and name in list(sys.modules[DISPATCH_MODULE].AttentionBackendName):
+        _registry().register(backend_named(name), supports_context_parallel=True)(refusal(reason))
 
 
 def backend_named(name: str) -> Any:
@@ -53,6 +117,7 @@ def default_backend() -> str:
 
 
 def set_default_backend(name: str) -> None:
+    BACKENDS.require()
     _registry().set_active_backend(backend_named(name))
 
 
@@ -115,6 +180,7 @@ def cpu_counts_as_a_device() -> Iterator[None]:
     if torch.accelerator.is_available():
         yield
         return
+    CPU_DEVICE.require()
     with (
         patch.object(torch._C, "_get_accelerator", lambda *_: torch.device("cpu")),
         patch.object(torch.accelerator, "device_count", lambda: 1),
@@ -170,6 +236,7 @@ def configured_mesh(config: Any) -> DeviceMesh | None:
 
 
 def execution_device(pipeline: Any) -> torch.device:
+    PIPELINES.require_on(type(pipeline), "_execution_device")
     return pipeline._execution_device
 
 
@@ -244,6 +311,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def is_compiled(module: object) -> bool:
     """By `module.compile()`, as `compile_repeated_blocks` does it, or inside `torch.compile`'s wrapper."""
     return isinstance(module, nn.Module) and (module._compiled_call_impl is not None or "_orig_mod" in module._modules)
+
+
+def called_module(frame: FrameType) -> nn.Module | None:
+    """The module, if this is the frame that runs its hooks and its forward."""
+    return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
 
 
 def _remove(module: nn.Module, registry: Any, name: str) -> None:

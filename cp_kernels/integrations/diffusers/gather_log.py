@@ -10,6 +10,7 @@ from types import FrameType
 import torch
 from torch import nn
 
+from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.automatic import is_attention
 from cp_kernels.integrations.state import Parallelism
 
@@ -31,8 +32,7 @@ class GatherLog:
 
     def __call__(self, op: str) -> None:
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-        calls = (frame for frame in frames if frame.f_code is nn.Module._call_impl.__code__)
-        if not any(frame.f_locals["self"] in self.blocks for frame in calls):
+        if not any(compat.called_module(frame) in self.blocks for frame in frames):
             return
         source = next(filter(_is_the_models, frames))
         place = f"{op} at {source.f_code.co_filename}:{source.f_lineno}"

@@ -8,9 +8,9 @@ import torch
 from diffusers.models.attention import AttentionModuleMixin
 from diffusers.models.attention_processor import Attention, MochiAttention
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from cp_kernels.compat import tree_leaves, tree_map_only
 from cp_kernels.integrations.call_check import check_backward, check_forward, device_of, end_forward
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.automatic import place_splits

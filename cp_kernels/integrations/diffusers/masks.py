@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.plan.runs import share
 from cp_kernels.runtime.padding import PaddedMask, leading_states
@@ -43,7 +44,7 @@ def sharded_mask(mask: Tensor, query: Tensor, queries: LocalTokens | None, keys:
 def hiding_only_text(mask: Tensor, keys: LocalTokens) -> PaddedMask:
     """A key mask that the model made from its text's. The kernels then mask only the first of the keys' sequences."""
     text, grid = keys.lengths[0], keys.grid
-    torch._assert_async(  # so that the host need not wait
+    compat.assert_async(  # so that the host need not wait
         mask[..., share(text, grid.world, grid.rank) :].all(),
         "a patch made this model's attention mask hide image tokens; use an attention processor of your own for that",
     )

@@ -1,4 +1,4 @@
-"""Everything that relies on torch's private API. Read in torch 2.9 and 2.13.
+"""Everything that relies on torch's private API.
 
 A function that returns patches changes nothing until they are given to `apply`.
 """
@@ -16,10 +16,35 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend
 from torch.utils import checkpoint
 
-SDPA = torch._C._nn.scaled_dot_product_attention  # what a TorchFunctionMode is shown
-_HEAD_TAIL = "_HeadTailLoadBalancer"
+from cp_kernels.integrations import compat
+from cp_kernels.private_api import PrivateApi, names_in
 
 _PACKAGE = "torch.distributed.tensor.experimental"
+_HAS_STYLE = find_spec(f"{_PACKAGE}._context_parallel") is not None  # 2.10 added that with `_ContextParallel`
+_MODULE = f"{_PACKAGE}._context_parallel._attention" if _HAS_STYLE else f"{_PACKAGE}._attention"
+_CREATE_BLOCK_MASK = "_create_cp_block_mask" if _HAS_STYLE else "create_cp_block_mask"
+_HEAD_TAIL = "_HeadTailLoadBalancer"
+_STYLE_NAMES = (
+    *names_in(_MODULE, "_ContextParallel._apply", "_ContextParallel.AttentionType.SDPA"),
+    *names_in(_MODULE, "_ContextParallel.sdpa_input_fn", "_ContextParallel.sdpa_output_fn"),
+    f"{_PACKAGE}._context_parallel._load_balancer:{_HEAD_TAIL}._generate_indices",
+)
+
+CONTEXT_PARALLEL = PrivateApi(
+    "torch",
+    "taking over torch's context parallelism",
+    (
+        *names_in(_MODULE, "_cp_options.enable_load_balance", "_context_parallel_buffers", _CREATE_BLOCK_MASK),
+        *names_in(_MODULE, "_distribute_function", "_restore_function", "_templated_ring_attention"),
+        *(_STYLE_NAMES if _HAS_STYLE else ()),
+        "torch.nn.attention:_cur_sdpa_kernel_backends",
+        "torch.utils.checkpoint:_CheckpointFrame",
+        *compat.SDPA.names,
+    ),
+    instead="call cp_kernels.attention or cp_kernels.parallelize, which need none of it",
+)
+
+SDPA = compat.SDPA.lookup("torch._C:_nn.scaled_dot_product_attention")  # what a TorchFunctionMode is shown
 
 Function = Callable[..., Any]
 Patch = tuple[Any, str, Any]  # (owner, name, value)
@@ -35,11 +60,10 @@ _loaded = _Loaded()
 
 
 def load() -> None:
-    """Call this first. It and the functions that return patches raise if a private name has moved."""
-    module = import_module(f"{_PACKAGE}._context_parallel._attention" if _has_style() else f"{_PACKAGE}._attention")
-    _loaded.module, _loaded.options = module, module._cp_options
-    load_balancing()
-    allowed_sdpa_backends()
+    """Call this first. It raises if a private name has moved."""
+    CONTEXT_PARALLEL.require()
+    _loaded.module = import_module(_MODULE)
+    _loaded.options = _loaded.module._cp_options
 
 
 def apply(patches: list[Patch]) -> list[Patch]:
@@ -121,7 +145,7 @@ def checkpoint_patches(wrap: Callable[[Function], Function]) -> list[Patch]:
 
 def style_patches(add_hooks: Callable[[Any, nn.Module, DeviceMesh], None]) -> list[Patch]:
     """A `_ContextParallel` of the SDPA type calls `add_hooks` instead of adding its own."""
-    if not _has_style():
+    if not _HAS_STYLE:
         return []
     style_class = _loaded.module._ContextParallel
     apply_style, sdpa = style_class._apply, style_class.AttentionType.SDPA
@@ -137,14 +161,13 @@ def style_patches(add_hooks: Callable[[Any, nn.Module, DeviceMesh], None]) -> li
 
 def flex_patches(note: Callable[[], None]) -> list[Patch]:
     """`note` is called when FlexAttention's mask is split, which every use of it over several ranks needs."""
-    name = "_create_cp_block_mask" if _has_style() else "create_cp_block_mask"
-    create = getattr(_loaded.module, name)
+    create = getattr(_loaded.module, _CREATE_BLOCK_MASK)
 
     def create_and_note(*args: Any, **kwargs: Any) -> Any:
         note()
         return create(*args, **kwargs)
 
-    return [(_loaded.module, name, create_and_note)]
+    return [(_loaded.module, _CREATE_BLOCK_MASK, create_and_note)]
 
 
 def stock_input_hook(style: Any, mesh: DeviceMesh, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -153,7 +176,3 @@ def stock_input_hook(style: Any, mesh: DeviceMesh, module: nn.Module, args: Any,
 
 def stock_output_hook(style: Any, mesh: DeviceMesh, module: nn.Module, args: Any, output: Any) -> Any:
     return style.sdpa_output_fn(module, args, output, mesh)
-
-
-def _has_style() -> bool:
-    return find_spec(f"{_PACKAGE}._context_parallel") is not None  # 2.10 added that with `_ContextParallel`

@@ -31,21 +31,15 @@ _state = _State()
 def install() -> None:
     if _state.originals:
         return
-    try:
-        compat.load()
-        _state.originals = compat.apply(
-            compat.balancer_patches(_note_balancer)
-            + compat.context_patches(_enter_context, _leave_context)
-            + compat.ring_patches(_refuse_torchs_ring)
-            + compat.checkpoint_patches(_as_now)
-            + compat.style_patches(_add_module_hooks)
-            + compat.flex_patches(_warn_of_flex)
-        )
-    except (ImportError, AttributeError, KeyError) as error:
-        raise RuntimeError(
-            f"the private API of context parallelism has moved in torch {torch.__version__} ({error!r}); use a torch "
-            "that this package supports, or cp_kernels.attention, which needs none of it"
-        ) from error
+    compat.load()
+    _state.originals = compat.apply(
+        compat.balancer_patches(_note_balancer)
+        + compat.context_patches(_enter_context, _leave_context)
+        + compat.ring_patches(_refuse_torchs_ring)
+        + compat.checkpoint_patches(_as_now)
+        + compat.style_patches(_add_module_hooks)
+        + compat.flex_patches(_warn_of_flex)
+    )
 
 
 def uninstall() -> None:

@@ -23,7 +23,13 @@ class Documents:
 
 
 class RingInnerAttention(compat.BalancedAttention):
-    """Attention within packed documents, over the tokens as torchtitan has laid them out on its "cp" axis."""
+    """Attention within packed documents, over the tokens as torchtitan has laid them out on its "cp" axis.
+
+    `RingAttentionTransform` puts it in a model, and torchtitan calls its methods.
+
+    Args:
+        config: A `RingInnerAttention.Config`.
+    """
 
     @dataclass(kw_only=True, slots=True)
     class Config(compat.BalancedAttention.Config):

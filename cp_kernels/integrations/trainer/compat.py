@@ -1,4 +1,4 @@
-"""Everything that relies on the private API of transformers' Trainer. Read in transformers 5.27."""
+"""Everything that relies on the private API of transformers' Trainer."""
 
 import inspect
 from collections.abc import Callable
@@ -8,12 +8,14 @@ from typing import Any
 from transformers import Trainer
 
 from cp_kernels.integrations.accelerate.compat import dispatch_as
-from cp_kernels.integrations.host_api import require_attributes
+from cp_kernels.private_api import PrivateApi
+
+TRAINER = PrivateApi("transformers", "parallelizing a Trainer")
 
 
 def check_private_api(trainer: Trainer) -> None:
     names = ("accelerator", "gather_function", "get_total_train_batch_size", "floating_point_ops", "call_model_init")
-    require_attributes("transformers", trainer, *names)
+    TRAINER.require_on(trainer, *names)
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -23,7 +25,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def is_tensor_parallel(trainer: Trainer) -> bool:
-    return (getattr(trainer.model, "_tp_size", None) or 1) > 1
+    return (getattr(trainer.model, "tp_size", None) or 1) > 1
 
 
 def forget_ungrouped(trainer: Trainer) -> None:

@@ -1,0 +1,22 @@
+"""The private API of torch that several layers use."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from cp_kernels.private_api import PrivateApi, names_in
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+PYTREE = PrivateApi(
+    "torch",
+    "a parallel model's inputs and outputs",
+    names_in("torch.utils._pytree", "tree_flatten", "tree_unflatten", "tree_leaves", "tree_map_only"),
+    instead="call cp_kernels.attention",
+)
+tree_flatten, tree_unflatten, tree_leaves, tree_map_only = map(PYTREE.lookup, PYTREE.names)
+
+
+def assume_constant_result(function: _Function) -> _Function:
+    """What `torch.compiler.assume_constant_result` does, without importing the compiler. A test compares the two."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
