@@ -30,5 +30,6 @@ jobs:
       - name: Install nvcc
         run: |
           pip install --target "$RUNNER_TEMP/cuda" "cuda-toolkit[nvcc,cccl]==13.0.*"
+          ln -s lib "$RUNNER_TEMP/cuda/nvidia/cu13/lib64"  # where nvcc looks for the runtime
           echo "$RUNNER_TEMP/cuda/nvidia/cu13/bin" >> "$GITHUB_PATH"
       - run: .ci/run
