@@ -1,7 +1,4 @@
-"""The Triton attention kernels' launchers: one launch for a step forward, and two for a step backward.
-
-Each launch lists its arguments line for line as the kernel's signature does.
-"""
+"""The Triton attention kernels' launchers: one launch for a step forward, and two for a step backward."""
 
 import math
 from collections.abc import Callable
@@ -109,6 +106,31 @@ class _Pass:
             configs=self.configs,
         )
 
+    def _shared_arguments(self, step: StepInputs, config: KernelConfig, loops_over_keys: bool) -> dict[str, Any]:
+        """The keywords that all three kernels take. Only the slices that a kernel loads in its loop get descriptors."""
+        block_m, block_n, descriptors = config.block_m, config.block_n, config.descriptors
+        by_key, by_query = descriptors and loops_over_keys, descriptors and not loops_over_keys
+        query, query_strides = operands.for_load_rows(self.query, block_m, self.vector, descriptors)
+        key, key_strides = operands.for_load_rows(step.key, block_n, self.vector, descriptors)
+        value, value_strides = operands.for_load_rows(step.value, block_n, self.vector, descriptors)
+        key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, block_n, by_key)
+        bias, bias_layout = step.bias
+        query_hashes, query_hashes_stride = operands.for_load_slice(step.dropout.query_hashes, block_m, by_query)
+        key_hashes, key_hashes_stride = operands.for_load_slice(step.dropout.key_hashes, block_n, by_key)
+        return dict(
+            query=query, query_strides=query_strides, key=key, key_strides=key_strides,
+            value=value, value_strides=value_strides,
+            key_mask=key_mask, key_mask_stride=key_mask_stride, bias=bias, bias_layout=bias_layout,
+            heads=self.heads, group_size=step.group_size, seqlen_q=self.seqlen_q,
+            scale=self.scale, softcap=self.softcap,
+            query_hashes=query_hashes, query_hashes_stride=query_hashes_stride,
+            key_hashes=key_hashes, key_hashes_stride=key_hashes_stride,
+            threshold=step.dropout.threshold, kept_scale=step.dropout.kept_scale,
+            BLOCK_M=block_m, BLOCK_N=block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
+            VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
+            **config.compile_options(),
+        )  # fmt: skip
+
     def _readable(self, tensor: Tensor) -> Tensor:
         return operands.readable(tensor, self.vector, self.ops)
 
@@ -157,31 +179,13 @@ class TritonForward(_Pass):
         batch_heads = self.batches * self.heads
         section_heads = self._section_heads(step.key.shape[1], batch_heads, step.group_size)
 
-        query, query_strides = operands.for_load_rows(self.query, config.block_m, self.vector, config.descriptors)
-        key, key_strides = operands.for_load_rows(step.key, config.block_n, self.vector, config.descriptors)
-        value, value_strides = operands.for_load_rows(step.value, config.block_n, self.vector, config.descriptors)
-        key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, config.block_n, config.descriptors)
-        bias, bias_layout = step.bias
-        query_hashes, query_hashes_stride = operands.for_load_slice(step.dropout.query_hashes, config.block_m, False)
-        key_hashes, key_hashes_stride = operands.for_load_slice(
-            step.dropout.key_hashes, config.block_n, config.descriptors
-        )
         with launching_on(self.device):
             attention_forward[(num_tiles * batch_heads,)](
-                query=query, query_strides=query_strides, key=key, key_strides=key_strides,
-                value=value, value_strides=value_strides,
-                key_mask=key_mask, key_mask_stride=key_mask_stride, bias=bias, bias_layout=bias_layout,
+                **self._shared_arguments(step, config, loops_over_keys=True),
                 table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
-                section_heads=section_heads, heads=self.heads, group_size=step.group_size, seqlen_q=self.seqlen_q,
-                scale=self.scale, softcap=self.softcap,
-                query_hashes=query_hashes, query_hashes_stride=query_hashes_stride,
-                key_hashes=key_hashes, key_hashes_stride=key_hashes_stride,
-                threshold=step.dropout.threshold, kept_scale=step.dropout.kept_scale,
+                section_heads=section_heads,
                 sinks=self.sinks, out_accum=self.out_accum, row_sums=self.row_sums, out=self.out, lse=self.lse,
-                BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
-                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
                 LOADS_STATE=loads_state, LOOK_AHEAD=config.look_ahead,
-                **config.compile_options(),
             )  # fmt: skip
 
     def finish(self) -> tuple[Tensor, Tensor]:
@@ -222,32 +226,15 @@ class TritonBackward(_Pass):
         batch_heads = self.batches * self.heads
         section_heads = self._section_heads(step.key.shape[1], batch_heads, step.group_size)
 
-        query, query_strides = operands.for_load_rows(self.query, config.block_m, self.vector, config.descriptors)
-        key, key_strides = operands.for_load_rows(step.key, config.block_n, self.vector, config.descriptors)
-        value, value_strides = operands.for_load_rows(step.value, config.block_n, self.vector, config.descriptors)
-        key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, config.block_n, config.descriptors)
-        bias, bias_layout = step.bias
-        query_hashes, query_hashes_stride = operands.for_load_slice(step.dropout.query_hashes, config.block_m, False)
-        key_hashes, key_hashes_stride = operands.for_load_slice(
-            step.dropout.key_hashes, config.block_n, config.descriptors
-        )
         dout, dout_strides = operands.for_load_rows(self.dout, config.block_m, self.vector, config.descriptors)
         with launching_on(self.device):
             attention_query_gradient[(num_tiles * batch_heads,)](
-                query=query, query_strides=query_strides, key=key, key_strides=key_strides,
-                value=value, value_strides=value_strides,
-                key_mask=key_mask, key_mask_stride=key_mask_stride, bias=bias, bias_layout=bias_layout,
+                **self._shared_arguments(step, config, loops_over_keys=True),
                 table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
-                section_heads=section_heads, heads=self.heads, group_size=step.group_size, seqlen_q=self.seqlen_q,
-                scale=self.scale, softcap=self.softcap,
-                query_hashes=query_hashes, query_hashes_stride=query_hashes_stride,
-                key_hashes=key_hashes, key_hashes_stride=key_hashes_stride,
-                threshold=step.dropout.threshold, kept_scale=step.dropout.kept_scale,
+                section_heads=section_heads,
                 dout=dout, dout_strides=dout_strides, stats=self.stats, stats_stride=self.stats.shape[1],
                 out=self.out, lse=self.lse, dquery_accum=self.dquery_accum, dquery=self.dquery,
-                BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
-                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW, LOADS_STATE=loads_state,
-                **config.compile_options(),
+                LOADS_STATE=loads_state,
             )  # fmt: skip
 
     def launch_key_gradients(self, step: StepInputs, config: KernelConfig) -> tuple[Tensor, Tensor]:
@@ -262,34 +249,16 @@ class TritonBackward(_Pass):
         dkey = step.key.new_empty(self.batches, seqlen_k, kv_heads * parts, self.dim, dtype=dtype)
         dvalue = step.value.new_empty(self.batches, seqlen_k, kv_heads * parts, self.value_dim, dtype=dtype)
 
-        query, query_strides = operands.for_load_rows(self.query, config.block_m, self.vector, config.descriptors)
-        key, key_strides = operands.for_load_rows(step.key, config.block_n, self.vector, config.descriptors)
-        value, value_strides = operands.for_load_rows(step.value, config.block_n, self.vector, config.descriptors)
-        key_mask, key_mask_stride = operands.for_load_slice(step.key_mask, config.block_n, descriptors=False)
-        bias, bias_layout = step.bias
-        query_hashes, query_hashes_stride = operands.for_load_slice(
-            step.dropout.query_hashes, config.block_m, config.descriptors
-        )
-        key_hashes, key_hashes_stride = operands.for_load_slice(step.dropout.key_hashes, config.block_n, False)
         dout, dout_strides = operands.for_load_rows(self.dout, config.block_m, self.vector, config.descriptors)
         stats, stats_stride = operands.for_load_slice(self.stats, config.block_m, config.descriptors)
         with launching_on(self.device):
             attention_key_gradients[(num_tiles * batch_heads * parts,)](
-                query=query, query_strides=query_strides, key=key, key_strides=key_strides,
-                value=value, value_strides=value_strides,
-                key_mask=key_mask, key_mask_stride=key_mask_stride, bias=bias, bias_layout=bias_layout,
+                **self._shared_arguments(step, config, loops_over_keys=False),
                 table=table.records.on(self.device), first_tile=first_tile, num_tiles=num_tiles,
-                section_heads=section_heads * parts, heads=self.heads, group_size=step.group_size,
-                seqlen_q=self.seqlen_q, scale=self.scale, softcap=self.softcap,
-                query_hashes=query_hashes, query_hashes_stride=query_hashes_stride,
-                key_hashes=key_hashes, key_hashes_stride=key_hashes_stride,
-                threshold=step.dropout.threshold, kept_scale=step.dropout.kept_scale,
+                section_heads=section_heads * parts,
                 dout=dout, dout_strides=dout_strides, stats=stats, stats_stride=stats_stride,
                 kv_heads=kv_heads, head_parts=split.head_parts, query_parts=split.query_parts, seqlen_k=seqlen_k,
-                dkey=dkey, dvalue=dvalue,
-                BLOCK_M=config.block_m, BLOCK_N=config.block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
-                VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW, SPLIT=parts > 1,
-                **config.compile_options(),
+                dkey=dkey, dvalue=dvalue, SPLIT=parts > 1,
             )  # fmt: skip
         return (dkey, dvalue) if parts == 1 else (self._add_parts(dkey, step.key), self._add_parts(dvalue, step.value))
 
