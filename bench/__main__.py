@@ -27,6 +27,7 @@ from bench.results import FAILED, UNAVAILABLE, Report, Row, Table
 from bench.settings import Rates, Settings
 from bench.suites import attention, blocks, host, kernels, models, replay, scale, stages, traffic
 from cp_kernels.diagnostics import progress
+from cp_kernels.diagnostics.outputs import why_not_writable
 
 # Under torchrun only `attention` needs the other ranks, so it comes first and they can leave.
 SUITES = {
@@ -84,14 +85,8 @@ def _load(path: Path) -> Report:
 
 def _check_outputs(options: argparse.Namespace) -> None:
     """Now, rather than when the results are in."""
-    if options.json and not options.load:
-        existed = os.path.lexists(options.json)
-        try:
-            options.json.open("a").close()
-        except OSError as error:
-            _refuse(f"--json cannot write {options.json}: {error.strerror}")
-        if not existed:
-            options.json.unlink()
+    if options.json and not options.load and (reason := why_not_writable(options.json)):
+        _refuse(f"--json {reason}")
     if options.plot:
         nearest = next(path for path in (options.plot, *options.plot.absolute().parents) if os.path.exists(path))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):

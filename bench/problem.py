@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bench import masks
 from bench.race import Trial
+from cp_kernels.diagnostics.problem import norm_tolerance
 
 MASKS = ("full", "padding", "causal", "window", "documents", "prefix", "video")  # window and documents: causal too
 FORWARD, BACKWARD, STEP = "forward", "backward", "forward+backward"
@@ -172,7 +173,7 @@ def require_close(name: str, result: Tensor, right: Tensor, dtype: torch.dtype) 
     if result.shape != right.shape:
         raise AssertionError(f"{name} has shape {tuple(result.shape)}, not {tuple(right.shape)}")
     error = ((result.float() - right).norm() / right.float().norm()).item()
-    allowed = max(2 * torch.finfo(dtype).eps, 1e-4)
+    allowed = norm_tolerance(dtype)
     if not error <= allowed:
         raise Inexact(f"{name} has a relative error of {error:.2g}, and {allowed:.2g} is allowed")
     return error

@@ -14,6 +14,7 @@ import torch
 from cp_kernels.diagnostics import check, display, launch, problem, progress, shared_gpu
 from cp_kernels.diagnostics.check import Finding, Result
 from cp_kernels.diagnostics.environment import environment, settings
+from cp_kernels.diagnostics.outputs import why_not_writable
 from cp_kernels.diagnostics.timing import FAILED, UNAVAILABLE
 from cp_kernels.diagnostics.tune import tune
 from cp_kernels.profile import active, file
@@ -92,8 +93,9 @@ def _tune(options: argparse.Namespace, leads: bool) -> int:
     shape, output = _shape(options), Path(os.path.expanduser(options.output))
     if launch.under_torchrun() and options.ranks not in (None, world := int(os.environ["WORLD_SIZE"])):
         _refuse(f"--ranks is {options.ranks}, but torchrun started {world}; leave it out")
-    if leads:  # the other ranks write nothing, and may be on nodes without that folder
-        _require_writable(output)
+    # The other ranks write nothing, and may be on nodes without that folder.
+    if leads and (reason := why_not_writable(output)):
+        _refuse(f"--output {reason}")
     job, timeout = partial(tune, shape, options.seconds), timedelta(seconds=max(_TUNE_TIMEOUT, options.seconds))
     out, facts = display.console(quiet=not leads), environment() if leads else {}
     display.print_facts(out, facts)
@@ -139,17 +141,6 @@ def _shape(options: argparse.Namespace) -> Shape:
 
 def _default_dtype() -> Dtype:
     return problem.half_dtype(torch.device("cuda")) if torch.cuda.is_available() else "float32"
-
-
-def _require_writable(path: Path) -> None:
-    """Now, rather than when the results are in."""
-    existed = os.path.lexists(path)
-    try:
-        path.open("a").close()
-    except OSError as error:
-        _refuse(f"--output cannot write {path}: {error.strerror}")
-    if not existed:
-        path.unlink()
 
 
 def _refuse(problem: str) -> NoReturn:

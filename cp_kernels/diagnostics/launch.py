@@ -149,12 +149,11 @@ def _in_group(
     progress.tell(JOINING)
     device, backend = device_and_backend(local_rank, local_world, share_gpu)
     dist.init_process_group(backend, timeout=timeout, **group)
-    _checked_barrier(device if backend == "nccl" else torch.device("cpu"))  # NCCL connects on its first use
+    wire = device if backend == "nccl" else torch.device("cpu")
+    _checked_barrier(wire)  # NCCL connects on its first use
     yield from job(device)
     progress.tell(LEAVING)
-    _checked_barrier(
-        device if backend == "nccl" else torch.device("cpu")
-    )  # or a rank would close connections under the others
+    _checked_barrier(wire)  # or a rank would close connections under the others
     dist.destroy_process_group()  # not after a failure, when NCCL's would wait for the others
 
 

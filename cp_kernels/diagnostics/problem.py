@@ -95,15 +95,20 @@ def errors(
     return {name: torch.tensor(ratios).max().item() for name, ratios in found.items()}  # torch's max keeps a NaN
 
 
+def norm_tolerance(dtype: torch.dtype) -> float:
+    """The relative error of a result that may be timed, here and in the benchmarks: two roundings, or 1e-4."""
+    return max(2 * torch.finfo(dtype).eps, 1e-4)
+
+
 def norm_ratios(results: dict[str, Tensor], *inputs: Tensor, **options: Any) -> dict[str, float]:
-    """The rule for what may be timed, as in the benchmarks: a relative error of two roundings, and at least 1e-4.
+    """Each result's relative error over `norm_tolerance`.
 
     It goes by norms, so it holds on any shape. `error_ratios` goes by the worst element, and suits only the
     check's shapes: in fp32 torch's own kernels miss it on some others.
     """
     query, key, value, dout = inputs
     exact = reference_results(query, key, value, dout, torch.float64, **options)
-    allowed = max(2 * torch.finfo(query.dtype).eps, 1e-4)
+    allowed = norm_tolerance(query.dtype)
     return {
         name: ((x - exact[name]).norm() / exact[name].norm().clamp(min=1) / allowed).item()
         for name, x in results.items()
