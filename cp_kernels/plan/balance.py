@@ -7,7 +7,7 @@ from itertools import pairwise, product, starmap
 from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.mask import Visibility
 from cp_kernels.plan.runs import Layout, Run, Runs, coalesce, consecutive, select, shares, union
-from cp_kernels.plan.work import Work
+from cp_kernels.plan.work import QueryWork
 
 # Finer chunks balance better, but cut more documents across ranks, which costs messages and launches.
 CHUNKS_PER_RANK = (1, 2, 4, 8, 16, 32)
@@ -51,7 +51,7 @@ def balanced(length: int, ring: int, ulysses: int, mask: Visibility) -> Layout:
     """The coarsest layout that evens out the ring ranks' work. Ranks get as many tokens as `tensor_split` gives."""
     sizes = shares(length, ring * ulysses)
     columns = [sizes[first : first + ulysses] for first in range(0, len(sizes), ulysses)]
-    work = Work(mask.regions(length, length))
+    work = QueryWork(mask.regions(length, length))
     total = work.of(((0, length),))
     candidates = []
     for chunks in CHUNKS_PER_RANK:
@@ -66,7 +66,7 @@ def balanced(length: int, ring: int, ulysses: int, mask: Visibility) -> Layout:
     )
 
 
-def _assign(sizes: list[int], chunks: int, work: Work) -> Layout:
+def _assign(sizes: list[int], chunks: int, work: QueryWork) -> Layout:
     """The heaviest chunk goes to the idlest rank with room. With two chunks and a causal mask this is the zigzag."""
     if chunks == 1:
         return in_rank_order(sizes)
@@ -88,7 +88,7 @@ def _assign(sizes: list[int], chunks: int, work: Work) -> Layout:
     return tuple(coalesce(runs) for runs in held)
 
 
-def _swapped(layout: Layout, work: Work) -> Layout:
+def _swapped(layout: Layout, work: QueryWork) -> Layout:
     """A few queries that see everything outweigh any whole chunk. Trade parts of such runs for the lightest ones."""
     held, loads = list(layout), [work.of(runs) for runs in layout]
     mean, swaps = sum(loads) / len(loads), 0
@@ -105,7 +105,7 @@ def _swapped(layout: Layout, work: Work) -> Layout:
     return tuple(held)
 
 
-def _best_swap(heavy: Runs, light: Runs, wanted: float, unit: int, work: Work) -> tuple[Run, Run] | None:
+def _best_swap(heavy: Runs, light: Runs, wanted: float, unit: int, work: QueryWork) -> tuple[Run, Run] | None:
     """As many tokens from an end of a run of each, whose work differs by as much of `wanted` as can be."""
     lightest = min(light, key=lambda run: work.of((run,)) / (run[1] - run[0]))
     longest = max(light, key=lambda run: run[1] - run[0])  # to reach heavy queries in the middle of a run

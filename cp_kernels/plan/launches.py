@@ -20,17 +20,17 @@ _FILLS_A_GPU = 2**22  # pairs: two such blocks gain less from sharing a call tha
 _MOST_COPIES = 2  # a call holds at most this many times the step's queries and keys
 
 
-class Window(NamedTuple):
+class FlashWindow(NamedTuple):
     """As flash attention counts it, from the diagonal through a block's last query and last key."""
 
     left: int = UNBOUNDED
     right: int = UNBOUNDED
 
     @staticmethod
-    def of(block: Block) -> "Window":
+    def of(block: Block) -> "FlashWindow":
         """Neither side is negative, since a tight block's last query sees its last key."""
         diagonal = block.k_stop - block.q_stop
-        return Window(
+        return FlashWindow(
             diagonal - block.lower if block.has_lower_edge else UNBOUNDED,
             block.upper - diagonal if block.has_upper_edge else UNBOUNDED,
         )
@@ -45,7 +45,7 @@ class Window(NamedTuple):
 class Varlen(NamedTuple):
     """What a kernel's variable-length entry takes, for each batch row."""
 
-    takes: Callable[[Block, Window], bool]
+    takes: Callable[[Block, FlashWindow], bool]
     most_sequences: int
     most_rows: int = UNBOUNDED  # queries and keys together
     pads: bool = False  # its memory follows sequences x longest
@@ -56,7 +56,7 @@ class Sequences:
     """The blocks of a variable-length call. Each counts from its own corner, and their rows lie end to end."""
 
     blocks: tuple[Block, ...]
-    window: Window
+    window: FlashWindow
 
 
 class Launch(NamedTuple):
@@ -108,20 +108,22 @@ def _packed(blocks: Sequence[Block], masked: bool, band_rows: int, entry: Varlen
     def is_taken(block: Block) -> bool:
         is_diagonal = block.lower == block.upper and block.queries > 1  # whose gradients only plain torch cancels
         return (
-            not is_diagonal and block.queries + block.keys <= entry.most_rows and entry.takes(block, Window.of(block))
+            not is_diagonal
+            and block.queries + block.keys <= entry.most_rows
+            and entry.takes(block, FlashWindow.of(block))
         )
 
-    if len(set(map(Window.of, blocks))) > 3:
+    if len(set(map(FlashWindow.of, blocks))) > 3:
         blocks = [part for block in blocks for part in _triangle_apart(block)]
     parts = (part for block in blocks for part in ([block] if is_taken(block) else cut(block, band_rows)))
     launches: list[Launch] = []
-    by_window: dict[Window, list[Launch]] = {}
+    by_window: dict[FlashWindow, list[Launch]] = {}
     # Those with most edges come first, since their windows may suit the small ones too.
-    for launch in sorted(_gathered(parts, masked), key=lambda launch: Window.of(launch.block).count(UNBOUNDED)):
+    for launch in sorted(_gathered(parts, masked), key=lambda launch: FlashWindow.of(launch.block).count(UNBOUNDED)):
         block = launch.block
         if is_taken(block):
             suitable = (window for window in by_window if window.gives(block) and entry.takes(block, window))
-            by_window.setdefault(next(suitable, Window.of(block)), []).append(launch)
+            by_window.setdefault(next(suitable, FlashWindow.of(block)), []).append(launch)
         else:
             launches.append(launch)
     for window, members in by_window.items():
@@ -131,7 +133,7 @@ def _packed(blocks: Sequence[Block], masked: bool, band_rows: int, entry: Varlen
 
 def _triangle_apart(block: Block) -> Iterator[Block]:
     """A block with one edge, as a rectangle and a part whose window is 0 on that side, like that of all such parts."""
-    (left, right), (q_start, q_stop, k_start, k_stop, _, _) = Window.of(block), block
+    (left, right), (q_start, q_stop, k_start, k_stop, _, _) = FlashWindow.of(block), block
     if left < right == UNBOUNDED:
         halves = (q_start, q_stop, k_start, k_stop - left), (q_start, q_stop, k_stop - left, k_stop)
     elif right < left == UNBOUNDED:
@@ -167,7 +169,7 @@ def _groups(members: list[Launch], entry: Varlen, queries: int) -> Iterator[list
     yield sorted(group)
 
 
-def _as_one(group: Sequence[Launch], window: Window) -> Launch:
+def _as_one(group: Sequence[Launch], window: FlashWindow) -> Launch:
     block = group[0].block
     if len(group) == 1 and (block.is_full or block.is_causal):
         return group[0]

@@ -21,7 +21,7 @@ from cp_kernels.plan.runs import (
 )
 from cp_kernels.plan.schedule import Route, Schedule, Step
 from cp_kernels.plan.stages import Staging
-from cp_kernels.plan.work import Work
+from cp_kernels.plan.work import QueryWork
 
 _KEY_TILE = 128  # a split at a multiple of the kernels' tiles leaves no ragged one
 
@@ -145,7 +145,7 @@ def _some_keys(step: Step, start: int, stop: int) -> Step:
 
 
 def _halfway_key(step: Step) -> int:
-    pairs_before = Work(Regions([], [block.transposed() for block in step.blocks])).before
+    pairs_before = QueryWork(Regions([], [block.transposed() for block in step.blocks])).before
     candidates = range(0, step.keys + 1, _KEY_TILE if step.keys >= 2 * _KEY_TILE else 1)
     index = bisect_left(candidates, pairs_before(step.keys) / 2, key=pairs_before)
     return candidates[min(index, len(candidates) - 1)]

@@ -7,7 +7,7 @@ from cp_kernels.plan.regions import Regions
 from cp_kernels.plan.runs import Runs, count
 
 
-class Work:
+class QueryWork:
     """The number of keys that a query sees is linear in its position, between the corners of the regions."""
 
     def __init__(self, regions: Regions) -> None:

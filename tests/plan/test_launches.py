@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cp_kernels.blocks.aten import efficient
 from cp_kernels.plan import balance
-from cp_kernels.plan.launches import Varlen, Window, plan_launches
+from cp_kernels.plan.launches import FlashWindow, Varlen, plan_launches
 from cp_kernels.plan.mask import UNBOUNDED, Visibility
 from cp_kernels.plan.padding import (
     CHUNKS,
@@ -117,7 +117,7 @@ def test_two_large_rectangles_are_not_copied_to_share_a_call():
         each for step in schedule.steps for each in plan_launches(step, 8192, UNMASKED, UNBOUNDED, FLASH, FLASH)
     ]
     assert len(launches) == 4 and all(len(each.queries) == len(each.keys) == 1 for each in launches)
-    assert all(each.sequences is None and Window.of(each.block).left == UNBOUNDED for each in launches)
+    assert all(each.sequences is None and FlashWindow.of(each.block).left == UNBOUNDED for each in launches)
 
 
 def test_a_chunk_holds_under_a_tenth_of_a_causal_calls_pairs():

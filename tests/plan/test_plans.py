@@ -23,7 +23,7 @@ from cp_kernels.plan.mask import UNBOUNDED, Visibility
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import coalesce, count, ring_layout, select, shares
 from cp_kernels.plan.stages import Staging, growing_widths
-from cp_kernels.plan.work import Work
+from cp_kernels.plan.work import QueryWork
 from tests import masks
 from tests.choices import Choice
 from tests.nccl_rules import Batch, replay
@@ -181,7 +181,7 @@ def test_balanced_assigns_every_position_once_in_even_shares(drawn, ring, ulysse
 def test_work_counts_visible_pairs(drawn, data):
     mask, visible = drawn
     runs = data.draw(layouts(len(visible), 2))[0]
-    assert Work(mask.regions(*visible.shape)).of(runs) == visible[positions(runs)].sum()
+    assert QueryWork(mask.regions(*visible.shape)).of(runs) == visible[positions(runs)].sum()
 
 
 def imbalance(length, documents, ring=8, ulysses=1):

@@ -22,7 +22,7 @@ from cp_kernels.blocks.contract import KernelRequest, Merged, Scoring
 from cp_kernels.blocks.inputs import BlockInputs, aligned_bias
 from cp_kernels.blocks.sequences import lengths, most_sequences, places
 from cp_kernels.plan.block import Block
-from cp_kernels.plan.launches import Sequences, Varlen, Window
+from cp_kernels.plan.launches import FlashWindow, Sequences, Varlen
 from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.plan.pieces import aligned
 
@@ -75,8 +75,8 @@ class EfficientKernel(vendor.VendorKernel):
         return dq, dk, dv
 
 
-def _takes(block: Block, window: Window) -> bool:
-    return window == Window() or (window.right == 0 and block.queries == block.keys)
+def _takes(block: Block, window: FlashWindow) -> bool:
+    return window == FlashWindow() or (window.right == 0 and block.queries == block.keys)
 
 
 def _backward(inputs: BlockInputs, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:

@@ -18,7 +18,7 @@ from cp_kernels.blocks.flash.libraries import BEST_FIRST, Library, Problem
 from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.blocks.sequences import Lengths, lengths, most_sequences, seen_keys
 from cp_kernels.plan.block import Block
-from cp_kernels.plan.launches import Varlen, Window
+from cp_kernels.plan.launches import FlashWindow, Varlen
 from cp_kernels.plan.mask import UNBOUNDED
 
 _EXTRA_CHANNELS = 8  # head sizes are multiples of 8
@@ -99,12 +99,12 @@ class FlashKernel(vendor.VendorKernel):
         return _compacted(problem, mask, order), order
 
 
-def _takes_any(block: Block, window: Window) -> bool:
+def _takes_any(block: Block, window: FlashWindow) -> bool:
     return True
 
 
-def _is_rectangle(block: Block, window: Window) -> bool:
-    return window == Window()
+def _is_rectangle(block: Block, window: FlashWindow) -> bool:
+    return window == FlashWindow()
 
 
 def _unmasked(inputs: BlockInputs) -> Problem:
@@ -114,7 +114,7 @@ def _unmasked(inputs: BlockInputs) -> Problem:
     which compares with `max_seqlen_k`, and that may be too large.
     """
     (query, key, value), sequences, given = inputs[:3], inputs.sequences, None
-    left, right = Window.of(inputs.block) if sequences is None else sequences.window
+    left, right = FlashWindow.of(inputs.block) if sequences is None else sequences.window
     longest = key.shape[1]
     if sequences is not None and (len(sequences.blocks) > 1 or query.shape[1] > key.shape[1]):
         given = lengths(sequences, query.shape[0], query.device)

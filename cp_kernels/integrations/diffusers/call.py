@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cp_kernels.integrations.diffusers.plan import Plan
+from cp_kernels.integrations.diffusers.plan import CpPlan
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.integrations.lost_sharding import KeyWatch
 from cp_kernels.integrations.state import Parallelism
@@ -54,7 +54,7 @@ class Context:
     """What the hooks of one model share."""
 
     parallelism: Parallelism
-    plan: Plan
+    plan: CpPlan
     domain: Domain
     call: ModelCall | None = None
     keys: KeyWatch = field(default_factory=KeyWatch)

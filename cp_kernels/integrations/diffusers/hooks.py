@@ -19,7 +19,7 @@ from cp_kernels.integrations.diffusers.call import RUNNING, Checkpoint, Context,
 from cp_kernels.integrations.diffusers.dropout import WholeDropout
 from cp_kernels.integrations.diffusers.gather_log import GatherLog, repeated_blocks
 from cp_kernels.integrations.diffusers.live import ModelRef
-from cp_kernels.integrations.diffusers.plan import Plan, argument_names, find, is_known_processor
+from cp_kernels.integrations.diffusers.plan import CpPlan, argument_names, find, is_known_processor
 from cp_kernels.integrations.diffusers.plan_hooks import Arguments, Attend, Gather, Split
 from cp_kernels.integrations.fsdp import pass_sharded_tensors, reduce_the_same_parameters
 from cp_kernels.integrations.generators import fork_generators, join_generators, shared_seed, take_first_ranks_stream
@@ -51,7 +51,7 @@ def _repeats_a_row(x: Tensor) -> bool:
 class Hooks:
     """The methods marked as constant are run by the compiler, on the real model, rather than traced."""
 
-    def __init__(self, model: nn.Module, parallelism: Parallelism, plan: Plan, *, replace_mesh: bool) -> None:
+    def __init__(self, model: nn.Module, parallelism: Parallelism, plan: CpPlan, *, replace_mesh: bool) -> None:
         self._model = ModelRef(model)
         self._gather_log = GatherLog(parallelism)
         self._context = Context(parallelism, plan, Domain(parallelism.layer_grid, on_gather=self._gather_log))

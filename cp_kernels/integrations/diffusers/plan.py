@@ -13,7 +13,7 @@ ContextParallelInput, ContextParallelOutput = compat.plan_entry_types()
 
 
 @dataclass(frozen=True)
-class Plan:
+class CpPlan:
     splits: dict[str, dict[Any, Any]]  # module pattern -> argument name or output index -> ContextParallelInput(s)
     gathers: dict[str, Any]  # module pattern -> ContextParallelOutput(s)
     known: Model  # its entry in `models.py`, or an empty one
@@ -24,7 +24,7 @@ class Plan:
         return not (self.splits or self.gathers)
 
 
-def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> Plan:
+def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> CpPlan:
     for kind in filter(_is_diffusers, type(model).__mro__):
         if kind.__name__ in REFUSED:
             raise ValueError(f"{kind.__name__} cannot be parallelized: {REFUSED[kind.__name__]}. Run it unsharded")
@@ -43,7 +43,7 @@ def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> Plan:
             # An older diffusers lacks some of the model's arguments.
             splits[pattern] = {key: how for key, how in merged.items() if how and (pattern or key in taken)}
         gathers = known.gathers or gathers
-    plan = Plan(splits, gathers, known, trusted=is_stock_plan and type(model).forward is stock.forward)
+    plan = CpPlan(splits, gathers, known, trusted=is_stock_plan and type(model).forward is stock.forward)
     _check(plan, model)
     return plan
 
@@ -74,7 +74,7 @@ def each(entry: Any) -> list[Any]:
     return list(entry) if isinstance(entry, (list, tuple)) else [entry]
 
 
-def is_known_processor(processor: object, plan: Plan) -> bool:
+def is_known_processor(processor: object, plan: CpPlan) -> bool:
     return _is_diffusers(type(processor)) and type(processor).__name__ in plan.known.processors
 
 
@@ -82,7 +82,7 @@ def _is_diffusers(kind: type) -> bool:
     return kind.__module__.startswith("diffusers.")
 
 
-def _check(plan: Plan, model: nn.Module) -> None:
+def _check(plan: CpPlan, model: nn.Module) -> None:
     for pattern in (*plan.splits, *plan.gathers):
         if not plan.trusted and not find(model, pattern):
             raise ValueError(f"cp_plan names {pattern!r}, which is no module of {type(model).__name__}")
