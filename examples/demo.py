@@ -78,10 +78,10 @@ def join_ranks() -> torch.device:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--share-gpu", action="store_true", help="use NCCL even with fewer GPUs than ranks")
     share_gpu, gpus = parser.parse_args().share_gpu, torch.cuda.device_count()
-    if "LOCAL_WORLD_SIZE" not in os.environ:
-        parser.exit(2, "error: start this with torchrun, as --help shows\n")
     if share_gpu and (reason := shared_gpu.why_not()):
         parser.exit(2, f"{parser.prog}: error: --share-gpu cannot run NCCL here: {reason}\n")
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        parser.exit(2, "error: start this with torchrun, as --help shows\n")
     if share_gpu:
         shared_gpu.pose_as_host(int(os.environ["RANK"]))
         faulthandler.dump_traceback_later(SHARED_GPU_SECONDS, exit=True)  # NCCL's start is outside the group's timeout
