@@ -1,6 +1,7 @@
 """Acting on a library when the user imports it, so that importing this package does not."""
 
 import importlib.util
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -8,13 +9,34 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from cp_kernels.integrations.state import BACKEND
+
+_logger = logging.getLogger("cp_kernels")
+_failures: dict[str, str] = {}  # each library's first
+
 
 def when_imported(module_name: str, callback: Callable[[], None]) -> None:
-    """Call `callback` once, as soon as the module has run: at once if it already has."""
+    """Call `callback` once, as soon as the module has run: at once if it already has.
+
+    An error is logged and kept for `why_not_registered`, since the script may not want this package for that library.
+    """
+
+    def attempt() -> None:
+        try:
+            callback()
+        except Exception as error:
+            library = module_name.partition(".")[0]
+            _failures.setdefault(library, f'"{BACKEND}" could not be registered with {library}: {error}')
+            _logger.warning("%s", _failures[library])
+
     if module_name in sys.modules:
-        callback()
+        attempt()
     else:
-        sys.meta_path.insert(0, _Watcher(module_name, callback))
+        sys.meta_path.insert(0, _Watcher(module_name, attempt))
+
+
+def why_not_registered(library: str) -> str | None:
+    return _failures.get(library)
 
 
 class _Watcher(MetaPathFinder):

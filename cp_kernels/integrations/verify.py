@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
+from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.divergence import Sketches, first_divergence, named_tensors, sketching
 from cp_kernels.integrations.gradients import reduce_in_place, under_fsdp
 from cp_kernels.integrations.inputs import require_same_inputs

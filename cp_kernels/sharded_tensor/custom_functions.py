@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointFunction
 
+from cp_kernels.compat import tree_leaves
 from cp_kernels.runtime.adjoints import sum_ranks
 from cp_kernels.sharded_tensor import compat
 from cp_kernels.sharded_tensor.dispatch import run_whole

@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from cp_kernels.compat import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from cp_kernels.sharded_tensor import compat
 from cp_kernels.sharded_tensor.aliases import Buffer, note_write
 from cp_kernels.sharded_tensor.tensor import (

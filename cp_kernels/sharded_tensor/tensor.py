@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from cp_kernels.compat import tree_flatten, tree_unflatten
 from cp_kernels.sharded_tensor import compat
 from cp_kernels.sharded_tensor.aliases import STALE, Buffer
 from cp_kernels.sharded_tensor.ownership import Domain, Ownership, even
 
 CUSTOM_FUNCTION = (
     "a sharded tensor reached a compiled extension, or an autograd function other than as its argument, and these "
-    "cannot follow its shards. Pass it to a custom autograd function or op, checkpoint with "
+    "cannot follow its shards. Pass it to a custom op or to `YourFunction.apply` by that name, checkpoint with "
     "enable_gradient_checkpointing, or call the model inside cp_kernels.unsharded"
 )
 

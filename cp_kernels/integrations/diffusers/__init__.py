@@ -1,6 +1,5 @@
 """diffusers. This file imports none of it, and waits for the user to."""
 
-import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +8,14 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.integrations.diffusers import compat
-from cp_kernels.integrations.on_import import when_imported
+from cp_kernels.integrations.on_import import when_imported, why_not_registered
 from cp_kernels.integrations.state import BACKEND, Parallelism
-
-_LOGGER = logging.getLogger("cp_kernels")
-_failures: list[str] = []  # of registration
 
 
 def register() -> None:
-    _when_imported(compat.CONSTANTS_MODULE, lambda: compat.hide_default_backend(BACKEND))
-    _when_imported(compat.DISPATCH_MODULE, _add_the_backend)
-    _when_imported(compat.MODELS_MODULE, _patch_models)
+    when_imported(compat.CONSTANTS_MODULE, lambda: compat.hide_default_backend(BACKEND))
+    when_imported(compat.DISPATCH_MODULE, _add_the_backend)
+    when_imported(compat.MODELS_MODULE, _patch_models)
 
 
 def parallelize_model(model: nn.Module, parallelism: Parallelism, mesh: DeviceMesh) -> None:
@@ -31,24 +27,11 @@ def parallelize_model(model: nn.Module, parallelism: Parallelism, mesh: DeviceMe
 
 
 def set_default_backend(name: str) -> None:
-    _when_imported(compat.DISPATCH_MODULE, lambda: compat.set_default_backend(name))
-
-
-def _when_imported(module: str, step: Callable[[], None]) -> None:
-    """An error must not reach the import, since the script may not want this package for diffusers at all."""
-
-    def attempt() -> None:
-        try:
-            step()
-        except Exception as error:
-            _failures.append(f'"{BACKEND}" could not be registered with diffusers: {error}')
-            _LOGGER.warning("%s", _failures[-1])
-
-    when_imported(module, attempt)
+    when_imported(compat.DISPATCH_MODULE, lambda: compat.set_default_backend(name))
 
 
 def _why_not_parallel() -> str | None:
-    return compat.why_not_parallel() or next(iter(_failures), None)
+    return compat.why_not_parallel() or why_not_registered("diffusers")
 
 
 def _add_the_backend() -> None:

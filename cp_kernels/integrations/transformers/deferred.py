@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
+from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.transformers import compat
 from cp_kernels.integrations.transformers.cross_entropy import chunked_cross_entropy
 

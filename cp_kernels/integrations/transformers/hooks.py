@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.call_check import check_forward, end_forward
 from cp_kernels.integrations.fsdp import reduce_the_same_parameters
 from cp_kernels.integrations.generators import join_generators

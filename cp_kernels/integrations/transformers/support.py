@@ -11,6 +11,7 @@ from cp_kernels.integrations.state import BACKEND, Parallelism, parallelism_of
 from cp_kernels.integrations.transformers import compat
 from cp_kernels.integrations.transformers.batch import PER_TOKEN
 
+_MIXERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _CACHES = ("cache", "past_key_values")
 _KNOWN_TENSORS = (
@@ -81,7 +82,7 @@ def _why_not(model: PreTrainedModel) -> str | None:
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         return f"its {' and '.join(sorted(others))} layers mix tokens outside plain causal attention"
     for name, module in model.named_modules():
-        if isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase):
+        if isinstance(module, _MIXERS):
             return f"{name} is a {type(module).__name__}, which mixes tokens outside attention"
         if "PositionalEmbedding" in type(module).__name__ or hasattr(module, "create_position_ids_from_input_ids"):
             return f"{name} counts positions in its own way, and would count only this rank's tokens"
