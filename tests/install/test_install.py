@@ -17,9 +17,10 @@ from tests.install.source import NO_COMPILER, NO_NVCC, ROOT, copy_source, run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 DESCRIBE = """
-import importlib.util, json, pathlib, cp_kernels, cp_kernels.triton_kernels.merge
+import importlib.metadata, importlib.util, json, pathlib, cp_kernels, cp_kernels.triton_kernels.merge
 package = pathlib.Path(cp_kernels.__file__).parent
 leaked = [name for name in ("triton_kernels", "csrc", "tests", "bench") if importlib.util.find_spec(name)]
+assert importlib.metadata.version("cp-kernels") == cp_kernels.__version__
 print(json.dumps([str(package), sorted(path.stem for path in package.glob("ops/*.so")), leaked]))
 """
 

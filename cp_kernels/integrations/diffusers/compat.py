@@ -27,7 +27,7 @@ BACKENDS = PrivateApi(
     'the "cp_triton" backend',
     names_in(
         DISPATCH_MODULE,
-        "AttentionBackendName",
+        *(f"AttentionBackendName.{table}" for table in ("_member_map_", "_member_names_", "_value2member_map_")),
         "_AttentionBackendRegistry.register",
         "_AttentionBackendRegistry.set_active_backend",
         "_AttentionBackendRegistry._active_backend",
@@ -305,7 +305,13 @@ def remove_stock_hooks(model: nn.Module) -> None:
 def unwrapped(module: nn.Module) -> nn.Module:
     """Inside the wrappers of torch.compile and of torch's activation checkpointing, which take any arguments."""
     inner = module._modules.get("_orig_mod") or module._modules.get("_checkpoint_wrapped_module")
-    return module if inner is None else unwrapped(inner)
+    if inner is not None:
+        return unwrapped(inner)
+    if type(module).__name__ == "OptimizedModule":
+        MODULES.require_on(module, "_orig_mod")
+    if type(module).__name__ == "CheckpointWrapper":
+        MODULES.require_on(module, "_checkpoint_wrapped_module")
+    return module
 
 
 def is_compiled(module: object) -> bool:
