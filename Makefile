@@ -8,22 +8,24 @@ DEMO_RANKS ?= $(shell $(BIN)/python -c "import torch; n = torch.cuda.device_coun
 # `make demo SHARE_GPU=1` runs real NCCL between ranks that share one GPU.
 DEMO_FLAGS := $(if $(filter-out 0,$(SHARE_GPU)),--share-gpu)
 READY := $(VENV)/.installed
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations 5
 
 .PHONY: demo test test-extended test-slow test-torchtitan test-versions soak lint bench gpu-report
 
 demo: $(READY)
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(DEMO_RANKS) examples/demo.py $(DEMO_FLAGS)
 
+# Every feature and host, each with a representative case.
 test: $(READY)
-	$(BIN)/pytest -m "not slow and not extended" -n 2 --dist worksteal --durations 5
+	$(PYTEST) -m "not slow and not extended"
 
 # The compile matrices and the surveys of every model.
 test-extended: $(READY)
-	$(BIN)/pytest -m "extended and not slow" -n 2 --dist worksteal --durations 5
+	$(PYTEST) -m "extended and not slow"
 
 # Installs in clean environments, sanitizers, and the longer surveys.
 test-slow: $(READY) test-torchtitan
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # torchtitan needs another torch, and older releases of libraries that the other tests use.
 test-torchtitan:
@@ -32,8 +34,8 @@ test-torchtitan:
 	.venv-torchtitan/bin/pytest tests/torchtitan_models
 
 test-versions:
-	$(MAKE) test VENV=.venv-oldest PINS=requirements-oldest.txt
-	$(MAKE) test
+	$(MAKE) test test-extended VENV=.venv-oldest PINS=requirements-oldest.txt
+	$(MAKE) test test-extended VENV=.venv-newest PINS=requirements-newest.txt
 
 soak: $(READY)
 	$(BIN)/pytest tests/attention/test_drawn.py --drawn-calls 10002

@@ -5,6 +5,8 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # These caches do not notice a change in an op's fake implementation.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+# Inductor would probe each of the processor's vector extensions in a new interpreter, on every rank.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 import pytest

@@ -14,15 +14,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from tests.nccl_rules import replay
+from tests.traffic import recording
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
-def run_ranks(world, function, *args, timeout=300, **kwargs):
+def run_ranks(world, function, *args, timeout=300, nccl_rules=True, **kwargs):
     """Call the module-level `function` on each of `world` ranks, and return their results in rank order.
 
     Ranks fork from a server that has imported the collected test modules, so they do not pay for those imports.
+    All that they send is then replayed under NCCL's rules, unless the test breaks those on purpose.
     """
-    _CONTEXT.set_forkserver_preload(["torch._dynamo", *(name for name in sys.modules if name.startswith("tests."))])
+    collected = [name for name in sys.modules if name.startswith("tests.")]
+    _CONTEXT.set_forkserver_preload([*collected, "tests.before_forking"])
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             _CONTEXT.Process(target=_rank_main, args=(rank, world, Path(folder), timeout, function, args, kwargs))
@@ -37,8 +42,12 @@ def run_ranks(world, function, *args, timeout=300, **kwargs):
                 raise AssertionError(f"rank {errors[0].stem}: {errors[0].read_text()}")
             codes = [process.exitcode for process in ranks]
             assert codes == [0] * world, f"ranks died or hung (None): exit codes {codes}"
-            results = [Path(folder, f"{rank}.result") for rank in range(world)]
-            return [pickle.loads(path.read_bytes()) if path.exists() else None for path in results]
+            paths = [Path(folder, f"{rank}.result") for rank in range(world)]
+            outcomes = [pickle.loads(path.read_bytes()) if path.exists() else (None, None) for path in paths]
+            results, queues = zip(*outcomes, strict=True)
+            if nccl_rules:
+                replay(queues)
+            return list(results)
         finally:
             for process in ranks:
                 if process.is_alive():
@@ -66,7 +75,9 @@ def _rank_main(rank, world, folder, timeout, function, args, kwargs):
         torch.manual_seed(0)
         store = dist.FileStore(str(folder / "store"), world)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=timeout))
-        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args, **kwargs)))
+        with recording() as queue:
+            result = function(*args, **kwargs)
+        (folder / f"{rank}.result").write_bytes(pickle.dumps((result, queue)))
         # A rank that left early would close its connections under the others.
         store.set(f"done {rank}", "")
         store.wait([f"done {other}" for other in range(world)], timedelta(seconds=timeout))

@@ -19,8 +19,8 @@ from cp_kernels.runtime.options import Options
 from tests import cases
 from tests.cases import Case, check_case, run_case
 from tests.choices import IN_GROUPS, Choice
-from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
+from tests.traffic import recording
 
 
 class Recorder(torch.utils._python_dispatch.TorchDispatchMode):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tests import masks
 from tests.cases import Case, check_results, run_case
 from tests.choices import Choice
-from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
+from tests.traffic import recording
 
 WORLDS = (1, 2, 3, 4, 6)
 LAYOUTS = ["contiguous", "balanced", "cat", "shuffled", "asked", "zigzag", "stripe", "permuted"]

@@ -21,8 +21,8 @@ from cp_kernels.parallel import sockets, waiting
 from cp_kernels.parallel.buffers import ReceiveBuffers
 from tests.cases import Case, check_case, run_case
 from tests.choices import Choice
-from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
+from tests.traffic import recording
 
 
 def attend(sharding, x=None, attention=cp_kernels.attention, **options):

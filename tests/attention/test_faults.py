@@ -16,8 +16,8 @@ from cp_kernels import Sharding
 from cp_kernels.blocks.aten import cpu_flash
 from tests import cases
 from tests.cases import Case, check_case, run_case
-from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
+from tests.traffic import recording
 
 
 def ones(*shape, **options):
@@ -224,4 +224,4 @@ def check_killed_rank():
 
 
 def test_a_killed_rank_is_an_error_on_the_others():
-    assert run_ranks(3, check_killed_rank, timeout=60) == [None] * 3
+    assert run_ranks(3, check_killed_rank, timeout=60, nccl_rules=False) == [None] * 3

@@ -20,8 +20,9 @@ from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.runtime.spec import MaskSpec, decode_mask
 from tests import masks
 from tests.cases import Case, check_case, whole_inputs
-from tests.nccl_rules import Batch, recording
+from tests.nccl_rules import Batch
 from tests.ranks import make_mesh, run_ranks
+from tests.traffic import recording
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=400)

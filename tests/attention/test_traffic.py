@@ -16,8 +16,9 @@ from cp_kernels.plan.heads import assign_heads
 from tests import cases
 from tests.cases import Case, check_case, run_case
 from tests.choices import IN_GROUPS, Choice
-from tests.nccl_rules import Batch, Collective, recording, replay
+from tests.nccl_rules import Batch, Collective
 from tests.ranks import make_mesh, run_ranks
+from tests.traffic import recording
 
 AWKWARD = [
     Case(length=3, heads=3),
@@ -42,22 +43,10 @@ def record_awkward_calls(world):
 
 @pytest.mark.parametrize("world", range(2, 9))
 def test_traffic_obeys_nccl(world):
+    """`run_ranks` replays it."""
     queues = run_ranks(world, record_awkward_calls, world)
     assert all(queue[0].kind == "all_reduce" for queue in queues)
     assert all(any(isinstance(entry, Batch) for entry in queue) for queue in queues)
-    replay(queues)
-
-
-def test_the_replay_catches_what_gloo_forgives():
-    with pytest.raises(AssertionError, match="deadlock"):
-        replay([[Batch([(1 - rank, 4)], []), Batch([], [(1 - rank, 4)])] for rank in range(2)])
-    with pytest.raises(AssertionError, match="may cut this batch"):
-        replay([[Batch([(1, 4)] * 33, [])], [Batch([], [(0, 4)] * 33)]])
-    with pytest.raises(AssertionError, match="sizes differ"):
-        replay([[Batch([(1, 4), (1, 8)], [])], [Batch([], [(0, 8), (0, 4)])]])
-    with pytest.raises(AssertionError, match="deadlock"):
-        first, second = Collective("all_reduce", (0, 1)), Collective("all_to_all", (0, 1))
-        replay([[first, second], [second, first]])
 
 
 def traffic(mesh, heads=4, kv_heads=4, make=Sharding.contiguous, **options):

@@ -16,8 +16,8 @@ from cp_kernels.parallel.mesh import Grid
 from tests.attention.test_communicators import group_count
 from tests.diffusers_models.compare import assert_infers_alike, assert_trains_alike, config, enable, plain
 from tests.diffusers_models.zoo import FLUX, build, inputs_for
-from tests.nccl_rules import recording
 from tests.ranks import make_mesh, run_ranks
+from tests.traffic import recording
 
 SMALL = {"num_layers": 1, "num_single_layers": 0}
 
