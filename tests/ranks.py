@@ -6,7 +6,9 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -24,13 +26,14 @@ def run_ranks(world, function, *args, timeout=300, nccl_rules=True, **kwargs):
     """Call the module-level `function` on each of `world` ranks, and return their results in rank order.
 
     Ranks fork from a server that has imported the collected test modules, so they do not pay for those imports.
-    All that they send is then replayed under NCCL's rules, unless the test breaks those on purpose.
+    All that they send is recorded, and replayed under NCCL's rules, unless `nccl_rules` is false.
     """
     collected = [name for name in sys.modules if name.startswith("tests.")]
     _CONTEXT.set_forkserver_preload([*collected, "tests.before_forking"])
+    job = partial(function, *args, **kwargs)
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            _CONTEXT.Process(target=_rank_main, args=(rank, world, Path(folder), timeout, function, args, kwargs))
+            _CONTEXT.Process(target=_rank_main, args=(rank, world, Path(folder), timeout, job, nccl_rules))
             for rank in range(world)
         ]
         try:
@@ -69,14 +72,14 @@ def _wait_for_all_or_a_failure(ranks, deadline):
         wait(running, deadline - time.monotonic())
 
 
-def _rank_main(rank, world, folder, timeout, function, args, kwargs):
+def _rank_main(rank, world, folder, timeout, job, record):
     try:
         torch.set_num_threads(1)
         torch.manual_seed(0)
         store = dist.FileStore(str(folder / "store"), world)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=timeout))
-        with recording() as queue:
-            result = function(*args, **kwargs)
+        with recording() if record else nullcontext() as queue:
+            result = job()
         (folder / f"{rank}.result").write_bytes(pickle.dumps((result, queue)))
         # A rank that left early would close its connections under the others.
         store.set(f"done {rank}", "")

@@ -72,7 +72,7 @@ def check_flat_over_steps():
 
 
 def test_flat_over_steps():
-    run_ranks(2, check_flat_over_steps)
+    run_ranks(2, check_flat_over_steps, nccl_rules=False)  # the recording grows with each step
 
 
 def most_bytes_of_plans():
