@@ -1,5 +1,8 @@
 """The replay of NCCL's rules sees every kind of call, and fails on what gloo forgives."""
 
+import ast
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
+import cp_kernels
 from cp_kernels.parallel.transport import GroupTransport
 from tests import traffic
 from tests.nccl_rules import Batch, Collective, replay
@@ -35,6 +39,11 @@ def ours():
     return GroupTransport(dist.group.WORLD.group_name, CPU)
 
 
+def a_batch():
+    for work in dist.batch_isend_irecv([dist.P2POp(post, ones(), peer()) for post in (dist.isend, dist.irecv)]):
+        work.wait()
+
+
 def in_inference_mode():
     with torch.inference_mode():
         dist.all_reduce(ones())
@@ -53,10 +62,13 @@ CALLS = {
     "all_gather": ("all_gather", lambda: ours().all_gather(ones())),
     "reduce_scatter": ("reduce_scatter", lambda: ours().reduce_scatter(ones())),
     "dist.send": ("batch", lambda: (dist.send if dist.get_rank() else dist.recv)(ones(), peer())),
+    "dist.batch_isend_irecv": ("batch", a_batch),
+    "dist.all_reduce": ("all_reduce", lambda: dist.all_reduce(ones())),
     "dist.all_to_all_single": ("all_to_all", lambda: dist.all_to_all_single(ones(), ones())),
     "dist.all_gather": ("all_gather", lambda: dist.all_gather(pair(), ones())),
     "dist.all_gather_object": ("all_gather", lambda: dist.all_gather_object([None] * 2, "text")),
     "dist.broadcast": ("broadcast", lambda: dist.broadcast(ones(), 1)),
+    "dist.broadcast_object_list": ("broadcast", lambda: dist.broadcast_object_list(["text"], 1)),
     "dist.reduce": ("reduce", lambda: dist.reduce(ones(), 1)),
     "dist.gather": ("gather", lambda: dist.gather(ones(), pair() if dist.get_rank() else None, 1)),
     "dist.scatter": ("scatter", lambda: dist.scatter(ones(), pair() if dist.get_rank() else None, 1)),
@@ -105,6 +117,38 @@ def test_a_call_is_recorded_and_its_wrong_order_deadlocks(name, both_orders):
     replay(right)
     with pytest.raises(AssertionError, match="deadlock"):
         replay(wrong)
+
+
+def communication_in(source):
+    """The functions of torch.distributed, or of a module in it, that `source` names and that send or receive."""
+    nodes, origins = list(ast.walk(ast.parse(source))), {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            origins |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    paths = (ast.unparse(node).split(".") for node in nodes if isinstance(node, ast.Name | ast.Attribute))
+    names = (".".join([origins.get(first, first), *rest]) for first, *rest in paths)
+    pattern = r"torch\.distributed(\.\w+)*\.\w*(send|recv|gather|scatter|reduce|broadcast|all_to_all|barrier)\w*"
+    return {name.replace("torch.distributed", "dist") for name in names if re.fullmatch(pattern, name)}
+
+
+def test_each_call_that_the_package_names_is_among_those():
+    """That includes calls that only a GPU makes, which no replay on CPU ranks would meet."""
+    named = set().union(*(communication_in(x.read_text()) for x in Path(cp_kernels.__file__).parent.rglob("*.py")))
+    assert "dist.batch_isend_irecv" in named
+    assert named - CALLS.keys() - {"dist.isend", "dist.irecv"} == set()  # those two are the parts of a batch
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch.distributed as d; d.monitored_barrier()",
+        "import torch; torch.distributed.monitored_barrier()",
+        "from torch.distributed import monitored_barrier as wait; wait()",
+    ],
+)
+def test_a_call_is_found_however_it_is_imported(source):
+    assert communication_in(source) == {"dist.monitored_barrier"}
 
 
 def swapped_groups():
