@@ -30,6 +30,7 @@ def run(*command):
     return subprocess.run([sys.executable, *command], env=AS_A_USER, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.extended
 def test_json_report():
     report = json.loads(run("-m", "cp_kernels.cli", "check", "--json"))
     assert report["environment"]["torch"] == torch.__version__
@@ -51,6 +52,7 @@ def test_table_under_torchrun():
     assert [table.index(part) for part in parts] == sorted(table.index(part) for part in parts)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("launcher", [(), pytest.param(TORCHRUN, marks=pytest.mark.slow)], ids=["alone", "torchrun"])
 def test_tune(launcher, tmp_path):
     output, shape = tmp_path / "a profile.json", ("--tokens", "96", "--heads", "4", "--kv-heads", "2", "--causal")

@@ -19,6 +19,7 @@ from cp_kernels.runtime.options import Options
 from tests import cases
 from tests.cases import Case, check_case, run_case
 from tests.choices import IN_GROUPS, Choice
+from tests.marks import extended
 from tests.ranks import make_mesh, run_ranks
 from tests.traffic import recording
 
@@ -54,7 +55,7 @@ def check_opcheck_as_chosen(mesh, dtype):
         torch.library.opcheck(op, args)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [*extended(torch.float32), torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("ring", "ulysses"), [(2, 1), (1, 2)])
 def test_opcheck(ring, ulysses, dtype):
     run_ranks(2, check_opcheck, ring, ulysses, dtype)
@@ -122,7 +123,7 @@ def check_twenty_lengths(ring, ulysses):
     assert all(1 <= counter.frame_count <= 3 for counter in counters), [counter.frame_count for counter in counters]
 
 
-@pytest.mark.parametrize(("ring", "ulysses"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize(("ring", "ulysses"), [(2, 1), *extended((1, 2))])
 def test_twenty_lengths_compile_at_most_three_times(ring, ulysses):
     run_ranks(2, check_twenty_lengths, ring, ulysses)
 
@@ -144,6 +145,7 @@ def check_inductor():
     check_case(Case(layout="asked"), mesh, torch.compile(cp_kernels.attention, backend="aot_eager"))
 
 
+@pytest.mark.extended
 def test_inductor():
     run_ranks(4, check_inductor)
 

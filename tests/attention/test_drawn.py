@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests import masks
 from tests.cases import Case, check_results, run_case
 from tests.choices import Choice
+from tests.marks import all_extended_but
 from tests.ranks import make_mesh, run_ranks
 from tests.traffic import recording
 
@@ -94,7 +95,7 @@ def check_calls(world, drawn):
 
 
 @pytest.mark.timeout(0)
-@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("world", all_extended_but(WORLDS, 1, 2, 3))
 def test_drawn_calls(world, pytestconfig):
     wanted = pytestconfig.getoption("drawn_calls") // len(WORLDS)
     drawn = draw_first(calls(world), wanted, world)

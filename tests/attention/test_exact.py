@@ -12,6 +12,7 @@ from cp_kernels.diagnostics.reference import error_ratios, reference_attention
 from tests import cases
 from tests.cases import Case, check_case, run_case, whole_inputs
 from tests.choices import IN_GROUPS, Choice
+from tests.marks import extended
 from tests.ranks import make_mesh, run_ranks
 
 
@@ -23,7 +24,7 @@ def check_cases(ring, degree, some_cases):
         check_case(case, mesh)
 
 
-@pytest.mark.parametrize(("ring", "degree"), [(1, 1), (2, 1), (3, 1), (1, 2), (1, 4), (2, 2)])
+@pytest.mark.parametrize(("ring", "degree"), [(1, 1), (3, 1), (1, 2), (2, 2), *extended((2, 1), (1, 4))])
 def test_every_case(ring, degree):
     run_ranks(ring * degree, check_cases, ring, degree, [*cases.ALL, *cases.DROPOUT, *cases.INFERENCE, *cases.FEW_KEYS])
 
@@ -44,7 +45,7 @@ def check_in_groups(ring, degree, choice):
 
 @pytest.mark.parametrize(
     ("ring", "degree", "choice"),
-    [(1, 3, IN_GROUPS), (2, 2, IN_GROUPS), (4, 1, IN_GROUPS), (3, 1, Choice(ring_groups=2, key_parts=2))],
+    [(1, 3, IN_GROUPS), (3, 1, Choice(ring_groups=2, key_parts=2)), *extended((2, 2, IN_GROUPS), (4, 1, IN_GROUPS))],
 )
 def test_heads_in_groups(ring, degree, choice):
     run_ranks(ring * degree, check_in_groups, ring, degree, choice)

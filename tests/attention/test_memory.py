@@ -71,6 +71,7 @@ def check_flat_over_steps():
     assert later_tensors == tensors
 
 
+@pytest.mark.extended
 def test_flat_over_steps():
     run_ranks(2, check_flat_over_steps, nccl_rules=False)  # the recording grows with each step
 
@@ -92,6 +93,7 @@ def most_bytes_of_plans():
     return max(sizes) - sizes[0]
 
 
+@pytest.mark.extended
 def test_plans_are_bounded_by_size():
     assert run_ranks(1, most_bytes_of_plans)[0] < 100e6
 

@@ -16,6 +16,7 @@ from cp_kernels.plan.heads import assign_heads
 from tests import cases
 from tests.cases import Case, check_case, run_case
 from tests.choices import IN_GROUPS, Choice
+from tests.marks import extended
 from tests.nccl_rules import Batch, Collective
 from tests.ranks import make_mesh, run_ranks
 from tests.traffic import recording
@@ -41,7 +42,7 @@ def record_awkward_calls(world):
     return queue
 
 
-@pytest.mark.parametrize("world", range(2, 9))
+@pytest.mark.parametrize("world", [2, 3, 4, *extended(5, 6, 7, 8)])
 def test_traffic_obeys_nccl(world):
     """`run_ranks` replays it."""
     queues = run_ranks(world, record_awkward_calls, world)

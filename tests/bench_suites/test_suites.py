@@ -68,6 +68,7 @@ def test_replay_is_exact_and_does_the_arithmetic_of_its_single_call(bench, world
             )  # the diagonals differ
 
 
+@pytest.mark.extended
 def test_stages(bench):
     tables = bench("stages --tokens 64")
     outputs = {key: list(row.values()) for key, row in values(tables["stages-outputs-8"]).items()}
@@ -86,6 +87,7 @@ def test_a_wrong_kernel_is_a_failed_row_and_a_failed_run(monkeypatch, capsys):
     assert "ops=torch: failed for accumulate: Inexact" in capsys.readouterr().out
 
 
+@pytest.mark.extended
 def test_models(bench):
     pytest.importorskip("diffusers")
     rows = values(bench("models")["models-2"])
@@ -102,6 +104,7 @@ def test_host(bench):
     assert balance["causal", "Sharding.contiguous"]["worst"] == pytest.approx(15 / 8, rel=0.01)
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(importlib.util.find_spec("diffusers") is None, reason="needs diffusers")
 def test_traffic_beside_diffusers(bench):
     """Every size here is proportional to tokens x heads, so small tensors give the ratios of large ones."""
@@ -120,6 +123,7 @@ def test_traffic_beside_diffusers(bench):
     assert forward["ring 8", "cp_kernels"]["peak / diffusers"] <= 0.3
 
 
+@pytest.mark.extended
 def test_attention_under_torchrun(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     arguments = ["attention", "--shape", "llama", "--tokens", "16", "--heads", "8", *QUICK, "diffusers"]
@@ -133,6 +137,7 @@ def test_attention_under_torchrun(tmp_path):
     assert table.notes[0].startswith("Fastest split here: ")
 
 
+@pytest.mark.extended
 def test_scale_and_its_check_behind_a_slow_link(bench):
     tables = bench("scale --ranks 512 --tokens 32 --heads 4 --link 1")
     assert "PREDICTION" in tables["scale"].title

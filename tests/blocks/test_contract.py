@@ -16,36 +16,37 @@ from cp_kernels.plan.block import tight
 from tests import cases
 from tests.blocks import stand_ins, suite
 from tests.cases import Case, check_case
+from tests.marks import all_extended_but, extended
 from tests.ranks import make_mesh, run_ranks
 
 CPU = torch.device("cpu")
 
 
-def check_stand_ins(ring, ulysses, names, schedule=None):
-    mesh = make_mesh(ring, ulysses)
-    for name in names:
-        block = stand_ins.block_name(name)
-        some_cases = [*suite.CONTRACT, *suite.FLASH_ONLY_SOFTCAP]
-        if name.startswith("flash-attn") and ring > 1:  # they differ from torch's flash only in how they are called
-            some_cases = [*cases.KEY_MASKS, *suite.FLASH_ONLY_SOFTCAP]
-        with stand_ins.standing_in(name) as calls:
-            for index, case in enumerate(some_cases):
-                case = case.but(block=block, schedule=schedule, dtype=(torch.float16, torch.bfloat16)[index % 2])
-                suite.check_or_refused(case, mesh, has_softcap=block == "native" or name.startswith("flash-attn"))
-        assert {call.backward for call in calls} == {False, True}, f"{name} did not run both ways"
+def check_stand_in(ring, ulysses, name, schedule):
+    mesh, block = make_mesh(ring, ulysses), stand_ins.block_name(name)
+    some_cases = [*suite.CONTRACT, *suite.FLASH_ONLY_SOFTCAP]
+    if name.startswith("flash-attn") and ring > 1:  # they differ from torch's flash only in how they are called
+        some_cases = [*cases.KEY_MASKS, *suite.FLASH_ONLY_SOFTCAP]
+    with stand_ins.standing_in(name) as calls:
+        for index, case in enumerate(some_cases):
+            case = case.but(block=block, schedule=schedule, dtype=(torch.float16, torch.bfloat16)[index % 2])
+            suite.check_or_refused(case, mesh, has_softcap=block == "native" or name.startswith("flash-attn"))
+    assert {call.backward for call in calls} == {False, True}, f"{name} did not run both ways"
 
 
 @pytest.mark.parametrize("name", stand_ins.NAMES)
 def test_adapter_on_one_device(name):
-    run_ranks(1, check_stand_ins, 1, 1, [name])
+    run_ranks(1, check_stand_in, 1, 1, name, None)
 
 
-def test_adapters_on_a_mesh():
-    run_ranks(4, check_stand_ins, 2, 2, stand_ins.NAMES)
+@pytest.mark.parametrize("name", all_extended_but(stand_ins.NAMES, "cudnn"))
+def test_adapter_on_a_mesh(name):
+    run_ranks(4, check_stand_in, 2, 2, name, None)
 
 
-def test_adapters_in_stages():
-    run_ranks(3, check_stand_ins, 3, 1, stand_ins.NAMES, "staged")
+@pytest.mark.parametrize("name", all_extended_but(stand_ins.NAMES, "torch flash"))
+def test_adapter_in_stages(name):
+    run_ranks(3, check_stand_in, 3, 1, name, "staged")
 
 
 def test_plain_torch_block():
@@ -72,7 +73,6 @@ def fewer_programs(case):
 @pytest.mark.parametrize(
     ("ring", "ulysses", "some_cases"),
     [
-        (1, 1, cases.ALL),
         (3, 1, [cases.POSITIONS[1], cases.POSITIONS[-1], cases.KEY_MASKS[7], cases.SCORES[7], cases.LENGTHS[3]]),
         (2, 2, [cases.EVERYTHING.but(heads=3, kv_heads=1, dtype=torch.bfloat16), cases.POSITIONS[5]]),
         (
@@ -80,6 +80,7 @@ def fewer_programs(case):
             1,
             [case.but(schedule="staged") for case in (cases.POSITIONS[1], cases.EVERYTHING.but(heads=2, kv_heads=1))],
         ),
+        *extended((1, 1, cases.ALL)),
         pytest.param(3, 1, cases.ALL, marks=pytest.mark.slow),
         pytest.param(3, 1, [case.but(schedule="staged") for case in cases.ALL], marks=pytest.mark.slow),
         pytest.param(2, 2, cases.ALL, marks=pytest.mark.slow),

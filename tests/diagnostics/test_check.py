@@ -103,6 +103,7 @@ def check_the_warning():
             assert check.gloo_warning(GPU) is None
 
 
+@pytest.mark.extended
 def test_on_four_ranks():
     run_cases(
         4,

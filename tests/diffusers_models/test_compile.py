@@ -37,6 +37,7 @@ def _changed_before_the_first_call():
     assert_trains_alike(model, twin, inputs_for(QWEN, text=1), compiled)
 
 
+@pytest.mark.extended
 def test_fullgraph_with_lora_checkpointing_and_fewer_text_tokens_than_ranks():
     run_ranks(2, _changed_before_the_first_call)
 
@@ -53,6 +54,7 @@ def _different_inputs():
         assert_infers_alike(model, twin, inputs_for(FLUX, seed=dist.get_rank()))
 
 
+@pytest.mark.extended
 def test_a_compiled_first_call_checks_its_inputs_too():
     run_ranks(2, _different_inputs)
 
@@ -69,6 +71,7 @@ def _repeated_blocks(name):
     assert 0 < counts[1] == counts[-1]  # the second shape made the lengths symbolic
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", [QWEN, *(pytest.param(name, marks=pytest.mark.slow) for name in (FLUX, WAN, HELIOS))])
 def test_compile_repeated_blocks_over_changing_lengths(name):
     run_ranks(2, _repeated_blocks, name)

@@ -152,6 +152,7 @@ def _compiled_dropout(backend):
         compiled(**inputs)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_every_compiled_call_is_checked_and_draws_apart(backend):
     run_cases(2, partial(_compiled_dropout, backend))

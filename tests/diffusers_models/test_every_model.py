@@ -19,6 +19,7 @@ from cp_kernels.integrations.state import parallelism_of
 from cp_kernels.runtime import attention_op
 from tests.diffusers_models.catalog import CONTROLNETS, TRANSFORMERS, build, inputs_for, kind_of, long_inputs_for
 from tests.diffusers_models.compare import assert_same, config, gradients_of, loss_of
+from tests.marks import extended
 from tests.ranks import run_ranks
 
 ALL = TRANSFORMERS + [name for name, transformer in CONTROLNETS.items() if transformer in TRANSFORMERS]
@@ -122,20 +123,21 @@ WITH_GATHERS = {
     "SanaWMTransformer3DModel",
     "T5FilmDecoder",
 }
+# One that is split by its plan, one automatically, one with gathers, and a ControlNet.
+SOME = ["FluxTransformer2DModel", "SD3Transformer2DModel", "SanaTransformer2DModel", "SD3ControlNetModel"]
+OTHERS = [name for name in SPLIT if name not in SOME]
 
 
-@pytest.fixture(scope="module")
-def on_a_ring_of_3():
-    return run_ranks(3, _compare_all, SPLIT, 3, 1, measure=True, timeout=580)
-
-
-@pytest.mark.parametrize("name", SPLIT)
-def test_outputs_and_gradients_are_exact_and_the_work_is_split(name, on_a_ring_of_3):
-    outcomes = [by_name[name] for by_name in on_a_ring_of_3]
-    assert [outcome.error for outcome in outcomes] == [None] * 3
-    share = max(outcome.share for outcome in outcomes)
-    assert 0.3 < share <= (0.9 if name in PARTLY_SPLIT else 0.4)
-    assert bool(outcomes[0].gathers) == (name in WITH_GATHERS), outcomes[0].gathers
+@pytest.mark.parametrize("names", [SOME, *extended(OTHERS[::2], OTHERS[1::2])], ids=["some", "even", "odd"])
+def test_outputs_and_gradients_are_exact_and_the_work_is_split(names, subtests):
+    by_rank = run_ranks(3, _compare_all, names, 3, 1, measure=True, timeout=580)
+    for name in names:
+        with subtests.test(name):
+            outcomes = [by_name[name] for by_name in by_rank]
+            assert [outcome.error for outcome in outcomes] == [None] * 3
+            share = max(outcome.share for outcome in outcomes)
+            assert 0.3 < share <= (0.9 if name in PARTLY_SPLIT else 0.4)
+            assert bool(outcomes[0].gathers) == (name in WITH_GATHERS), outcomes[0].gathers
 
 
 @pytest.mark.slow

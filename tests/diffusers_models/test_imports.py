@@ -6,9 +6,12 @@ import sys
 
 import pytest
 
+from tests.marks import extended
+
 MODELS = "import diffusers.models.modeling_utils"
 DISPATCH = "import diffusers.models.attention_dispatch"
 OURS = "import cp_kernels"
+CHOOSE = "cp_kernels.set_attention_backend('cp_triton')"
 CHECK = """
 from diffusers.models import attention_dispatch, modeling_utils
 assert modeling_utils.ModelMixin.enable_parallelism.__wrapped__
@@ -21,9 +24,11 @@ print(attention_dispatch._AttentionBackendRegistry.get_active_backend()[0].value
 @pytest.mark.parametrize(
     ("lines", "variable", "default"),
     [
-        ([MODELS, DISPATCH, OURS], "native", "native"),
         ([OURS, "import sys; assert 'diffusers' not in sys.modules", MODELS], "cp_triton", "cp_triton"),
-        (["import diffusers", OURS, "cp_kernels.set_attention_backend('cp_triton')", DISPATCH], "native", "cp_triton"),
+        *extended(
+            ([MODELS, DISPATCH, OURS], "native", "native"),
+            (["import diffusers", OURS, CHOOSE, DISPATCH], "native", "cp_triton"),
+        ),
     ],
 )
 def test_either_import_order_and_the_default_backend(lines, variable, default):

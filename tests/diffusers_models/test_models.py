@@ -7,6 +7,7 @@ import torch
 import cp_kernels
 from tests.diffusers_models.compare import assert_infers_alike, assert_trains_alike, enable, pair, plain
 from tests.diffusers_models.zoo import FLUX, FLUX2, HELIOS, LTX, LTX2, QWEN, WAN, ZOO, build, inputs_for, padding_mask
+from tests.marks import extended
 from tests.ranks import run_ranks
 
 
@@ -63,7 +64,7 @@ def _flux_global_masks(ring, ulysses):
             assert_trains_alike(model, twin, inputs | {"joint_attention_kwargs": {"attention_mask": mask}})
 
 
-@pytest.mark.parametrize(("ring", "ulysses"), [(3, 1), (2, 2)])
+@pytest.mark.parametrize(("ring", "ulysses"), [(3, 1), *extended((2, 2))])
 def test_flux_with_a_global_attention_mask(ring, ulysses):
     run_ranks(ring * ulysses, _flux_global_masks, ring, ulysses)
 

@@ -26,6 +26,7 @@ def test_without_a_compiler_it_holds_the_whole_package_and_nothing_else(tmp_path
     assert {name for name in names if ".dist-info/" not in name} == modules | {"cp_kernels/py.typed"}
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_without_nvcc_it_holds_a_library_tied_to_neither_torch_nor_python(tmp_path):
     _, wheel, names = build_wheel(tmp_path, NO_NVCC)

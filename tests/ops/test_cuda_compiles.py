@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from tests.marks import all_extended_but
 from tests.ops.builds import CSRC
 from tests.ops.sass import late_loads
 from tests.triton_support.compiler import NVIDIA_TARGETS, inspect_cubin
@@ -14,7 +15,7 @@ from tests.triton_support.compiler import NVIDIA_TARGETS, inspect_cubin
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
-@pytest.mark.parametrize("target", NVIDIA_TARGETS)
+@pytest.mark.parametrize("target", all_extended_but(NVIDIA_TARGETS, "sm_90"))
 def test_no_spills_and_128_bit_accesses_in_flight_together(target, tmp_path):
     if target not in subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split():
         pytest.skip(f"this nvcc has no {target}")

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from tests.marks import all_extended_but
 from tests.ops.sass import late_loads
 from tests.ops.test_copies import gathers, records
 from tests.triton_support.compiler import NVIDIA_TARGETS, compile_launches
@@ -66,7 +67,7 @@ def access_widths(launch, instruction):
     return re.findall(rf"\b{instruction}\.E\S*?(?:\.[US]?(\d+))?(?:\.[A-Z]+)* ", launch.assembly)
 
 
-@pytest.mark.parametrize("target", NVIDIA_TARGETS)
+@pytest.mark.parametrize("target", all_extended_but(NVIDIA_TARGETS, "sm_90"))
 def test_sums_move_their_tensors_in_128_bits_with_all_loads_in_flight_and_do_not_spill(target):
     launches = compile_launches(target, typical_sums)
     assert [launch.name for launch in launches] == ["merge_kernel"] * 4 + ["accumulate_kernel"] * 4
@@ -78,7 +79,7 @@ def test_sums_move_their_tensors_in_128_bits_with_all_loads_in_flight_and_do_not
         assert launch.spilled_bytes == 0
 
 
-@pytest.mark.parametrize("target", NVIDIA_TARGETS)
+@pytest.mark.parametrize("target", all_extended_but(NVIDIA_TARGETS, "sm_90"))
 def test_each_copy_is_one_launch_with_128_bit_accesses_and_no_spills(target):
     launches = compile_launches(target, copies)
     assert len(launches) == 5
@@ -92,6 +93,7 @@ def test_a_new_length_compiles_nothing():
     assert sorted(name for name, _ in kernels) == ["accumulate_kernel"] * 2 + ["copy_kernel"] + ["merge_kernel"] * 2
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("dim", [1, 5, 2051])
 @pytest.mark.parametrize("dtypes", [(FP32, BF16), [FP32] * 8], ids=["2", "8"])
 def test_odd_head_sizes_do_not_spill(dim, dtypes):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.sharded_tensor import Domain, split, whole
 from cp_kernels.sharded_tensor.aliases import STALE
+from tests.marks import extended
 from tests.ranks import make_mesh, run_ranks
 from tests.sharded_tensor.ops import OPS, READS, WRITES
 
@@ -105,7 +106,7 @@ def _chains(ring, ulysses, examples):
 
 @pytest.mark.parametrize(
     ("ring", "ulysses", "examples"),
-    [(3, 1, 400), pytest.param(2, 1, 5000, marks=pytest.mark.slow), pytest.param(2, 2, 2000, marks=pytest.mark.slow)],
+    [*extended((3, 1, 400)), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(2, 1, 5000), (2, 2, 2000)])],
 )
 def test_chains_of_ops(ring, ulysses, examples):
     seen = run_ranks(ring * ulysses, _chains, ring, ulysses, examples, timeout=500)[0]

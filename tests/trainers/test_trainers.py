@@ -94,33 +94,28 @@ TAKING_TURNS = {
 ALL = SHARING | TAKING_TURNS
 if torch.__version__ < "2.10":  # with the oldest releases, the stock runs that resume fail on CPU ranks
     ALL = {name: run for name, run in ALL.items() if not name.endswith("resumed")}
-QUICK = [
-    "trainer",
+QUICK = ["trainer", "sft-packing", "dpo", "loop", "loop-diffusers", "grpo"]
+LONGER = [
     "trainer-experts",
     "trainer-stream-resumed",
     "trainer-fsdp-resumed",
     "sft-assistant-only",
-    "sft-packing",
     "sft-lora-resumed",
     "sft-fsdp",
-    "dpo",
-    "loop",
-    "loop-diffusers",
-    "grpo",
 ]
 # The degrees, the group of each rank, and the runs.
 LAYOUTS = {
     "quick": ({"ring": 2}, [0, 0, 1, 1], QUICK),
-    "two-groups": ({"ulysses": 2}, [0, 0, 1, 1], [name for name in ALL if name not in QUICK]),
+    "longer": ({"ring": 2}, [0, 0, 1, 1], LONGER),
+    "two-groups": ({"ulysses": 2}, [0, 0, 1, 1], [name for name in ALL if name not in QUICK + LONGER]),
     "one-group": ({}, [0, 0], list(ALL)),
     "strided-mesh": ({"ranks": [[0, 2], [1, 3]]}, [0, 1, 0, 1], ["trainer", "loop-stream", "grpo"]),
 }
+MARKS = {"quick": (), "longer": pytest.mark.extended}
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=() if name == "quick" else pytest.mark.slow) for name in LAYOUTS]
-)
+@pytest.mark.parametrize("layout", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in LAYOUTS])
 def test_it_equals_the_stock_run(layout, tmp_path_factory, subtests):
     degrees, groups, wanted = LAYOUTS[layout]
     names = [name for name in wanted if name in ALL]

@@ -11,6 +11,7 @@ from packaging.version import Version
 from cp_kernels.blocks.contract import Dropout
 from cp_kernels.blocks.dropout import MULTIPLIERS
 from cp_kernels.blocks.triton.configs import CONFIGS, DEFAULT, LOOK_AHEAD, Variant, choose_configs, config_key
+from tests.marks import all_extended_but
 from tests.triton_attention.problems import Problem, band, documents, schedule_of
 from tests.triton_support.compiler import compile_launches
 
@@ -49,7 +50,7 @@ def test_every_entry_is_compiled_below():
 
 
 @pytest.mark.parametrize("loads_state", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("target", "kind", "size"), ENTRIES)
+@pytest.mark.parametrize(("target", "kind", "size"), all_extended_but(ENTRIES, ("sm_90", "half", 128)))
 def test_an_entry_of_the_configurations(target, kind, size, loads_state):
     launches = compile_launches(target, attend, dim=size, loads_state=loads_state, **CALLS[kind])
     configs = choose_configs(target, kind, size)
@@ -103,6 +104,7 @@ def attention_kernels(launches):
     return [launch for launch in launches if launch.name.startswith("attention_")]
 
 
+@pytest.mark.extended
 def test_dropout_has_code_only_where_it_is_on():
     off, on = (compile_launches("sm_90", attend, dim=128, dropout=x, **CALLS["half"]) for x in (None, DROPOUT))
     assert off == attention_kernels(off)
@@ -118,11 +120,13 @@ def attend_with_many_seeds():
         attend(length, dim=128, dropout=dropout, **CALLS["half"])
 
 
+@pytest.mark.extended
 def test_a_new_seed_or_rate_compiles_nothing():
     launches = compile_launches("sm_90", attend_with_many_seeds)
     assert len(launches) == 21 and len({launch.hash for launch in launches}) == 5  # two hash the queries and the keys
 
 
+@pytest.mark.extended
 def test_a_launch_that_carries_nothing_keeps_its_accumulator_in_registers():
     carrying, fresh = (
         compile_launches("sm_90", attend, dim=128, loads_state=loads, **CALLS["half"])[:2] for loads in (True, False)
@@ -141,6 +145,7 @@ def exponentials_beside_a_product(launch):
     return sum(stretch.partition("h")[2].count("e") for stretch in timeline(launch).split("w"))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every option"])
 @pytest.mark.parametrize(("target", "kind", "size"), LOOK_AHEAD)
 def test_the_look_ahead_loop_runs_the_softmax_beside_a_product(target, kind, size, options):
@@ -159,6 +164,7 @@ def test_the_plain_loop_does_not():
     assert forward.count("MUFU.EX2") and not exponentials_beside_a_product(forward)
 
 
+@pytest.mark.extended
 def test_split_key_gradients_fill_the_grid_without_atomics():
     options = {"length": 8192, "heads": 8, "kv_heads": 1, "dim": 128, "device": "meta", **CALLS["half"]}
     whole = compile_launches("sm_90", attend, **options)[2]
@@ -181,6 +187,7 @@ def attend_at_many_lengths():
     problem.solve()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_a_new_length_compiles_nothing(target):
     launches = compile_launches(target, attend_at_many_lengths)
