@@ -84,7 +84,9 @@ def merge_kernel(
 
     new_out, new_lse = rounded(acc, new_out_ptr.dtype.element_ty), row_max + tl.log(row_sum)
     tl.store(new_out_ptr + tile_offsets(new_out_strides, rows, columns, VECTORS), new_out, mask)
-    tl.store(new_lse_ptr + row_offsets(new_lse_strides, rows), new_lse, exists & (tl.program_id(1) == 0))
+    # Triton 3.9's interpreter broadcasts a scalar comparison as integers, and then refuses it as a mask.
+    is_first = tl.full(exists.shape, tl.program_id(1), tl.int32) == 0
+    tl.store(new_lse_ptr + row_offsets(new_lse_strides, rows), new_lse, exists & is_first)
 
 
 @triton.jit

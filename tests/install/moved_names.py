@@ -127,6 +127,7 @@ def run_cases():
     """Ranks fork from this process, which has imported the slow modules but not cp_kernels."""
     for module in ("torch._dynamo", "transformers.models.llama.modeling_llama", "diffusers.models.transformers"):
         import_module(module)
+    torch.compile(abs, backend="aot_eager")  # whose own imports need some of the names
     context = multiprocessing.get_context("fork")
     for case in CASES:
         with tempfile.TemporaryDirectory() as folder:
