@@ -192,7 +192,11 @@ def past_the_dispatcher():
         (unbatched_messages, "deadlock"),
         (a_tag, "has a tag"),
         (another_dtype, "arguments differ"),
-        (another_reduction, "arguments differ"),
+        pytest.param(
+            another_reduction,
+            "arguments differ",
+            marks=pytest.mark.skipif(torch.__version__ < "2.10", reason="its ops do not show their reduction"),
+        ),
         (from_any_rank, "does not know c10d::recv_any_source_"),
         (an_op_of_a_later_torch, "does not know c10d::broadcast_"),
         (past_the_dispatcher, "bypassed the recording"),

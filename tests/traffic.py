@@ -106,7 +106,8 @@ def _record(name, group, arguments):
     elif name in COLLECTIVES:
         kind, alike = COLLECTIVES[name]
         sizes = [(str(x.dtype), x.numel()) for x in tree_leaves(arguments.get(alike, []))]
-        reduction = arguments["reduce_op"].op() if "reduce_op" in arguments else None
+        reduce_op = arguments.get("reduce_op")
+        reduction = reduce_op.op() if hasattr(reduce_op, "op") else None  # in torch 2.9 it is opaque
         signature = (name, sizes, reduction, arguments.get("root_rank"))
         _add(Collective(kind, members, group=group.group_name, signature=signature))
     else:

@@ -45,6 +45,9 @@ UNCHECKED = {
     ),
     "most models lack it, so the method that writes it is checked": ("_ddp_params_and_buffers_to_ignore",),
     "without it, its older name is checked": ("_fsdp_param_groups",),
+    "torch 2.9 has no `_ContextParallel` style": (
+        () if torch.__version__ >= "2.10" else ("_ContextParallel", "_apply", "_generate_indices")
+    ),
     "a cache that exists only after an evaluation": ("_eval_dataloaders",),
 }
 
