@@ -39,6 +39,7 @@ def parallelize(
     ops: str | None = None,
     schedule: str | None = None,
     accelerator: Any = None,
+    shard_generation: bool = False,
 ) -> Model:
     """Split a diffusers or transformers model's sequence over the ranks, in place. Every rank calls this.
 
@@ -55,6 +56,8 @@ def parallelize(
             FSDP need, or their "sum".
         block, ops, schedule: as for `attention`.
         accelerator: accelerate's, before its `prepare`. It then counts a group that shares a batch as one process.
+        shard_generation: whether a transformers model's `generate` splits its prefill and its cache over the ranks,
+            which must then all make the call. Otherwise each rank generates alone.
 
     Returns:
         The model that it was given.
@@ -62,8 +65,15 @@ def parallelize(
     Raises:
         TypeError: The model is of neither host.
         ValueError: The degrees do not fit the world, an option is unknown, or the model cannot be split.
+        NotImplementedError: A transformers model mixes its tokens in a way that cannot be split exactly.
         RuntimeError: There is no process group.
     """
+    is_model = isinstance(model, nn.Module) and accelerator is None
+    if shard_generation and not (is_model and hasattr(_find_host(model)[1], "generate")):
+        raise ValueError(
+            f"shard_generation needs a transformers model that generates, and no accelerator; leave it out for "
+            f"this {type(model).__name__}"
+        )
     settings = Settings(ring, ulysses, mesh, grad_reduction, {"block": block, "ops": ops, "schedule": schedule})
     if isinstance(model, getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
         if accelerator is not None:
@@ -92,7 +102,7 @@ def parallelize(
         mesh = build_mesh(*_degrees(host_model, ring, ulysses))
     elif ring is not None or ulysses is not None:
         raise ValueError("parallelize got both a mesh and degrees; pass either mesh=, or ring= and ulysses=")
-    parallelism = Parallelism(Grid.of(mesh), grad_reduction, settings.options)
+    parallelism = Parallelism(Grid.of(mesh), grad_reduction, settings.options, shard_generation)
     importlib.import_module(f"cp_kernels.integrations.{host}").parallelize_model(host_model, parallelism, mesh)
     return model
 
@@ -151,12 +161,19 @@ def _find_host(model: object) -> tuple[str, nn.Module]:
     )
 
 
+def _heads(config: Any) -> tuple[int, int]:
+    """The fewest query and K/V heads of any layer. Without either, 1: a ring suits any model."""
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    layers = list(getattr(config, "per_layer_config", None) or [config])
+    heads = [getattr(layer, "num_attention_heads", None) or 1 for layer in layers]
+    kv_heads = [getattr(layer, "num_key_value_heads", None) or own for layer, own in zip(layers, heads, strict=True)]
+    return min(zip(heads, kv_heads, strict=True), key=lambda pair: pair[1])
+
+
 def _degrees(model: nn.Module, ring: int | None, ulysses: int | None) -> tuple[int, int]:
     world = dist.get_world_size()
     if ring is None and ulysses is None:
-        config = getattr(model, "config", None)
-        heads = getattr(config, "num_attention_heads", None) or 1  # a ring suits any model
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        heads, kv_heads = _heads(getattr(model, "config", None))
         return default_degrees(world, heads, kv_heads, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
     ring, ulysses = (1 if degree is None else degree for degree in (ring, ulysses))
     if not all(isinstance(degree, int) and degree >= 1 for degree in (ring, ulysses)) or ring * ulysses != world:

@@ -25,6 +25,7 @@ class Parallelism:
     grid: Grid
     grad_reduction: str = "mean"  # how the ranks' parameter gradients combine into the unsharded one
     options: dict[str, Any] = field(default_factory=dict)  # for every call of `attention`
+    shard_generation: bool = False
     active: bool = True  # False inside `unsharded`
     compared: int | None = None  # the model's structure when its weights were last compared
     gathers: Counter[str] = field(default_factory=Counter, compare=False)  # in repeated blocks, by source line

@@ -72,7 +72,8 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
         )
     model = model.module if isinstance(model, DistributedDataParallel) else model
     require_same_inputs(parallelism.grid, inputs, "verify needs the same inputs on every rank")
-    if hasattr(getattr(owner, "config", None), "use_cache"):
+    config: Any = getattr(owner, "config", None)
+    if hasattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "use_cache"):
         inputs = {"use_cache": False, **inputs}  # as in the sharded run; with a cache, transformers ignores packing
 
     sources = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}

@@ -48,6 +48,8 @@ UNCHECKED = {
     "torch 2.9 has no `_ContextParallel` style": (
         () if torch.__version__ >= "2.10" else ("_ContextParallel", "_apply", "_generate_indices")
     ),
+    "without it, the head runs on all tokens": ("_loss_function",),
+    "only offloaded modules have it, and without it their weights stay unreadable": ("_old_forward",),
     "a cache that exists only after an evaluation": ("_eval_dataloaders",),
 }
 
@@ -137,9 +139,7 @@ def test_only_the_compat_files_use_private_names():
 
 
 @pytest.mark.parametrize("path", COMPAT_FILES, ids=str)
-def test_a_compat_file_checks_every_private_name_that_it_uses(path, request):
-    if path.parent.name == "transformers" and not _declarations(_import_compat(path)):
-        request.applymarker(pytest.mark.xfail(reason="it declares no PrivateApi"))
+def test_a_compat_file_checks_every_private_name_that_it_uses(path):
     checked = _declared(_import_compat(path)).union(*UNCHECKED.values())
     for node in _nodes(path):
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith((".require_on", ".why_not_on")):

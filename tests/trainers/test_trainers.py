@@ -8,6 +8,7 @@ import torch
 from tests.ranks import run_ranks
 from tests.trainers.loops import causal_lm_loop, diffusion_loop
 from tests.trainers.runs import assert_same_run, run_all, trainer_run, trl_run, with_fsdp
+from tests.transformers_models.tiny import tiny_model
 from tests.transformers_models.zoo import build, transformers
 
 SAVING = {"resume": True, "save_strategy": "steps", "save_steps": 1}
@@ -69,6 +70,8 @@ SHARING = {
     "sft-lora-resumed": partial(sft, lora=True, **SAVING, **ADAM),
     "sft-smoothing": partial(sft, label_smoothing_factor=0.2),
     "sft-experts": partial(sft, model=EXPERTS),
+    "sft-hybrid": partial(sft, model=partial(tiny_model, "qwen3_5_text", initializer_range=0.1)),
+    "sft-vision-model": partial(sft, model=partial(tiny_model, "gemma3", initializer_range=0.1), lora=True),
     "sft-fsdp": partial(with_fsdp, partial(sft, max_grad_norm=0.5)),
     "dpo": partial(dpo, gradient_accumulation_steps=2),
     "dpo-lora": partial(dpo, lora=True),

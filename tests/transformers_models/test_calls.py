@@ -78,7 +78,7 @@ def _generate():
 
     seen = []
     model.model.layers[0].register_forward_pre_hook(lambda layer, args: seen.append(args[0].shape[1]))
-    assert model(tokens(), use_cache=True).past_key_values is None
+    assert model(tokens()).past_key_values is None
     return seen
 
 

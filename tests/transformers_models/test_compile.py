@@ -5,6 +5,8 @@ import torch
 import torch.distributed as dist
 
 from tests.ranks import run_ranks
+from tests.transformers_models.compare import compare_step, padding
+from tests.transformers_models.tiny import image_inputs, text_inputs, tiny_pair
 from tests.transformers_models.zoo import build_pair, check_logits, check_loss, packed_positions, tokens
 
 
@@ -56,3 +58,19 @@ def _packed(options):
 @pytest.mark.parametrize("options", [{"fullgraph": True}, {"fullgraph": False, "backend": "aot_eager"}])
 def test_packed_documents_with_inductor_and_with_a_graph_break(options):
     run_ranks(2, _packed, options)
+
+
+def _other_kinds(model_type, kind):
+    model, reference = tiny_pair(model_type, kind, **({"num_hidden_layers": 2} if kind == "masked" else {}))
+    inputs = image_inputs(reference) if kind == "image-text" else text_inputs()
+    model.compile(backend="aot_eager")
+    for left in (3, 5):
+        compare_step(model, reference, **inputs, attention_mask=padding(29, left=left))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "case", [("bert", "masked"), ("nemotron_h", "causal"), ("llama4_text", "causal"), ("gemma3", "image-text")], ids=str
+)
+def test_encoders_hybrids_chunks_and_images(case):
+    run_ranks(2, _other_kinds, *case)

@@ -55,10 +55,10 @@ def _bad_models():
     with_convolution.model.layers[0].mlp.smooth = torch.nn.Conv1d(24, 24, 3)
     for model, message in (
         (build("mamba"), "mix.* tokens outside"),
-        (build("lfm2", layer_types=["conv", "full_attention"]), "conv layers mix tokens"),
-        (with_convolution, "smooth is a Conv1d"),
+        (build("minimax"), "linear_attention layers mix tokens"),
+        (with_convolution, "mlp mixes tokens outside attention"),
         (build("bloom"), "AttentionInterface"),
-        (build("opt", ffn_dim=16), "counts positions"),
+        (build("albert", transformers.AutoModel), "makes its own positions or masks"),
         (build("t5", **seq2seq), "has an encoder"),
     ):
         with pytest.raises(NotImplementedError, match=message):
@@ -82,12 +82,12 @@ def _bad_calls():
         ({"input_ids": ids, "past_key_values": transformers.DynamicCache()}, NotImplementedError, "unsharded"),
         ({"input_ids": ids, "token_weights": ids}, NotImplementedError, "token_weights cannot be split"),
         ({"input_ids": ids, "cu_seq_lens_q": torch.tensor([0, 19])}, ValueError, "without position_ids"),
-        ({"input_ids": ids, "is_causal": False}, NotImplementedError, "not causal"),
         ({}, ValueError, "exactly one of"),
     ):
         with pytest.raises(kind, match=message):
             model(**inputs)
     check_logits(model, reference, input_ids=ids)
+    check_logits(model, reference, input_ids=ids, is_causal=False)
 
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="changed to 'sdpa'"):

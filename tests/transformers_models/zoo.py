@@ -67,6 +67,12 @@ def packed_positions(*rows):
     return torch.stack([torch.cat([torch.arange(length) for length in lengths]) for lengths in rows])
 
 
+def cache_of(output):
+    """As the keyword for the next call. Older releases have another name for it."""
+    (name,) = {"cache", "past_key_values"} & set(output.keys())
+    return {name: output[name]}
+
+
 def project(x, valid=None):
     """A loss whose gradient with respect to x is random, and zero at padding."""
     weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(1)).to(x)

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
-from cp_kernels.integrations.broadcast import broadcast
 from cp_kernels.integrations.diffusers import compat
-from cp_kernels.integrations.generators import default_states, set_default_states
+from cp_kernels.integrations.first_rank import first_ranks_random_state
 from cp_kernels.integrations.state import parallelism_of
 
 # Where each is defined. One that was never imported has no instances.
@@ -69,17 +67,9 @@ def share_random_state(pipeline: Any) -> None:
 
 @contextmanager
 def _first_ranks_state(pipeline: Any) -> Iterator[None]:
-    """A rank that had a state of its own gets it back, and ranks that agreed go on agreeing."""
     model = next((m for m in models_of(pipeline) if (found := parallelism_of(m)) and found.active), None)
     if model is None:
         yield
         return
-    device = compat.execution_device(pipeline)
-    own = default_states(device)
-    first = broadcast(model, own)
-    set_default_states(device, first)
-    try:
+    with first_ranks_random_state(model, compat.execution_device(pipeline)):
         yield
-    finally:
-        if not all(map(torch.equal, own, first)):
-            set_default_states(device, own)

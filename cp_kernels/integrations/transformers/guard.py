@@ -14,6 +14,7 @@ class Guard:
 
     def __init__(self) -> None:
         self.sharded = False  # whether the decoder is running on this rank's tokens
+        self.decoding: Any = None  # a `Decoding`, while the decoder runs on a sharded cache
         self.keys = KeyWatch()
 
     def place(self, decoder: nn.Module) -> None:
@@ -34,7 +35,7 @@ class Guard:
             )
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
-        if self.keys.take() and self.sharded:
+        if self.keys.take() and (self.sharded or self.decoding is not None):
             raise RuntimeError(
                 f'{type(module).__name__} saw only this rank\'s keys: it made them, but never called "cp_triton". '
                 "Remove the patch on its forward, or call the model inside cp_kernels.unsharded(model)"

@@ -1,43 +1,30 @@
 """The two functions that transformers calls: one builds a forward's masks, the other attends in each layer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cp_kernels.api.attention import attention
-from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.lost_sharding import refuse_torch_context_parallel
 from cp_kernels.integrations.transformers.guard import guard_of
+from cp_kernels.integrations.transformers.layer_mask import LayerMask
 from cp_kernels.integrations.transformers.options import options_of
-from cp_kernels.runtime.padding import PaddedMask
+from cp_kernels.runtime.padding import PaddedMask, read_states
+from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut, shard
 
 # Tensors with which some models steer their attention, and that `attention` has no argument for.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")
 
-
-@dataclass(frozen=True, eq=False)
-class LayerMask:
-    """Who sees whom, in place of a (queries x keys) tensor.
-
-    Every layer hands its mask to its attention, so this is also how the sharding gets there. As an argument of the
-    layer, it is still the right one when checkpointing recomputes the layer after another forward.
-    """
-
-    shape: tuple[int, int, int, int]  # of the tensor that it stands for
-    key_mask: Tensor | PaddedMask | None = None
-    causal: bool | None = None  # None until `build_mask` has learnt the layer's kind
-    window: tuple[int, int] | None = None
-    cu_seqlens: Tensor | None = None
-    sharding: Sharding | None = None
-    options: dict[str, Any] | None = None  # as given to `parallelize`
-
-    ndim = 4  # so transformers takes it for a prepared mask, and hands it to `build_mask` as it is
+awaiting_split: list[Any] = []  # the `MaskBuilders` of the models that are running
 
 
 def build_mask(**request: Any) -> LayerMask | Tensor:
-    """A `LayerMask` for causal, windowed and full attention, and the tensor that SDPA would get for anything else."""
+    """A `LayerMask` for causal, windowed and full attention, and for any mask that will be split.
+
+    Anything else is the tensor that SDPA would get.
+    """
     given, config, size = request.get("attention_mask"), request.get("config"), request.get("local_size")
     # transformers allows SDPA to skip a mask only when nothing has been laid over the plain pattern.
     causal = request.get("allow_is_causal_skip", True)
@@ -48,17 +35,25 @@ def build_mask(**request: Any) -> LayerMask | Tensor:
     if isinstance(given, LayerMask):
         if given.causal is not None:  # generate() builds some masks ahead of the forward
             return given
-        if not (plain and causal):
+        if not plain:
             raise NotImplementedError(
-                "this model asks for a mask that is not causal or a causal sliding window (it is chunked, "
-                "bidirectional or has an overlay), which cannot be split over ranks; run it without parallelize"
+                "this model asks for a mask that is not causal, bidirectional or a sliding window, and builds it from "
+                "only this rank's tokens; run it without parallelize"
             )
-        return replace(given, causal=True, window=window)
+        return replace(given, causal=causal, window=window)
 
     length, offsets = request["q_length"], (request.get("q_offset", 0), request.get("kv_offset", 0))
     aligned = length == request["kv_length"] and all(not isinstance(at, Tensor) and at == 0 for at in offsets)
-    if plain and aligned and (given is None or given.shape[1:] == (length,)):
-        return LayerMask((request["batch_size"], 1, length, length), given, causal, window)
+    will_be_split = bool(awaiting_split) and any(each.builds_for(config) for each in awaiting_split)
+    if (plain or will_be_split) and aligned and (given is None or given.shape[1:] == (length,)):
+        rows = request["batch_size"]
+        key_mask = PaddedMask(given, read_states(given)) if will_be_split and given is not None else given
+        mask = LayerMask((rows, 1, length, length), request.get("device", "cpu"), key_mask, causal=False)
+        if plain:
+            return replace(mask, causal=causal, window=window)
+        from cp_kernels.integrations.transformers.patterns import patterns_of  # imports the compiler
+
+        return replace(mask, patterns=patterns_of(request["mask_function"], rows, length))
 
     from transformers.masking_utils import sdpa_mask
 
@@ -79,6 +74,12 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From (batch, heads, tokens, head_dim) to (batch, tokens, heads, head_dim), and no attention weights."""
+    if isinstance(like := query, ShardedTensor):
+        query, key, value = (cut(x, 2, like.ownership, "attention") for x in (query, key, value))
+        out, _ = attend(
+            module, query, key, value, attention_mask, dropout, scaling, is_causal, softcap, s_aux, **kwargs
+        )
+        return shard(out, 1, like.ownership, like.domain), None
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:
             raise NotImplementedError(
@@ -91,36 +92,50 @@ def attend(
     if not is_sharded:
         refuse_torch_context_parallel()
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    options: dict[str, Any]
+    options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout, **options_of(module)}
+    if guard is not None and guard.decoding is not None:
+        return guard.decoding.attend(query, key, value, attention_mask, options), None
     if isinstance(attention_mask, LayerMask):
-        options = _options(attention_mask, module)
-    elif attention_mask is not None:
-        options = _dense_options(attention_mask[..., : key.shape[1]], query)
+        return _attend_by(attention_mask, module, query, key, value, options), None
+    if attention_mask is not None:
+        options |= dense_options(attention_mask[..., : key.shape[1]], query)
     else:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        options = {"causal": bool(causal and query.shape[1] > 1)}  # one query is a decoding step, and sees its cache
-    options = {**options_of(module), **options}
-    return attention(query, key, value, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout, **options), None
+        options["causal"] = bool(causal and query.shape[1] > 1)  # one query is a decoding step, and sees its cache
+    return attention(query, key, value, **options), None
 
 
-def _options(mask: LayerMask, module: nn.Module) -> dict[str, Any]:
+def dense_options(mask: Tensor, query: Tensor) -> dict[str, Any]:
+    """From a bool or additive (batch, 1 or heads, 1 or queries, keys)."""
+    if mask.shape[2] == 1:
+        return {"key_mask": mask[:, :, 0]}
+    return {"bias": torch.where(mask, query.new_zeros(()), -torch.inf) if mask.dtype == torch.bool else mask}
+
+
+def _attend_by(
+    mask: LayerMask, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+) -> Tensor:
     if mask.causal is None:
         raise NotImplementedError(
             f"{type(module).__name__} got a mask that did not go through transformers' mask interface, so its "
             "pattern is unknown; run this model without parallelize"
         )
-    return {
-        "sharding": mask.sharding,
-        "causal": mask.causal,
-        "window": mask.window,
-        "cu_seqlens": mask.cu_seqlens,
-        "key_mask": mask.key_mask,
-        **(mask.options or {}),
-    }
+    options = {**options, **(mask.options or {}), "sharding": mask.sharding, "cu_seqlens": mask.cu_seqlens}
+    options |= {"causal": mask.causal, "window": mask.window}
+    key_mask: Any = mask.key_mask
+    if len(mask.patterns) <= 1:
+        return attention(
+            query, key, value, mask=mask.patterns[0] if mask.patterns else None, key_mask=key_mask, **options
+        )
+    # A `Mask` serves all rows of a call, so rows with their images or padding in other places go one by one.
+    rows = zip(query.split(1), key.split(1), value.split(1), mask.patterns, strict=True)
+    return torch.cat(
+        [
+            attention(q, k, v, mask=own, key_mask=_row(key_mask, row), **options)
+            for row, (q, k, v, own) in enumerate(rows)
+        ]
+    )
 
 
-def _dense_options(mask: Tensor, query: Tensor) -> dict[str, Any]:
-    """From a bool or additive (batch, 1 or heads, 1 or queries, keys)."""
-    if mask.shape[2] == 1:
-        return {"key_mask": mask[:, :, 0]}
-    return {"bias": torch.where(mask, query.new_zeros(()), -torch.inf) if mask.dtype == torch.bool else mask}
+def _row(key_mask: PaddedMask | None, row: int) -> Any:
+    return None if key_mask is None else PaddedMask(*(x[row : row + 1] if len(x) > 1 else x for x in key_mask))

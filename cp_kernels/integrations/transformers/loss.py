@@ -7,28 +7,10 @@ from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from cp_kernels.integrations.transformers.batch import Batch
+from cp_kernels.integrations.transformers.call import ModelCall
 from cp_kernels.integrations.transformers.deferred import cross_entropy
-from cp_kernels.integrations.transformers.fused_heads import IGNORED, FusedHead
+from cp_kernels.integrations.transformers.fused_heads import IGNORED
 from cp_kernels.runtime.adjoints import sum_ranks
-
-
-class LossRequest:
-    """One forward's notes. It is the model's keyword `cp_call`, which the model hands to its decoder and its loss.
-
-    Not a dataclass, since FSDP copies those.
-    """
-
-    def __init__(self, labels: Tensor | None, local_head: bool, as_tuple: bool) -> None:
-        self.labels = labels
-        self.local_head = local_head  # the head gets only this rank's tokens
-        self.as_tuple = as_tuple
-        self.wants_log_probs = False
-        self.fused: FusedHead | None = None
-        self.kept: int | Tensor | None = None  # the caller's logits_to_keep, if it drops tokens
-        self.batch: Batch | None = None
-        self.reached_decoder = False
-        self.reached_loss = False
-        self.forked = False  # the generators are on this rank's stream
 
 
 def causal_lm_loss(
@@ -38,7 +20,7 @@ def causal_lm_loss(
     num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = IGNORED,
     shift_labels: Tensor | None = None,
-    cp_call: LossRequest | None = None,
+    cp_call: ModelCall | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """transformers' loss, for whole logits and for this rank's alike."""

@@ -1,52 +1,48 @@
 """What cannot be exact when each rank holds only some of the tokens."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from cp_kernels.integrations.state import BACKEND, Parallelism, parallelism_of
-from cp_kernels.integrations.transformers import compat
-from cp_kernels.integrations.transformers.batch import PER_TOKEN
+from cp_kernels.integrations.transformers import architecture, compat, mixers, surveyed
+from cp_kernels.integrations.transformers.architecture import Architecture
+from cp_kernels.integrations.transformers.batch import Batch
+from cp_kernels.integrations.transformers.inputs import PER_TOKEN, Tokens
 
-_MIXERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-_CACHES = ("cache", "past_key_values")
+_MIX_TOKENS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
+_WITHOUT_MIXERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "mlp", "moe"}
+_WITH_MIXERS = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")  # for other kernels. position_ids say the same.
 _KNOWN_TENSORS = (
     *PER_TOKEN,
+    *_BOUNDARIES,
     "attention_mask",
     "position_ids",
-    # For the loss, which passes its arguments through the decoder.
+    # For the head and the loss, which pass their arguments through the decoder.
+    "logits_to_keep",
     "num_items_in_batch",
     "shift_labels",
-    # What the flattening collator adds for other kernels. position_ids say the same.
-    "cu_seq_lens_q",
-    "cu_seq_lens_k",
-    "seq_idx",
 )
 
 
-def decoder_of(model: nn.Module) -> PreTrainedModel:
-    """The stack of layers under the model's head, or the model itself if it has no head."""
-    return [module for module in model.modules() if isinstance(module, PreTrainedModel)][-1]
-
-
-def rotary_embeddings(model: nn.Module, *, in_layers: bool) -> list[nn.Module]:
-    """Those inside the layers, which checkpointing may recompute, or those that run once before them."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    inside = {module for layer in layers for module in layer.modules()}
-    rotaries = [module for module in model.modules() if "RotaryEmbedding" in type(module).__name__]
-    return [rotary for rotary in rotaries if (rotary in inside) == in_layers]
-
-
-def check_model(model: PreTrainedModel) -> None:
-    if reason := _why_not(model):
+def check_model(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
+    if reason := _why_not(model, decoder):
         raise NotImplementedError(f"{type(model).__name__} cannot be split over ranks exactly: {reason}")
+    is_stock = all(type(each).__module__.startswith("transformers.") for each in (model, decoder))
+    if not is_stock or not surveyed.is_exact(model.config.model_type, model.config is not decoder.config):
+        warnings.warn(
+            f"{type(model).__name__} is not among the models that cp_kernels was tested with. Check it once with "
+            "cp_kernels.verify(model, **inputs), on inputs longer than its windows and thresholds",
+            stacklevel=5,
+        )
 
 
-def check_call(decoder: PreTrainedModel, inputs: dict[str, Any]) -> None:
+def check_call(decoder: PreTrainedModel, inputs: dict[str, Any], parameters: list[str] | None) -> None:
+    """A composite model hands the decoder its towers' keywords too, so only the decoder's `parameters` count there."""
     config = decoder.config
     if (implementation := compat.attention_implementation(config)) != BACKEND:
         raise ValueError(
@@ -56,7 +52,7 @@ def check_call(decoder: PreTrainedModel, inputs: dict[str, Any]) -> None:
     if (inputs.get("input_ids") is None) == (inputs.get("inputs_embeds") is None):
         raise ValueError("the model needs exactly one of input_ids and inputs_embeds")
     for name, value in inputs.items():
-        if (name in _CACHES and value is not None) or (isinstance(value, Tensor) and name not in _KNOWN_TENSORS):
+        if isinstance(value, Tensor) and name not in _KNOWN_TENSORS and (parameters is None or name in parameters):
             raise NotImplementedError(
                 f"{name} cannot be split over ranks; leave it out, or call the model inside cp_kernels.unsharded(model)"
             )
@@ -64,6 +60,22 @@ def check_call(decoder: PreTrainedModel, inputs: dict[str, Any]) -> None:
         raise ValueError("cu_seq_lens_q came without position_ids; mark packed documents with position_ids")
     if decoder.training and getattr(config, "layerdrop", 0):
         raise NotImplementedError("layerdrop would make the ranks skip different layers; set the config's to 0")
+
+
+def check_documents(inputs: dict[str, Any], tokens: Tokens) -> None:
+    """For a model with mixers, whose stock kernels would keep these documents apart."""
+    for name in _BOUNDARIES:
+        if inputs.get(name) is not None and tokens.documents is None:
+            raise ValueError(f"{name} alone marks no documents here; pass position_ids, and no attention_mask")
+
+
+def check_split(decoder: nn.Module, outputs: dict[str, Any], batch: Batch) -> None:
+    """Of a decoder whose layers were to split the tokens."""
+    if outputs["last_hidden_state"].shape[:2] != (batch.rows, batch.sharding.local_length):
+        raise NotImplementedError(
+            f"{type(decoder).__name__} does not hand its keyword arguments and its tokens, as they are, to its layers, "
+            "so they were not split; run it without parallelize"
+        )
 
 
 def check_direct_call(decoder: nn.Module, parallelism: Parallelism) -> None:
@@ -75,20 +87,25 @@ def check_direct_call(decoder: nn.Module, parallelism: Parallelism) -> None:
         )
 
 
-def _why_not(model: PreTrainedModel) -> str | None:
-    config = model.config
-    if config.is_encoder_decoder or config.get_text_config() is not config:
-        return "it has an encoder or another modality. Load its text decoder alone, with AutoModelForCausalLM"
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        return f"its {' and '.join(sorted(others))} layers mix tokens outside plain causal attention"
-    for name, module in model.named_modules():
-        if isinstance(module, _MIXERS):
+def _why_not(model: PreTrainedModel, decoder: PreTrainedModel) -> str | None:
+    if model.config.is_encoder_decoder:
+        return "it has an encoder and a decoder. Load one of them alone"
+    if decoder.config.get_text_config() is not decoder.config:
+        return "no part of it is a text decoder. Load that alone, with AutoModelForCausalLM"
+    found = architecture.mixers(decoder)
+    if others := architecture.layer_types(decoder.config) - _WITHOUT_MIXERS - (_WITH_MIXERS if found else set()):
+        return f"its {' and '.join(sorted(others))} layers mix tokens outside the attention that can be split"
+    convolutions = {child for mixer in found for child in mixer.children() if isinstance(child, nn.Conv1d)}
+    for name, module in decoder.named_modules():
+        if module in found and (reason := mixers.why_not(module)):
+            return f"{name or 'it'} mixes tokens outside attention, and {reason}"
+        if isinstance(module, _MIX_TOKENS) and module not in convolutions:
             return f"{name} is a {type(module).__name__}, which mixes tokens outside attention"
-        if "PositionalEmbedding" in type(module).__name__ or hasattr(module, "create_position_ids_from_input_ids"):
-            return f"{name} counts positions in its own way, and would count only this rank's tokens"
-    if any(getattr(rotary, "rope_type", "default") != "default" for rotary in rotary_embeddings(model, in_layers=True)):
+    rotaries = architecture.rotary_embeddings(decoder, in_layers=True)
+    if any(getattr(rotary, "rope_type", "default") != "default" for rotary in rotaries):
         return "its layers scale their own rotary embeddings, and would see only this rank's positions"
-    has_attention = any(hasattr(module, "is_causal") for module in model.modules())
-    if not compat.uses_attention_interface(model) or not has_attention:
+    if not compat.uses_attention_interface(decoder) or not architecture.attentions(decoder):
         return "it does not attend through transformers' AttentionInterface"
+    if Architecture.of(model, decoder).splits_at_layers and not architecture.layers(decoder):
+        return "it makes its own positions or masks, and its layers are not transformers' GradientCheckpointingLayer"
     return None

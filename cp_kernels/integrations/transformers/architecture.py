@@ -1,0 +1,106 @@
+"""What a model is made of, and so where its tokens are split."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+@dataclass(frozen=True)
+class Architecture:
+    is_causal: bool
+    # The decoder sees the whole sequence, makes its positions and masks, and each layer's arguments are split.
+    # Otherwise the decoder's own arguments are.
+    splits_at_layers: bool
+    is_composite: bool  # the decoder's inputs come from other parts of the model, such as a vision tower
+    has_mixers: bool
+
+    @staticmethod
+    def of(model: nn.Module, decoder: PreTrainedModel) -> "Architecture":
+        is_causal = any(module.is_causal for module in attentions(decoder))
+        needs_whole = (
+            not is_causal
+            or getattr(decoder, "pooler", None) is not None
+            or "position_ids" not in parameter_names(decoder)
+            or "chunked_attention" in layer_types(decoder.config)
+            or any(map(counts_tokens, attentions(decoder)))
+            or any(map(_makes_positions, decoder.modules()))
+        )
+        is_causal = is_causal or isinstance(model, GenerationMixin)  # its masks say so, if its attentions do not
+        return Architecture(is_causal, needs_whole, model.config is not decoder.config, bool(mixers(decoder)))
+
+
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The stack of layers that takes the text's tokens, or the model itself if it has no head."""
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    if not model.config.sub_configs:
+        return models[-1]
+    text = type(model.config.get_text_config())
+    return [model, *(each for each in models if type(each.config) is text)][-1]
+
+
+def models_around(model: PreTrainedModel, decoder: PreTrainedModel) -> list[PreTrainedModel]:
+    """Those whose forward calls the decoder's."""
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not decoder]
+    return [each for each in models if decoder in each.modules()]
+
+
+def layers(decoder: nn.Module) -> list[nn.Module]:
+    """The outermost ones."""
+    if isinstance(decoder, GradientCheckpointingLayer):
+        return [decoder]
+    return [layer for child in decoder.children() for layer in layers(child)]
+
+
+def layer_types(config: Any) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ())
+
+
+def attentions(decoder: nn.Module) -> list[nn.Module]:
+    return [module for module in decoder.modules() if hasattr(module, "is_causal")]
+
+
+def mixers(decoder: nn.Module) -> list[nn.Module]:
+    """The modules that mix tokens by a causal convolution, and perhaps a recurrence after it."""
+    return [module for module in decoder.modules() if any(isinstance(child, nn.Conv1d) for child in module.children())]
+
+
+def token_embeddings(decoder: PreTrainedModel) -> list[nn.Module]:
+    """The one for the tokens, if the decoder says which it is."""
+    try:
+        return [each for each in [decoder.get_input_embeddings()] if isinstance(each, nn.Module)]
+    except NotImplementedError:
+        return []
+
+
+def rotary_embeddings(decoder: nn.Module, *, in_layers: bool) -> list[nn.Module]:
+    """Those inside the layers, which checkpointing may recompute, or those that run once before them."""
+    inside = {module for layer in layers(decoder) for module in layer.modules()}
+    rotaries = [module for module in decoder.modules() if "RotaryEmbedding" in type(module).__name__]
+    return [rotary for rotary in rotaries if (rotary in inside) == in_layers]
+
+
+def counts_tokens(attention: nn.Module) -> bool:
+    """Whether it numbers the tokens that it is given, as Llama 4's does to scale its queries."""
+    return "arange" in names_used_by(attention)
+
+
+def names_used_by(module: nn.Module) -> tuple[str, ...]:
+    """The globals and attributes that its class's forward mentions."""
+    return inspect.unwrap(type(module).forward).__code__.co_names
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+
+def by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(names[: len(args)], args, strict=True)), **kwargs}
+
+
+def _makes_positions(module: nn.Module) -> bool:
+    return "PositionalEmbedding" in type(module).__name__ or hasattr(module, "create_position_ids_from_input_ids")

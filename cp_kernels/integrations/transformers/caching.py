@@ -1,0 +1,84 @@
+"""Whether a call fills a sharded cache or continues one, and what is refused."""
+
+from typing import Any, NoReturn
+
+import torch
+from transformers import DynamicCache
+
+from cp_kernels.integrations.transformers.batch import Batch
+from cp_kernels.integrations.transformers.cache import (
+    CACHE_NAMES,
+    CacheOwnership,
+    WithheldCache,
+    cache_in,
+    shard_cache,
+    why_not_shardable,
+)
+from cp_kernels.integrations.transformers.call import Caching, ModelCall
+from cp_kernels.integrations.transformers.inputs import Tokens
+from cp_kernels.parallel.mesh import Grid
+
+
+def check_given(cache: Any) -> None:
+    if isinstance(cache, WithheldCache):
+        cache.refuse()
+    if cache is not None and (reason := why_not_shardable(cache)):
+        _refuse(reason)
+
+
+def cache_to_fill(given: Any, decoder: Any, tokens: Tokens, call: ModelCall, can_cache: bool) -> DynamicCache | None:
+    """The caller's empty one, or a new one. A call that only asked for one still runs where none can be kept."""
+    cache = DynamicCache(config=decoder.config) if given is None and can_cache else given
+    if not can_cache:
+        reason = "the model is not a causal decoder"
+    elif torch.compiler.is_compiling():
+        reason = "the model is compiled"
+    elif decoder.training and torch.is_grad_enabled():
+        reason = "the model is training with gradients"
+    else:
+        reason = "the input has packed documents" if tokens.is_packed else why_not_shardable(cache) or ""
+    if not reason:
+        return cache
+    if given is not None:
+        _refuse(reason)
+    call.caching = Caching.WITHHELD if can_cache else Caching.NONE
+    return None
+
+
+def start(cache: DynamicCache, grid: Grid, batch: Batch | None) -> CacheOwnership:
+    ownership = CacheOwnership(grid, batch)
+    shard_cache(cache, ownership)
+    return ownership
+
+
+def check_continuation(ownership: CacheOwnership, grid: Grid) -> None:
+    if torch.compiler.is_compiling():
+        raise NotImplementedError("a compiled model cannot use a sharded cache; decode with the uncompiled one")
+    if not ownership.grid.is_same_mesh(grid):
+        raise ValueError("this cache was filled on another mesh, or another rank; fill it again with this model")
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise NotImplementedError(
+        f"the cache cannot be split over ranks: {reason}. Leave it out, or call the model inside "
+        "cp_kernels.unsharded(model)"
+    )
+
+
+class FollowUp:
+    """Notices a decoding loop that did not ask for a cache, and so hands back the None that it got."""
+
+    def __init__(self) -> None:
+        self._left_out = False  # the last call would have returned a cache, had it not been sharded
+
+    def check(self, inputs: dict[str, Any], call: ModelCall) -> None:
+        tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+        passes_none = cache_in(inputs) is None and any(name in inputs for name in CACHE_NAMES)
+        follows = self._left_out and passes_none and tokens is not None and tokens.shape[1] == 1
+        self._left_out = call.caching is Caching.NONE and inputs.get("use_cache") is None and call.labels is None
+        if follows and inputs.get("use_cache") is not False:
+            self._left_out = False
+            raise ValueError(
+                "this call has one token and None for its cache, so it would have no context. A sharded call returns "
+                "a cache only if asked: pass use_cache=True to the first call, under torch.no_grad()"
+            )

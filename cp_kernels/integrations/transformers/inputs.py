@@ -1,0 +1,130 @@
+"""From the decoder's whole inputs, which every rank is given, to this rank's."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cp_kernels.api.sharding import Sharding
+from cp_kernels.integrations.state import Parallelism
+from cp_kernels.integrations.transformers.architecture import Architecture
+from cp_kernels.integrations.transformers.batch import Batch, find_documents
+from cp_kernels.integrations.transformers.layer_mask import LayerMask
+from cp_kernels.runtime.padding import PaddedMask, read_states
+
+PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "per_layer_inputs", "visual_pos_masks")
+PER_IMAGE_TOKEN = "deepstack_visual_embeds"  # tensors with a row for each token that `visual_pos_masks` marks
+
+
+class Tokens(NamedTuple):
+    """What the inputs say about the whole sequence."""
+
+    rows: int
+    length: int
+    device: torch.device
+    padding: Tensor | None  # bool (rows or 1, length)
+    documents: Tensor | None  # `cu_seqlens` of the positions' rows, end to end
+    position_rows: int  # 1 if one row of positions stands for all
+    has_masks: bool  # the model around the decoder has built them
+
+    @property
+    def is_packed(self) -> bool:
+        return self.documents is not None and len(self.documents) > self.position_rows + 1
+
+
+def tokens_in(inputs: dict[str, Any]) -> Tensor:
+    return inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
+
+
+def read_tokens(inputs: dict[str, Any]) -> Tokens:
+    tokens = tokens_in(inputs)
+    rows, length = tokens.shape[:2]
+    padding, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    built = [mask for mask in _values(padding) if isinstance(mask, LayerMask)]
+    if built and all(getattr(mask, "ndim", 2) == 2 for mask in _values(padding) if not isinstance(mask, LayerMask)):
+        padding = built[0].padding
+    has_axes = isinstance(positions, Tensor) and positions.ndim == 3
+    for name, given in (("attention_mask", padding), ("position_ids", positions[0] if has_axes else positions)):  # type: ignore[index]
+        if given is not None and getattr(given, "shape", None) not in ((rows, length), (1, length)):
+            raise ValueError(
+                f"{name} is {tuple(given.shape) if isinstance(given, Tensor) else type(given).__name__}; under "
+                f"parallelism it must be (batch, tokens) = {(rows, length)}. Mark packed documents with position_ids"
+            )
+    if isinstance(positions, Tensor) and has_axes:  # time, height and width, which the text's positions may precede
+        positions = positions[0] if len(positions) == 4 else None
+    # As in transformers, positions mark documents only where there is no padding mask.
+    documents = find_documents(positions) if positions is not None and padding is None else None
+    padding = None if padding is None else padding.to(tokens.device, torch.bool)
+    position_rows = 1 if positions is None else positions.shape[0]
+    return Tokens(rows, length, tokens.device, padding, documents, position_rows, bool(built))
+
+
+def plan_batch(
+    tokens: Tokens, identity: Tensor, parallelism: Parallelism, architecture: Architecture, config: Any, cached: bool
+) -> Batch:
+    """Equal work for the ranks. With `cached`, also equal shares of a sliding window's keys."""
+    grid, length = parallelism.layer_grid, tokens.length
+    documents = None if cached else tokens.documents
+    flattened, boundaries = False, documents
+    if documents is not None and tokens.position_rows > 1:
+        flattened = not tokens.has_masks and not architecture.splits_at_layers
+        boundaries = documents if flattened else None
+    window, last = _window(config), _cached_window(config) if cached else 0
+    if not architecture.is_causal:
+        sharding = Sharding.contiguous(length, grid)
+    elif grid.world <= last <= length - grid.world:
+        sharding = Sharding.cat(*(Sharding.balanced(part, grid, window=window) for part in (length - last, last)))
+    else:
+        total = tokens.rows * length if flattened else length
+        sharding = Sharding.balanced(total, grid, window=window, cu_seqlens=boundaries)
+    return Batch(tokens.rows, length, flattened, sharding, identity, tokens.padding, documents, parallelism.options)
+
+
+def split_inputs(inputs: dict[str, Any], tokens: Tokens, batch: Batch, zero: Tensor) -> dict[str, Any]:
+    """The decoder's arguments for this rank. Compiled code must compute `zero` before it attends."""
+    local: dict[str, Any] = {name: batch.split(inputs[name]) for name in PER_TOKEN if inputs.get(name) is not None}
+    if inputs.get(PER_IMAGE_TOKEN) is not None:
+        marked = inputs["visual_pos_masks"]
+        rows = batch.split(marked.flatten().cumsum(0).view(marked.shape) - 1)[local["visual_pos_masks"]]
+        local[PER_IMAGE_TOKEN] = [features[rows.to(features.device)] for features in inputs[PER_IMAGE_TOKEN]]
+    positions = inputs.get("position_ids")
+    if positions is None:
+        positions = torch.arange(tokens.length, device=tokens.device).unsqueeze(0)
+    positions = batch.split(positions) if positions.ndim == 2 else batch.split(positions.movedim(0, 2)).movedim(2, 0)
+    masks = _split_masks(inputs["attention_mask"], batch) if tokens.has_masks else _open_mask(batch, tokens.device)
+    return {**inputs, **local, "attention_mask": masks, "position_ids": positions + zero}
+
+
+def _open_mask(batch: Batch, device: torch.device) -> LayerMask:
+    """The decoder hands it to `build_mask` for each kind of layer."""
+    local, padding = batch.sharding.local_length, batch.padding
+    return LayerMask(
+        (1 if batch.flattened else batch.rows, 1, local, local),
+        device,
+        key_mask=None if padding is None else PaddedMask(batch.split(padding), read_states(padding)),
+        cu_seqlens=batch.documents,
+        sharding=batch.sharding,
+        options=batch.options,
+    )
+
+
+def _split_masks(masks: Any, batch: Batch) -> Any:
+    if isinstance(masks, dict):
+        return {kind: _split_masks(mask, batch) for kind, mask in masks.items()}
+    return batch.split_mask(masks) if isinstance(masks, LayerMask) else None  # a mixer takes the batch's padding
+
+
+def _values(masks: Any) -> list[Any]:
+    return list(masks.values()) if isinstance(masks, dict) else [masks]
+
+
+def _window(config: Any) -> tuple[int, int] | None:
+    """The window to balance for, if every layer has one."""
+    size = getattr(config, "sliding_window", None)
+    return (size - 1, 0) if size and "full_attention" not in (getattr(config, "layer_types", None) or ()) else None
+
+
+def _cached_window(config: Any) -> int:
+    """How many of the last tokens a sliding layer's cache keeps."""
+    size = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    return size - 1 if isinstance(size, int) else 0
