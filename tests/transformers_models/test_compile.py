@@ -68,9 +68,14 @@ def _other_kinds(model_type, kind):
         compare_step(model, reference, **inputs, attention_mask=padding(29, left=left))
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize(
-    "case", [("bert", "masked"), ("nemotron_h", "causal"), ("llama4_text", "causal"), ("gemma3", "image-text")], ids=str
+    ("model_type", "kind"),
+    [
+        pytest.param("bert", "masked", marks=pytest.mark.extended),
+        pytest.param("nemotron_h", "causal", marks=pytest.mark.extended),
+        pytest.param("llama4_text", "causal", marks=pytest.mark.slow),
+        pytest.param("gemma3", "image-text", marks=pytest.mark.slow),
+    ],
 )
-def test_encoders_hybrids_chunks_and_images(case):
-    run_ranks(2, _other_kinds, *case)
+def test_encoders_hybrids_chunks_and_images(model_type, kind):
+    run_ranks(2, _other_kinds, model_type, kind)
