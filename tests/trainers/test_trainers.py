@@ -8,7 +8,7 @@ import torch
 from tests.ranks import run_ranks
 from tests.trainers.loops import causal_lm_loop, diffusion_loop
 from tests.trainers.runs import assert_same_run, run_all, trainer_run, trl_run, with_fsdp
-from tests.transformers_models.tiny import tiny_model
+from tests.transformers_models.tiny import IMAGE_TOKEN, tiny_model
 from tests.transformers_models.zoo import build, transformers
 
 SAVING = {"resume": True, "save_strategy": "steps", "save_steps": 1}
@@ -41,6 +41,25 @@ def _dropping_labels(tokenizer):
     return drop
 
 
+def _vision_model():
+    model = tiny_model("gemma3", initializer_range=0.1)
+    for name, parameter in model.model.vision_tower.named_parameters():
+        parameter.requires_grad_("mlp.fc1" in name and "layers" in name)
+    return model
+
+
+def _adding_images(tokenizer):
+    collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+
+    def add(rows):
+        batch = collate(rows)
+        pixels = (batch["input_ids"][:, 0, None] * torch.arange(3 * 16 * 16)).cos().view(-1, 3, 16, 16)
+        batch["input_ids"][:, 1:5], batch["labels"][:, 1:5] = IMAGE_TOKEN, -100
+        return {**batch, "pixel_values": pixels, "token_type_ids": (batch["input_ids"] == IMAGE_TOKEN).long()}
+
+    return add
+
+
 def _fresh_model():
     return build()
 
@@ -61,6 +80,7 @@ SHARING = {
     "trainer-model-init": partial(trainer_run, extra={"model_init": _fresh_model}),
     "trainer-stream-resumed": partial(trainer_run, stream=True, predict=True, **SAVING, **DISPATCH),
     "trainer-liger": partial(trainer_run, use_liger_kernel=True, liger_kernel_config=ONLY_THE_HEAD, max_steps=1),
+    "trainer-images": partial(trainer_run, model=_vision_model, collator=_adding_images, max_grad_norm=0.5),
     "trainer-workers": _in_workers,
     "trainer-fsdp-resumed": partial(with_fsdp, partial(trainer_run, gradient_accumulation_steps=2, **SAVING, **ADAM)),
     "sft-assistant-only": partial(sft, assistant_only_loss=True, gradient_accumulation_steps=2, predict=True),
@@ -71,7 +91,6 @@ SHARING = {
     "sft-smoothing": partial(sft, label_smoothing_factor=0.2),
     "sft-experts": partial(sft, model=EXPERTS),
     "sft-hybrid": partial(sft, model=partial(tiny_model, "qwen3_5_text", initializer_range=0.1)),
-    "sft-vision-model": partial(sft, model=partial(tiny_model, "gemma3", initializer_range=0.1), lora=True),
     "sft-fsdp": partial(with_fsdp, partial(sft, max_grad_norm=0.5)),
     "dpo": partial(dpo, gradient_accumulation_steps=2),
     "dpo-lora": partial(dpo, lora=True),

@@ -7,15 +7,16 @@ from cp_kernels.integrations.state import parallelism_of
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_outputs, compare_step, padding
 from tests.transformers_models.tiny import preload, text_inputs, tiny_model, tiny_pair
-from tests.transformers_models.zoo import build_pair, packed_positions, tokens
+from tests.transformers_models.zoo import build_pair, packed_positions, tokens, transformers
 
 preload("llama4_text", "gemma4_text", "opt")
 INPUTS = text_inputs()
+NO_CHUNKS = 1000 if transformers.__version__.startswith("5.17.") else None  # that release fails on None
 
 
 def _llama4(ring, ulysses):
     mesh = make_mesh(ring, ulysses)
-    for settings in ({}, {"attention_chunk_size": None, "layer_types": ["full_attention"] * 4}):
+    for settings in ({}, {"attention_chunk_size": NO_CHUNKS, "layer_types": ["full_attention"] * 4}):
         model, reference = tiny_pair("llama4_text", parallel={"mesh": mesh}, attn_scale=1.0, **settings)
         compare_step(model, reference, **INPUTS)
         compare_step(model, reference, **INPUTS, attention_mask=padding(29, left=7))  # chunks start after the padding
