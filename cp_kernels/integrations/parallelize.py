@@ -137,7 +137,17 @@ class Settings:
 
 @contextmanager
 def unsharded(model: Any) -> Iterator[None]:
-    """Inside, each rank runs the whole sequence alone, so the ranks may have different inputs."""
+    """Inside, each rank runs the whole sequence alone, so the ranks may have different inputs.
+
+    Args:
+        model: A parallelized model or pipeline, or a wrapper around one.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError, ValueError: It is not a module or a pipeline, or is not parallelized.
+    """
     model = pipelines.models_of(model) if pipelines.is_pipeline(model) else model
     states = [(parallelism, parallelism.active) for _, parallelism in parallelized_in(model, "unsharded")]
     try:

@@ -25,17 +25,27 @@ _SHOWN = 5  # of the outputs, and of the gradients
 
 @dataclass(frozen=True)
 class Report:
-    """Errors are relative, in the 2-norm, and the worst over the ranks. A wrong shape or a NaN counts as infinite."""
+    """What `verify` found. Errors are relative, in the 2-norm, and the worst over the ranks.
+
+    Attributes:
+        outputs: Each output's error. A wrong shape or a NaN counts as infinite.
+        gradients: The same for the trainable parameters, and the inputs that require a gradient.
+        tolerance: The square root of the epsilon of the coarsest dtype in use.
+        first_divergence: A name from `named_modules`, or None if all is well.
+        differing_weights: Those that are not the same on all ranks.
+        gathers: The ops in repeated blocks that needed the full sequence, with their source lines.
+    """
 
     outputs: dict[str, float]
-    gradients: dict[str, float]  # of the trainable parameters, and of the inputs that require one
+    gradients: dict[str, float]
     tolerance: float
-    first_divergence: str | None  # a name from `named_modules`; None if all is well
-    differing_weights: tuple[str, ...] = ()  # those that are not the same on all ranks
-    gathers: tuple[str, ...] = ()  # the ops in repeated blocks that needed the whole sequence, with their source lines
+    first_divergence: str | None
+    differing_weights: tuple[str, ...] = ()
+    gathers: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
+        """Whether every error is within the tolerance."""
         return all(error <= self.tolerance for error in (*self.outputs.values(), *self.gradients.values()))
 
     def __str__(self) -> str:
@@ -62,6 +72,16 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
 
     The inputs must be short enough for one device. Both runs are in eval mode, and under `torch.no_grad()` only the
     outputs are compared. The model's mode, weights and gradients and the random state are left as they were.
+
+    Args:
+        model: A parallelized model, or a wrapper around one.
+        inputs: The model's full inputs, the same on every rank.
+
+    Returns:
+        The errors, and the first module that diverges. Print it for a summary.
+
+    Raises:
+        ValueError: The model is not parallelized, the ranks' inputs differ, or gradients are on under FSDP.
     """
     (owner, parallelism), *others = parallelized_in(model, "verify")
     if others or not parallelism.active:

@@ -15,13 +15,10 @@ from tests.install.interface import fields, public_objects
 from tests.install.source import ROOT, run
 
 PUBLIC = public_objects()
-INCOMPLETE = ("unsharded", "verify", "Report", "Report.ok")
 
 
 def _names(classes):
-    marks = {name: pytest.mark.xfail(reason="its docstring has no sections") for name in INCOMPLETE}
-    names = [name for name, value in PUBLIC.items() if inspect.isclass(value) == classes]
-    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
+    return [name for name, value in PUBLIC.items() if inspect.isclass(value) == classes]
 
 
 def _section(docstring, title):
