@@ -1,5 +1,6 @@
 """The ways in which a model is called, with and without parallelism."""
 
+import copy
 import logging
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from tests.transformers_models.zoo import (
     build,
     build_pair,
     check_logits,
+    check_loss,
     packed_positions,
     project,
     tokens,
@@ -151,3 +153,21 @@ def _schedule():
 
 def test_the_schedule_reaches_every_layer():
     run_ranks(3, _schedule)
+
+
+class _Subclass(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, **kwargs):
+        return super().forward(input_ids, **kwargs)
+
+
+def _subclass():
+    reference = build()
+    model = _Subclass(copy.deepcopy(reference.config))
+    model.load_state_dict(reference.state_dict())
+    with pytest.warns(UserWarning, match="not among the models"):
+        cp_kernels.parallelize(model)
+    check_loss(model, reference, input_ids=tokens(), labels=tokens())
+
+
+def test_a_subclass_keeps_the_head_on_its_own_tokens():
+    run_ranks(2, _subclass)

@@ -8,7 +8,7 @@ from cp_kernels.integrations.transformers import architecture
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_gradients, compare_outputs, compare_step, padding
 from tests.transformers_models.tiny import preload, text_inputs, tiny_pair
-from tests.transformers_models.zoo import project, transformers
+from tests.transformers_models.zoo import packed_positions, project, transformers
 
 ENCODERS = ["modernbert", "bert", "xlm-roberta"]
 preload(*ENCODERS)
@@ -62,3 +62,17 @@ def _outputs():
 
 def test_the_pooler_hidden_states_and_checkpointing():
     run_ranks(2, _outputs)
+
+
+def _boundaries():
+    model, reference = tiny_pair("modernbert", "masked")
+    for rows in ([[9, 20]], [[9, 20], [25, 4]]):
+        ids, sizes = IDS[: len(rows)], [size for row in rows for size in row]
+        ends = torch.tensor([0, *sizes]).cumsum(0).int()
+        logits = model(ids, position_ids=packed_positions(*rows), cu_seq_lens_q=ends, cu_seq_lens_k=ends).logits
+        alone = torch.cat([reference(part[None]).logits[0] for part in ids.flatten().split(sizes)])
+        compare_outputs(logits.flatten(0, 1), alone, "the packed logits")
+
+
+def test_documents_that_the_model_leaves_to_flash_attention_are_kept_apart():
+    run_ranks(2, _boundaries)

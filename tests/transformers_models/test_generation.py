@@ -164,6 +164,9 @@ def _refusals():
     ):
         with pytest.raises(kind, match=message):
             call()
+    hybrid, _ = tiny_pair("falcon_h1", parallel={"ring": 2, "shard_generation": True})
+    with pytest.raises((NotImplementedError, ValueError), match=r"past states|stateful"):  # older releases refuse too
+        hybrid.generate(ids[:1].repeat(1, 2) % 60, max_new_tokens=4, prompt_lookup_num_tokens=3)
     compare_outputs(model(one, **sharded).logits, reference(one, **whole).logits, "the logits")
 
 

@@ -233,3 +233,23 @@ def _collated():
 
 def test_the_flattening_collator_and_autocast():
     run_ranks(2, _collated)
+
+
+def _adapted(config):
+    import peft
+
+    for first in (True, False):
+        model, reference = (tiny_model("qwen3_5_text", **TWO_LAYERS) for _ in range(2))
+        if first:
+            cp_kernels.parallelize(model)
+        adapted = []
+        for each in (model, reference):
+            torch.manual_seed(0)
+            adapted.append(peft.get_peft_model(each, config))
+        compare_step(cp_kernels.parallelize(adapted[0]) if not first else adapted[0], adapted[1], **text_inputs())
+
+
+def test_adapters_before_or_after_and_a_wrapped_convolution():
+    peft = pytest.importorskip("peft")
+    settings = {"target_modules": ["in_proj_qkv", "out_proj"], "modules_to_save": ["conv1d"]}
+    run_ranks(2, _adapted, peft.LoraConfig(r=2, init_lora_weights=False, **settings))

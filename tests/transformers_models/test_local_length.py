@@ -22,6 +22,8 @@ def _llama4(ring, ulysses):
         compare_step(model, reference, **INPUTS, attention_mask=padding(29, left=7))  # chunks start after the padding
         model.train().gradient_checkpointing_enable()
         compare_step(model, reference, **INPUTS, position_ids=packed_positions([8, 21], [13, 3, 13]))
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        compare_step(model, reference, **INPUTS)
         scaled = reference(**INPUTS).logits
         reference.model.layers[3].self_attn.attn_temperature_tuning = False
         assert not torch.allclose(scaled, reference(**INPUTS).logits, atol=1e-2), "the scaling does nothing here"

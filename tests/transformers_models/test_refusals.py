@@ -56,7 +56,7 @@ def _bad_models():
     for model, message in (
         (build("mamba"), "mix.* tokens outside"),
         (build("minimax"), "linear_attention layers mix tokens"),
-        (with_convolution, "mlp mixes tokens outside attention"),
+        (with_convolution, "smooth is a Conv1d"),
         (build("bloom"), "AttentionInterface"),
         (build("albert", transformers.AutoModel), "makes its own positions or masks"),
         (build("t5", **seq2seq), "has an encoder"),

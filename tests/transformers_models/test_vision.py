@@ -111,3 +111,19 @@ def _in_step():
 
 def test_the_tower_is_kept_in_step_and_trains_under_fsdp():
     run_ranks(2, _in_step)
+
+
+def _boundaries():
+    model, reference = tiny_pair("qwen3_vl", "image-text")
+    for rows in ([[9, 20]], [[9, 20], [25, 4]]):
+        ids = text_inputs()["input_ids"][: len(rows)]
+        positions, ends = (
+            packed_positions(*rows),
+            torch.tensor([0, *(size for row in rows for size in row)]).cumsum(0).int(),
+        )
+        logits = model(ids, position_ids=positions.expand(3, -1, -1), cu_seq_lens_q=ends, cu_seq_lens_k=ends).logits
+        compare_outputs(logits, reference(ids, position_ids=positions, use_cache=False).logits, "the packed logits")
+
+
+def test_flash_attentions_boundaries_mark_documents_where_positions_cannot():
+    run_ranks(2, _boundaries)

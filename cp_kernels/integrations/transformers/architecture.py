@@ -2,11 +2,14 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+CONVOLUTIONS = ("causal_conv1d_forward", "causal_conv1d_fn")  # transformers' shared functions
 
 
 @dataclass(frozen=True)
@@ -17,20 +20,23 @@ class Architecture:
     splits_at_layers: bool
     is_composite: bool  # the decoder's inputs come from other parts of the model, such as a vision tower
     has_mixers: bool
+    takes_positions: bool
 
     @staticmethod
     def of(model: nn.Module, decoder: PreTrainedModel) -> "Architecture":
         is_causal = any(module.is_causal for module in attentions(decoder))
+        takes_positions = "position_ids" in parameter_names(decoder)
         needs_whole = (
             not is_causal
             or getattr(decoder, "pooler", None) is not None
-            or "position_ids" not in parameter_names(decoder)
+            or not takes_positions
             or "chunked_attention" in layer_types(decoder.config)
             or any(map(counts_tokens, attentions(decoder)))
             or any(map(_makes_positions, decoder.modules()))
         )
         is_causal = is_causal or isinstance(model, GenerationMixin)  # its masks say so, if its attentions do not
-        return Architecture(is_causal, needs_whole, model.config is not decoder.config, bool(mixers(decoder)))
+        is_composite = model.config is not decoder.config
+        return Architecture(is_causal, needs_whole, is_composite, bool(mixers(decoder)), takes_positions)
 
 
 def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
@@ -65,7 +71,7 @@ def attentions(decoder: nn.Module) -> list[nn.Module]:
 
 def mixers(decoder: nn.Module) -> list[nn.Module]:
     """The modules that mix tokens by a causal convolution, and perhaps a recurrence after it."""
-    return [module for module in decoder.modules() if any(isinstance(child, nn.Conv1d) for child in module.children())]
+    return [module for module in decoder.modules() if not names_used_by(module).isdisjoint(CONVOLUTIONS)]
 
 
 def token_embeddings(decoder: PreTrainedModel) -> list[nn.Module]:
@@ -88,9 +94,16 @@ def counts_tokens(attention: nn.Module) -> bool:
     return "arange" in names_used_by(attention)
 
 
-def names_used_by(module: nn.Module) -> tuple[str, ...]:
-    """The globals and attributes that its class's forward mentions."""
-    return inspect.unwrap(type(module).forward).__code__.co_names
+def names_used_by(module: nn.Module) -> frozenset[str]:
+    """The globals and attributes that the forwards of its class and of that one's bases mention."""
+    kind: type = type(module)
+    return _names_used_by(kind)
+
+
+@lru_cache(1024)
+def _names_used_by(kind: type) -> frozenset[str]:
+    forwards = [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
+    return frozenset(name for each in forwards if inspect.isfunction(each) for name in each.__code__.co_names)
 
 
 def parameter_names(module: nn.Module) -> list[str]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
+from cp_kernels.api.mask import Mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.call_check import check_backward
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
@@ -28,6 +29,7 @@ class Batch:
     padding: Tensor | None  # whole: bool (rows or 1, length)
     documents: Tensor | None  # `cu_seqlens` of one row for all, or of the rows end to end
     options: dict[str, Any]  # as given to `parallelize`
+    document_masks: tuple[Mask, ...] = ()  # one for all rows or for each, to lay over the masks that a model builds
 
     @property
     def layout(self) -> Layout:
@@ -46,8 +48,12 @@ class Batch:
         if mask.padding is not None:
             own = self.split(mask.padding)
             key_mask = key_mask._replace(mask=own) if isinstance(key_mask, PaddedMask) else own
-        shape = (self.rows, 1, local, local)
-        return replace(mask, shape=shape, key_mask=key_mask, sharding=self.sharding, options=self.options)
+        patterns, documents = mask.patterns, self.document_masks
+        if patterns and documents:
+            rows = max(len(patterns), len(documents))
+            patterns = tuple([patterns[row % len(patterns)] & documents[row % len(documents)] for row in range(rows)])
+        changes: dict[str, Any] = {"key_mask": key_mask, "patterns": patterns or documents, "options": self.options}
+        return replace(mask, shape=(self.rows, 1, local, local), sharding=self.sharding, **changes)
 
     def gather(self, x: Tensor) -> Tensor:
         """(rows, length, ...) from this rank's part."""

@@ -200,6 +200,8 @@ def why_not_shardable(cache: Any) -> str | None:
     for layer in cache.layers:
         if type(layer) not in (*_ATTENTION_LAYERS, *_HYBRID_LAYERS, *_WITHOUT_KEYS, ShardedLayer, ShardedHybridLayer):
             return f"it has a {type(layer).__name__}"
+        if isinstance(layer, LinearAttentionLayer) and layer.record_past:
+            return "it records a hybrid's past states, as for prompt lookup or an assistant, and a prefill keeps none"
     return "it was filled by an unsharded call" if length_of(cache) else None
 
 

@@ -1,10 +1,12 @@
 """From the decoder's whole inputs, which every rank is given, to this rank's."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cp_kernels.api.mask import Mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.integrations.transformers.architecture import Architecture
@@ -26,6 +28,7 @@ class Tokens(NamedTuple):
     documents: Tensor | None  # `cu_seqlens` of the positions' rows, end to end
     position_rows: int  # 1 if one row of positions stands for all
     has_masks: bool  # the model around the decoder has built them
+    has_boundaries: bool  # flash-attn's, which say outright that there are documents
 
     @property
     def is_packed(self) -> bool:
@@ -54,9 +57,11 @@ def read_tokens(inputs: dict[str, Any]) -> Tokens:
         positions = positions[0] if len(positions) == 4 else None
     # As in transformers, positions mark documents only where there is no padding mask.
     documents = find_documents(positions) if positions is not None and padding is None else None
+    position_rows, boundaries = 1 if positions is None else positions.shape[0], inputs.get("cu_seq_lens_q")
+    if positions is None and padding is None and boundaries is not None:
+        documents, position_rows = boundaries.to("cpu", torch.int64), rows
     padding = None if padding is None else padding.to(tokens.device, torch.bool)
-    position_rows = 1 if positions is None else positions.shape[0]
-    return Tokens(rows, length, tokens.device, padding, documents, position_rows, bool(built))
+    return Tokens(rows, length, tokens.device, padding, documents, position_rows, bool(built), boundaries is not None)
 
 
 def plan_batch(
@@ -77,7 +82,19 @@ def plan_batch(
     else:
         total = tokens.rows * length if flattened else length
         sharding = Sharding.balanced(total, grid, window=window, cu_seqlens=boundaries)
-    return Batch(tokens.rows, length, flattened, sharding, identity, tokens.padding, documents, parallelism.options)
+    batch = Batch(tokens.rows, length, flattened, sharding, identity, tokens.padding, documents, parallelism.options)
+    # A model that builds its masks itself may leave documents to flash-attn.
+    means_documents = tokens.has_boundaries or (architecture.is_causal and architecture.takes_positions)
+    if (tokens.has_masks or architecture.splits_at_layers) and documents is not None and means_documents:
+        return replace(batch, document_masks=_document_masks(documents, tokens.position_rows, length))
+    return batch
+
+
+@torch.compiler.disable
+def _document_masks(documents: Tensor, rows: int, length: int) -> tuple[Mask, ...]:
+    if len(documents) == rows + 1:
+        return ()
+    return tuple(Mask.documents((documents - row * length).clamp(0, length).unique()) for row in range(rows))
 
 
 def split_inputs(inputs: dict[str, Any], tokens: Tokens, batch: Batch, zero: Tensor) -> dict[str, Any]:

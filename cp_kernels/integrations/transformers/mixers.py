@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from cp_kernels.integrations.transformers import compat
-from cp_kernels.integrations.transformers.architecture import mixers, names_used_by
+from cp_kernels.integrations.transformers.architecture import CONVOLUTIONS, mixers, names_used_by
 from cp_kernels.integrations.transformers.batch import KEYWORD, Batch
 from cp_kernels.integrations.transformers.cache import CACHE_NAMES
 from cp_kernels.integrations.transformers.guard import Guard
-from cp_kernels.integrations.transformers.recurrences import CONVOLUTIONS, RECURRENCES, Recurrences
+from cp_kernels.integrations.transformers.recurrences import RECURRENCES, Recurrences
 
 _FUSED = "mamba2_split_conv1d_scan_combined"
 _FOR_DECODING = (
@@ -34,13 +34,13 @@ _NOT_PASSED = (*CACHE_NAMES, "cache_params", "seq_idx", "cu_seq_lens_q", "cu_seq
 
 def why_not(mixer: nn.Module) -> str | None:
     names, namespace = names_used_by(mixer), _namespace(mixer)
-    convolutions = [child for child in mixer.children() if isinstance(child, nn.Conv1d)]
-    if len(convolutions) > 1 or convolutions[0].groups != convolutions[0].in_channels or not {*names} & {*CONVOLUTIONS}:
-        return "has a convolution that is not transformers' shared causal one"
-    called = [name for name in names if callable(namespace.get(name)) and not inspect.isclass(namespace[name])]
+    convolving = [child for child in mixer.children() if any(isinstance(each, nn.Conv1d) for each in child.modules())]
+    if len(convolving) != 1:
+        return f"has {len(convolving)} convolutions, where one can be split"
+    called = [name for name in sorted(names) if callable(namespace.get(name)) and not inspect.isclass(namespace[name])]
     if unknown := [name for name in called if name not in _KNOWN]:
         return f"calls {unknown[0]}, which is none of the convolutions and recurrences that can be split"
-    if hasattr(mixer, "A_log") and not {*names} & {*RECURRENCES}:
+    if hasattr(mixer, "A_log") and names.isdisjoint(RECURRENCES):
         return "has a recurrence of its own"
     return None
 
@@ -78,7 +78,7 @@ def _run_sharded(
     inputs = {name: value for name, value in inputs.items() if name not in _NOT_PASSED}
     if "attention_mask" in parameters:
         inputs["attention_mask"] = None if batch.padding is None else batch.split(batch.padding)
-    recurrences = Recurrences(mixer, _namespace(mixer), batch, cache, has_recurrence=bool({*names} & {*RECURRENCES}))
+    recurrences = Recurrences(mixer, _namespace(mixer), batch, cache, has_recurrence=not names.isdisjoint(RECURRENCES))
     functions = {**recurrences.functions(), _FUSED: partial(_decline, mixer)}
     output = compat.with_globals(stock, functions)(mixer, **inputs)
     if not recurrences.has_run:

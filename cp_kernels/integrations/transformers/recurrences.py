@@ -19,7 +19,6 @@ from cp_kernels.parallel import transport
 from cp_kernels.plan.heads import regular_parts
 from cp_kernels.runtime.head_exchange import HeadExchange
 
-CONVOLUTIONS = ("causal_conv1d_forward", "causal_conv1d_fn")
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 RECURRENCES = (*_DELTA_RULES, "mamba2_scan_forward", "mamba2_chunk_scan")
 

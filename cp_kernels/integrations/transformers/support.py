@@ -95,7 +95,7 @@ def _why_not(model: PreTrainedModel, decoder: PreTrainedModel) -> str | None:
     found = architecture.mixers(decoder)
     if others := architecture.layer_types(decoder.config) - _WITHOUT_MIXERS - (_WITH_MIXERS if found else set()):
         return f"its {' and '.join(sorted(others))} layers mix tokens outside the attention that can be split"
-    convolutions = {child for mixer in found for child in mixer.children() if isinstance(child, nn.Conv1d)}
+    convolutions = {each for mixer in found for each in mixer.modules() if isinstance(each, nn.Conv1d)}
     for name, module in decoder.named_modules():
         if module in found and (reason := mixers.why_not(module)):
             return f"{name or 'it'} mixes tokens outside attention, and {reason}"

@@ -95,7 +95,7 @@ def _enter_counting(attention: nn.Module, args: tuple[Any, ...], kwargs: dict[st
     grid, local = batch.sharding.grid, batch.sharding.local_length
     runs = sorted((start, stop, rank) for rank, held in enumerate(batch.layout) for start, stop in held)
     ownership = from_spans(grid, [(rank, stop - start) for start, stop, rank in runs])
-    domain = Domain(grid, batch.options)
+    domain = Domain(grid, batch.options, training=torch.is_grad_enabled())  # a reentrant checkpoint turns it off
 
     def wrap(x: Any) -> Any:
         if type(x) is tuple:
