@@ -60,7 +60,10 @@ def test_an_encoder_with_the_implementation_alone():
     assert_close(*(each(tokens(), LEFT_PADDING).last_hidden_state for each in (model, reference)))
 
 
-@pytest.mark.parametrize("imports", ["cp_kernels, transformers", "transformers.modeling_utils, cp_kernels"])
+@pytest.mark.parametrize(
+    "imports",
+    ["cp_kernels, transformers", pytest.param("transformers.modeling_utils, cp_kernels", marks=pytest.mark.extended)],
+)
 def test_either_order_of_imports_registers_both_interfaces(imports):
     script = f"""import {imports}
 assert "cp_triton" in transformers.AttentionInterface() and "cp_triton" in transformers.AttentionMaskInterface()"""

@@ -91,6 +91,7 @@ def _compiled_dropout(backend):
     assert len(torch.stack(masks).unique(dim=0)) == 4
 
 
+@pytest.mark.extended
 def test_random_numbers():
     run_cases(2, _dropout, _one_rank_draws, partial(_compiled_dropout, "aot_eager"))
 
@@ -308,6 +309,7 @@ def _broadcast_on_a_grid():
     assert cp_kernels.broadcast(model, torch.tensor([7 + dist.get_rank()])).item() == 7
 
 
+@pytest.mark.extended
 def test_experts_under_fsdp_and_pipeline_stages():
     has_pipelines = torch.__version__ >= "2.10"  # 2.9's stages send an int64 into a float, on which gloo aborts
     run_cases(4, _experts, *[_pipeline] * has_pipelines, _broadcast_on_a_grid)

@@ -1,5 +1,6 @@
 """The root reads the padding once, and the layers mask only the keys near it."""
 
+import pytest
 import torch
 
 import cp_kernels
@@ -41,5 +42,6 @@ def _compiled():
     assert 0 < masked_pairs(calls) <= 0.12 * 2 * 2 * 512 * 513 / 2
 
 
+@pytest.mark.extended
 def test_other_padding_does_not_recompile():
     run_ranks(2, _compiled)

@@ -26,5 +26,6 @@ def _with_a_profile():
             model(input_ids=ids, labels=ids)
 
 
+@pytest.mark.extended
 def test_a_compiled_model_with_a_profile():
     run_ranks(2, _with_a_profile)

@@ -64,5 +64,6 @@ def _759_tokens():
             assert_close(hidden.full_tensor() if sequence_parallel else hidden, right)
 
 
+@pytest.mark.extended
 def test_with_and_without_sequence_parallel():
     run_ranks(4, _759_tokens)
