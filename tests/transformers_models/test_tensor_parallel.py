@@ -1,5 +1,6 @@
 """Context parallelism on a mesh that also has DTensor tensor parallelism, with the plans that the docs give."""
 
+import pytest
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
