@@ -21,6 +21,9 @@ DISPATCH = (
     else {"accelerator_config": {"dispatch_batches": False}}
 )
 EXPERTS = partial(build, "mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+# A random delta net's output is near zero before its norm. With the default epsilon, one ulp in the weights moves the
+# stock run's third gradient norm by up to 1%.
+HYBRID = partial(tiny_model, "qwen3_5_text", initializer_range=0.1, rms_norm_eps=1e-3)
 
 
 class ReadingLogits(transformers.Trainer):
@@ -90,7 +93,7 @@ SHARING = {
     "sft-lora-resumed": partial(sft, lora=True, **SAVING, **ADAM),
     "sft-smoothing": partial(sft, label_smoothing_factor=0.2),
     "sft-experts": partial(sft, model=EXPERTS),
-    "sft-hybrid": partial(sft, model=partial(tiny_model, "qwen3_5_text", initializer_range=0.1)),
+    "sft-hybrid": partial(sft, model=HYBRID),
     "sft-fsdp": partial(with_fsdp, partial(sft, max_grad_norm=0.5)),
     "dpo": partial(dpo, gradient_accumulation_steps=2),
     "dpo-lora": partial(dpo, lora=True),
