@@ -7,9 +7,9 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
-import pytest
 import torch
 from torch.library import _scoped_library
+from torch.torch_version import TorchVersion
 
 from cp_kernels.blocks import cudnn_faults, registry, vendor
 from cp_kernels.blocks.aten import cpu_flash
@@ -34,17 +34,13 @@ def block_name(name):
     return {"cudnn": "cudnn", "efficient": "native"}.get(name, "flash")
 
 
-needs_ragged_cudnn = pytest.mark.skipif(
-    torch.__version__ < "2.10", reason="torch 2.9's cuDNN backward is padded, and so masked, to multiples of 128"
-)
-
-
 @contextmanager
-def on_machine(cudnn_version=92000, capability=(9, 0), rocm=False):
-    """What torch reports of the GPU and its libraries. The stand-ins have that machine's faults."""
+def on_machine(cudnn_version=92000, capability=(9, 0), rocm=False, torch_version="2.13.0"):
+    """What torch reports of itself, the GPU and its libraries. The stand-ins have that machine's faults."""
     with ExitStack() as stack:
         stack.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=capability))
         stack.enter_context(mock.patch("torch.backends.cudnn.version", return_value=cudnn_version))
+        stack.enter_context(mock.patch("torch.__version__", TorchVersion(torch_version)))
         stack.enter_context(mock.patch("torch.version.hip", "7.0" if rocm else None))
         stack.callback(_forget_choices)
         _forget_choices()

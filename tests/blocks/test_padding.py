@@ -13,7 +13,7 @@ from cp_kernels.blocks import registry
 from cp_kernels.runtime import attention_op, call, padding
 from tests import cases
 from tests.blocks import stand_ins, suite
-from tests.blocks.stand_ins import needs_ragged_cudnn, standing_in
+from tests.blocks.stand_ins import standing_in
 from tests.cases import Case, check_case
 from tests.ranks import make_mesh, run_ranks
 
@@ -55,7 +55,6 @@ def check_direct_calls():
         check_share(LM.but(length=592, causal=False, layout="cat"), text, mesh)
 
 
-@needs_ragged_cudnn
 def test_a_mask_on_the_host_is_read_in_the_call():
     run_ranks(2, check_direct_calls)
 

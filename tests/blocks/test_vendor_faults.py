@@ -107,7 +107,7 @@ def test_one_query():
     ],
 )
 def test_which_machine_has_which_fault(torch_version, version, capability, fault):
-    with on_machine(version, capability), mock.patch("torch.__version__", type(torch.__version__)(torch_version)):
+    with on_machine(version, capability, torch_version=torch_version):
         assert cudnn_faults.fault_on(CPU) is fault
 
 

@@ -7,7 +7,7 @@ import torch
 from diffusers.models.transformers import transformer_qwenimage
 
 import cp_kernels
-from tests.blocks.stand_ins import needs_ragged_cudnn, standing_in
+from tests.blocks.stand_ins import standing_in
 from tests.blocks.test_padding import masked_pairs
 from tests.diffusers_models.compare import assert_trains_alike, pair
 from tests.diffusers_models.zoo import QWEN, build, inputs_for, padding_mask
@@ -42,6 +42,5 @@ def _share_and_shapes():
         model(**small)
 
 
-@needs_ragged_cudnn
 def test_only_the_text_is_masked_whatever_its_padding():
     run_ranks(2, _share_and_shapes)

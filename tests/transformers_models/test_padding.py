@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cp_kernels
-from tests.blocks.stand_ins import needs_ragged_cudnn, standing_in
+from tests.blocks.stand_ins import standing_in
 from tests.blocks.test_padding import masked_pairs, valid_between
 from tests.ranks import run_ranks
 from tests.transformers_models.zoo import assert_close, build, build_pair, check_logits, tokens
@@ -28,7 +28,6 @@ def _share_and_results():
             assert 0 < masked_pairs(calls) <= 0.12 * 2 * 2 * 512 * 513 / 2
 
 
-@needs_ragged_cudnn
 def test_padding_on_either_side_masks_few_pairs():
     run_ranks(2, _share_and_results)
 
