@@ -1,5 +1,6 @@
 """QwenImage's mask can hide only its text, and the kernels mask no more."""
 
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -32,15 +33,28 @@ def _share_and_shapes():
         small = inputs_for(QWEN, grid=(1, 15, 17), text=21)
         assert_trains_alike(model, twin, small)
 
-    stock = transformer_qwenimage.dispatch_attention_fn
-
-    def hiding_an_image_token(*args, attn_mask, **kwargs):
-        return stock(*args, attn_mask=attn_mask & (torch.arange(attn_mask.shape[-1]) != 50), **kwargs)
-
-    patch = mock.patch.object(transformer_qwenimage, "dispatch_attention_fn", hiding_an_image_token)
-    with patch, pytest.raises(RuntimeError, match="hide image tokens"):
-        model(**small)
-
 
 def test_only_the_text_is_masked_whatever_its_padding():
     run_ranks(2, _share_and_shapes)
+
+
+def _hidden_image_token():
+    stock = transformer_qwenimage.dispatch_attention_fn
+    inputs = inputs_for(QWEN, grid=(1, 15, 17), text=21)
+
+    def in_the_models_mask(*args, attn_mask, **kwargs):
+        return stock(*args, attn_mask=attn_mask & (torch.arange(attn_mask.shape[-1]) != 50), **kwargs)
+
+    def in_a_whole_mask(*args, attn_mask, **kwargs):  # only the first rank holds that token
+        return stock(*args, attn_mask=(torch.arange(21 + 15 * 17) != 50)[None, None, None], **kwargs)
+
+    for degrees, hiding in product(({"ring": 2}, {"ulysses": 2}), (in_the_models_mask, in_a_whole_mask)):
+        model, twin = pair(QWEN, **degrees, **SMALL)
+        patch = mock.patch.object(transformer_qwenimage, "dispatch_attention_fn", hiding)
+        with patch, pytest.raises(RuntimeError, match="hide image tokens"):
+            model(**inputs)
+        assert_trains_alike(model, twin, inputs)
+
+
+def test_every_rank_refuses_a_mask_that_hides_an_image_token():
+    run_ranks(2, _hidden_image_token)

@@ -94,7 +94,7 @@ def _across_ranks(
     if mask is not None:
         options.update(masks.sharded_mask(mask, query, queries, keys))
         if masks_only_text and mask.dtype == torch.bool and "key_mask" in options:
-            options["key_mask"] = masks.hiding_only_text(options["key_mask"], keys)
+            options["key_mask"] = masks.hiding_only_text(mask, options["key_mask"], keys)
     key, value, kv_sharding = keys.drop_dummy_rows(key), keys.drop_dummy_rows(value), keys.sharding()
     if queries is None:  # each rank's copy of the whole queries counts as its share of a longer sequence
         sharding = Sharding.contiguous(query.shape[1] * keys.grid.world, keys.grid)

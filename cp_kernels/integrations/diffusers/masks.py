@@ -41,14 +41,16 @@ def sharded_mask(mask: Tensor, query: Tensor, queries: LocalTokens | None, keys:
     return _bias(queries.drop_dummy_rows(mask.expand(-1, -1, query.shape[1], -1), 2), query)
 
 
-def hiding_only_text(mask: Tensor, keys: LocalTokens) -> PaddedMask:
-    """A key mask that the model made from its text's. The kernels then mask only the first of the keys' sequences."""
-    text, grid = keys.lengths[0], keys.grid
+def hiding_only_text(mask: Tensor, key_mask: Tensor, keys: LocalTokens) -> PaddedMask:
+    """`key_mask` is this rank's part of a mask that the model made from its text's. The kernels mask only that text."""
+    text, whole, grid = keys.lengths[0], sum(keys.lengths), keys.grid
+    # Reading all of a whole mask makes the ranks refuse it together.
+    image = mask[..., text:whole] if mask.shape[-1] >= whole else key_mask[..., share(text, grid.world, grid.rank) :]
     compat.assert_async(  # so that the host need not wait
-        mask[..., share(text, grid.world, grid.rank) :].all(),
+        image.all(),
         "a patch made this model's attention mask hide image tokens; use an attention processor of your own for that",
     )
-    return PaddedMask(mask, leading_states(text, sum(keys.lengths)))
+    return PaddedMask(key_mask, leading_states(text, whole))
 
 
 def _four_dims(mask: Tensor, query: Tensor, local: int, whole: int) -> Tensor:
