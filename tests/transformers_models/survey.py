@@ -78,8 +78,8 @@ def _refusal(model, mesh):
 def _compare_training(model, reference, inputs):
     ids = inputs["input_ids"]
     compare_step(model, reference, **inputs, attention_mask=padding(ids.shape[1], left=3))
-    try:
-        right = reference(**inputs, labels=ids, use_cache=False).loss
+    try:  # without a mask, Cosmos3 Edge of 5.17 takes the repeated time positions of an image for documents
+        right = reference(**inputs, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False).loss
     except Exception:  # it has no loss of its own
         return
     if right is None:
@@ -105,7 +105,8 @@ def _compare_documents(model, reference):
         assert not architecture.mixers(architecture.decoder_of(reference)), "stock mixers need GPU kernels for this"
         compare_outputs(logits, right, "the packed logits")
     except AssertionError:
-        alone = [reference(input_ids=part, use_cache=False).logits for part in ids.split(lengths, dim=1)]
+        parts = zip(ids.split(lengths, dim=1), inputs["position_ids"].split(lengths, dim=1), strict=True)
+        alone = [reference(input_ids=part, position_ids=at, use_cache=False).logits for part, at in parts]
         compare_outputs(logits, torch.cat(alone, dim=1), "the packed logits")
 
 
