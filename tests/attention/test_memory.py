@@ -4,6 +4,7 @@ import gc
 import mmap
 import random
 import sys
+import time
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -46,7 +47,12 @@ def peak_bytes(*args, **options):
 
 
 def live_tensors():
-    return sum(type(item) is torch.Tensor for item in gc.get_objects())
+    """The fewest of several counts: gloo's thread drops a collective's buffers after it ends, once it gets the GIL."""
+    counts = []
+    for _ in range(5):
+        time.sleep(0.05)
+        counts.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
+    return min(counts)
 
 
 def check_flat_over_steps():
@@ -56,7 +62,7 @@ def check_flat_over_steps():
     for index in range(20):
         step(Sharding.balanced(16, meshes[index % 2]), layers=24, causal=True)
         counts += [live_tensors()] if index in (1, 19) else []
-    assert counts[0] == counts[1]
+    assert counts[0] == counts[1], counts
 
     sizes = []
     calls = [(length, width) for length in range(30, 80) for width in range(1, 21)]
