@@ -78,8 +78,10 @@ def _refusal(model, mesh):
 def _compare_training(model, reference, inputs):
     ids = inputs["input_ids"]
     compare_step(model, reference, **inputs, attention_mask=padding(ids.shape[1], left=3))
-    try:  # without a mask, Cosmos3 Edge of 5.17 takes the repeated time positions of an image for documents
-        right = reference(**inputs, attention_mask=torch.ones_like(ids), labels=ids, use_cache=False).loss
+    # With no mask and no cache, this one takes an image's repeated time positions for documents in 5.17.
+    use_cache = reference.config.model_type == "cosmos3_edge"
+    try:
+        right = reference(**inputs, labels=ids, use_cache=use_cache).loss
     except Exception:  # it has no loss of its own
         return
     if right is None:
