@@ -45,6 +45,7 @@ def test_json_report():
     assert report["warnings"] == []
 
 
+@pytest.mark.extended
 def test_table_under_torchrun():
     table = run(*TORCHRUN, "-m", "cp_kernels.cli", "check")
     assert table.count("9 passed, 0 failed") == 1

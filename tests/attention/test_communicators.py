@@ -64,6 +64,7 @@ def _own_groups():
     assert group_count() == count
 
 
+@pytest.mark.extended
 def test_groups_are_its_own_with_the_default_timeout_and_are_made_once():
     run_ranks(4, _own_groups, timeout=TIMEOUT.seconds)
 

@@ -123,7 +123,8 @@ def check_twenty_lengths(ring, ulysses):
     assert all(1 <= counter.frame_count <= 3 for counter in counters), [counter.frame_count for counter in counters]
 
 
-@pytest.mark.parametrize(("ring", "ulysses"), [(2, 1), *extended((1, 2))])
+@pytest.mark.extended
+@pytest.mark.parametrize(("ring", "ulysses"), [(2, 1), (1, 2)])
 def test_twenty_lengths_compile_at_most_three_times(ring, ulysses):
     run_ranks(2, check_twenty_lengths, ring, ulysses)
 

@@ -45,13 +45,13 @@ def check_in_groups(ring, degree, choice):
 
 @pytest.mark.parametrize(
     ("ring", "degree", "choice"),
-    [(1, 3, IN_GROUPS), (3, 1, Choice(ring_groups=2, key_parts=2)), *extended((2, 2, IN_GROUPS), (4, 1, IN_GROUPS))],
+    [(1, 3, IN_GROUPS), *extended((3, 1, Choice(ring_groups=2, key_parts=2)), (2, 2, IN_GROUPS), (4, 1, IN_GROUPS))],
 )
 def test_heads_in_groups(ring, degree, choice):
     run_ranks(ring * degree, check_in_groups, ring, degree, choice)
 
 
-@pytest.mark.parametrize("name", ["triton", "cpp", "torch"])
+@pytest.mark.parametrize("name", ["cpp", *extended("triton", "torch")])
 def test_every_kind_of_fused_op(name):
     if name == "triton" and torch.cuda.is_available():
         pytest.skip(ops.why_not(name, torch.device("cpu")))

@@ -101,6 +101,7 @@ def check_no_schedule_sends_more():
             assert sent_bytes(case, mesh, IN_GROUPS) == sent_bytes(case, mesh, Choice(key_parts=3)) == one_at_a_time
 
 
+@pytest.mark.extended
 def test_no_schedule_sends_more_than_one_peer_at_a_time():
     run_ranks(4, check_no_schedule_sends_more)
 

@@ -201,6 +201,7 @@ def check_a_compiled_call():
     assert names == {PLAIN} and {each.args[0] for each in choose.call_args_list} == {"staged"}
 
 
+@pytest.mark.extended
 def test_on_four_ranks():
     run_cases(
         4,

@@ -63,6 +63,7 @@ def check_two_nodes():
     assert kinds == {("ring", True), ("ulysses", True), ("ulysses", False)}
 
 
+@pytest.mark.extended
 def test_on_four_ranks():
     run_cases(4, check_the_ranking, check_two_nodes)
 

@@ -59,6 +59,7 @@ def _demo_without_the_padding_mask():
     return _run("demo.py")
 
 
+@pytest.mark.extended
 def test_the_demo_fails_when_attention_is_wrong():
     status, printed = run_ranks(2, _demo_without_the_padding_mask)[0]
     assert status == 1 and printed.count("TOO LARGE") == 3

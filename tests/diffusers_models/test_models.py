@@ -7,7 +7,7 @@ import torch
 import cp_kernels
 from tests.diffusers_models.compare import assert_infers_alike, assert_trains_alike, enable, pair, plain
 from tests.diffusers_models.zoo import FLUX, FLUX2, HELIOS, LTX, LTX2, QWEN, WAN, ZOO, build, inputs_for, padding_mask
-from tests.marks import extended
+from tests.marks import all_extended_but
 from tests.ranks import run_ranks
 
 
@@ -25,7 +25,7 @@ def _any_length(name, ring, ulysses):
     assert_infers_alike(model, twin, inputs_for(name, grid=(3, 2, 2), text=1, batch=1))
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", all_extended_but(ZOO, QWEN))
 def test_every_model_at_odd_and_tiny_lengths(name):
     if not hasattr(diffusers, name):
         pytest.skip("not in this diffusers")
@@ -64,7 +64,8 @@ def _flux_global_masks(ring, ulysses):
             assert_trains_alike(model, twin, inputs | {"joint_attention_kwargs": {"attention_mask": mask}})
 
 
-@pytest.mark.parametrize(("ring", "ulysses"), [(3, 1), *extended((2, 2))])
+@pytest.mark.extended
+@pytest.mark.parametrize(("ring", "ulysses"), [(3, 1), (2, 2)])
 def test_flux_with_a_global_attention_mask(ring, ulysses):
     run_ranks(ring * ulysses, _flux_global_masks, ring, ulysses)
 
@@ -118,6 +119,7 @@ def _fused_projections():
     assert_infers_alike(model, twin, inputs_for(FLUX))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "case",
     [

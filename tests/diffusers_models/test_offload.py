@@ -16,6 +16,7 @@ from diffusers import (
 
 from tests.diffusers_models.compare import assert_same, config, plain
 from tests.diffusers_models.zoo import FLUX, QWEN, build
+from tests.marks import extended
 from tests.ranks import run_ranks
 
 
@@ -73,7 +74,7 @@ def _every_order(name, kind):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [(FLUX, "model"), (QWEN, "model"), (FLUX, "leaf_level"), (QWEN, "block_level")]
+    ("name", "kind"), [(FLUX, "model"), *extended((QWEN, "model"), (FLUX, "leaf_level"), (QWEN, "block_level"))]
 )
 def test_offloading_in_every_order(name, kind):
     run_ranks(2, _every_order, name, kind)

@@ -256,5 +256,6 @@ def _thirty_steps():
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.extended
 def test_thirty_steps_follow_the_single_process_loss_curve():
     run_ranks(2, _thirty_steps)

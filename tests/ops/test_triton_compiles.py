@@ -67,7 +67,8 @@ def access_widths(launch, instruction):
     return re.findall(rf"\b{instruction}\.E\S*?(?:\.[US]?(\d+))?(?:\.[A-Z]+)* ", launch.assembly)
 
 
-@pytest.mark.parametrize("target", all_extended_but(NVIDIA_TARGETS, "sm_90"))
+@pytest.mark.extended
+@pytest.mark.parametrize("target", NVIDIA_TARGETS)
 def test_sums_move_their_tensors_in_128_bits_with_all_loads_in_flight_and_do_not_spill(target):
     launches = compile_launches(target, typical_sums)
     assert [launch.name for launch in launches] == ["merge_kernel"] * 4 + ["accumulate_kernel"] * 4

@@ -14,6 +14,7 @@ from cp_kernels.parallel.mesh import Grid
 from cp_kernels.plan.stages import Staging
 from cp_kernels.runtime import layouts, plans
 from cp_kernels.runtime.spec import decode_mask
+from tests.marks import extended
 
 RING = Grid(ring=8, ring_rank=4)
 
@@ -44,7 +45,7 @@ UNEVEN = {
 }
 
 
-@pytest.mark.parametrize(("ring", "ulysses", "length"), [(8, 1, 8192), (8, 1, 5003), (8, 2, 4099)])
+@pytest.mark.parametrize(("ring", "ulysses", "length"), [(8, 1, 5003), *extended((8, 1, 8192), (8, 2, 4099))])
 @pytest.mark.parametrize("name", UNEVEN)
 def test_the_busiest_rank_has_at_most_a_tenth_more_than_the_mean(name, ring, ulysses, length):
     mask = UNEVEN[name](length)

@@ -268,6 +268,7 @@ def _compiled(style):
     _check(style, mesh, False, is_causal=True, call=torch.compile(lambda f, *x: f(*x), backend="aot_eager"))
 
 
+@pytest.mark.extended
 @STYLES
 def test_under_torch_compile(style):
     run_ranks(2, _compiled, style)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.marks import extended
 from tests.ranks import run_ranks
 from tests.transformers_models.zoo import (
     FAMILIES,
@@ -54,11 +55,12 @@ def test_family_on_a_ring(family):
     run_ranks(2, _every_batch, [family], 2, 1)
 
 
+@pytest.mark.extended
 def test_all_families_with_ulysses():
     run_ranks(2, _every_batch, list(FAMILIES), 1, 2)
 
 
-@pytest.mark.parametrize(("ring", "ulysses"), [(1, 1), (3, 1), (2, 2)])
+@pytest.mark.parametrize(("ring", "ulysses"), [(2, 2), *extended((1, 1), (3, 1))])
 def test_other_meshes(ring, ulysses):
     run_ranks(ring * ulysses, _every_batch, ["gpt_oss"], ring, ulysses)
 

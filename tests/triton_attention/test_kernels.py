@@ -189,6 +189,7 @@ def test_tables_are_built_once_and_die_with_their_schedule():
     assert tables and not any(table() for table in tables)
 
 
+@pytest.mark.extended
 @either_load
 @pytest.mark.parametrize("axis", range(3))
 def test_input_offsets_past_2_to_the_31(axis, configs):
