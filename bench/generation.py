@@ -10,7 +10,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import cp_kernels
-from cp_kernels.integrations.transformers.cache import cache_in
+from cp_kernels.integrations.transformers.generation.cache import cache_in
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from cp_kernels.integrations.transformers.cross_entropy import chunked_cross_entropy
+from cp_kernels.integrations.transformers.head.cross_entropy import chunked_cross_entropy
 
 
 def main() -> None:

@@ -20,8 +20,8 @@ import cp_kernels
 from bench.problem import Attend, Inexact, Problem
 from bench.race import Trial, Unavailable, WrongPeer
 from bench.settings import Settings
-from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.plan.choice import SCHEDULES
 
 aten = torch.ops.aten

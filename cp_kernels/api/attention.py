@@ -9,9 +9,10 @@ from torch import Tensor
 from cp_kernels.api import validation
 from cp_kernels.api.mask import Mask, read_mask
 from cp_kernels.api.sharding import Sharding
-from cp_kernels.parallel import agreement, transport
+from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid, MeshLike
 from cp_kernels.parallel.runner import Inputs
+from cp_kernels.peers import agreement
 from cp_kernels.plan.balance import in_rank_order
 from cp_kernels.runtime import attention_op, facts
 from cp_kernels.runtime.kernel_choice import choose_kernels

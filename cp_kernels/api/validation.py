@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from cp_kernels.parallel import agreement
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.runner import Inputs
+from cp_kernels.peers import agreement
 from cp_kernels.runtime import compat
 from cp_kernels.runtime.library import refuse_tangent
 

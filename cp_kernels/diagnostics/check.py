@@ -18,8 +18,8 @@ from cp_kernels.blocks import registry
 from cp_kernels.diagnostics import links, problem, progress
 from cp_kernels.diagnostics.timing import FAILED, UNAVAILABLE, from_all_ranks
 from cp_kernels.parallel import network
-from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.plan import hardware
 from cp_kernels.profile.records import Shape
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from cp_kernels.diagnostics import problem, progress, timing
 from cp_kernels.parallel import network
-from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.transport import GroupTransport, Transfer
+from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.profile.records import Link, Shape, Traffic
 
 _MESSAGE_BYTES = {"cuda": 64 << 20, "cpu": 4 << 20}  # by the wire's device: enough that latency does not count

@@ -15,8 +15,8 @@ from cp_kernels.diagnostics import links, problem, progress, timing
 from cp_kernels.diagnostics.check import gloo_warning
 from cp_kernels.diagnostics.timing import Contender, Outcome, Trial
 from cp_kernels.parallel import network
-from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.plan.choice import choose_degrees
 from cp_kernels.profile import active
 from cp_kernels.profile.records import BlockTime, Machine, MeshTime, Profile, Rates, ScheduleName, Shape

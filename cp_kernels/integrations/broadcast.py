@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from cp_kernels.integrations.state import parallelized_in
 from cp_kernels.parallel import transport
-from cp_kernels.parallel.agreement import require_agreement
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.agreement import require_agreement
 
 Values = TypeVar("Values")
 

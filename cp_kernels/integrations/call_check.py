@@ -11,11 +11,11 @@ from torch import Tensor
 from cp_kernels.integrations import compat
 from cp_kernels.integrations.inputs import ALONE, named_leaves, require_same_inputs
 from cp_kernels.integrations.state import Parallelism
-from cp_kernels.parallel import agreement
-from cp_kernels.parallel.agreement import require_agreement
-from cp_kernels.parallel.history import history_of
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.network import has_peers
+from cp_kernels.peers import agreement
+from cp_kernels.peers.agreement import require_agreement
+from cp_kernels.peers.history import history_of
 from cp_kernels.profile import active
 from cp_kernels.runtime.library import GRID_SCHEMA, define_op, grid_fields, grid_from
 from cp_kernels.runtime.options import read_option

@@ -18,8 +18,8 @@ from cp_kernels.integrations import compat
 from cp_kernels.integrations.call_check import end_forward
 from cp_kernels.integrations.inputs import ALONE, digest
 from cp_kernels.integrations.state import Parallelism
-from cp_kernels.parallel import agreement
-from cp_kernels.parallel.agreement import require_agreement
+from cp_kernels.peers import agreement
+from cp_kernels.peers.agreement import require_agreement
 from cp_kernels.runtime.library import GRID_SCHEMA, define_op, grid_fields, grid_from
 
 _CPU = torch.device("cpu")

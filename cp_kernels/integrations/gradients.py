@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from cp_kernels.integrations import compat
 from cp_kernels.integrations.state import Parallelism, parallelized_in
 from cp_kernels.parallel import transport
-from cp_kernels.parallel.agreement import require_agreement
+from cp_kernels.peers.agreement import require_agreement
 from cp_kernels.runtime.adjoints import scale_gradient, sum_gradient
 
 _BUCKET_ELEMENTS = 1 << 24  # 64 MiB in fp32: few collectives, and little memory beside the gradients

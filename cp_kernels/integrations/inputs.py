@@ -10,8 +10,8 @@ from torch import Tensor
 from cp_kernels.integrations import compat
 from cp_kernels.integrations.checksums import checksum, sketch, to_host
 from cp_kernels.parallel import transport
-from cp_kernels.parallel.agreement import require_agreement
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.agreement import require_agreement
 
 ALONE = "For a call that not all ranks make, use cp_kernels.unsharded(model)"
 _PROBE = (

@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.integrations.diffusers import pipelines
 from cp_kernels.integrations.state import GRAD_REDUCTIONS, Parallelism, parallelized_in
-from cp_kernels.parallel.communicators import build_mesh
-from cp_kernels.parallel.degrees import default_degrees
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.communicators import build_mesh
+from cp_kernels.peers.degrees import default_degrees
 from cp_kernels.runtime.options import read_option
 
 Model = TypeVar("Model")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from cp_kernels.parallel.waiting import Waiting
+from cp_kernels.peers.waiting import Waiting
 
 
 class Turns:

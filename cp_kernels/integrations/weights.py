@@ -11,9 +11,10 @@ from cp_kernels.integrations.checksums import checksum, to_host
 from cp_kernels.integrations.diffusers.compat import is_offloaded_to_disk
 from cp_kernels.integrations.inputs import ALONE, digest, require_each
 from cp_kernels.integrations.state import Parallelism
-from cp_kernels.parallel import agreement, transport
-from cp_kernels.parallel.agreement import require_agreement
+from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers import agreement
+from cp_kernels.peers.agreement import require_agreement
 
 _SAME_MODEL = f"Every rank must build the same model. {ALONE}"
 

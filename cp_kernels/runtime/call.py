@@ -12,13 +12,13 @@ from cp_kernels.blocks.inputs import hide_lowest
 from cp_kernels.blocks.padded import PaddedKernel
 from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.parallel.ascending import Ascending
-from cp_kernels.parallel.history import history_of
 from cp_kernels.parallel.network import Network, connect, has_peers
-from cp_kernels.parallel.recovery import GuardedBlock, GuardedKernel, Recovering, Recovery, TrackedTransport
 from cp_kernels.parallel.ring import Ring
 from cp_kernels.parallel.runner import Gradients, InnerRunner, Inputs, Kernels, Results, Runner
 from cp_kernels.parallel.single_block import SingleBlock
 from cp_kernels.parallel.ulysses import Ulysses, saved_like
+from cp_kernels.peers.history import history_of
+from cp_kernels.peers.recovery import GuardedBlock, GuardedKernel, Recovering, Recovery, TrackedTransport
 from cp_kernels.plan.choice import choose_assignment, choose_staging
 from cp_kernels.plan.cost import Sizes
 from cp_kernels.plan.padding import UNMASKED

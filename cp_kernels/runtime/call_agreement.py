@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
-from cp_kernels.parallel import agreement, differences
-from cp_kernels.parallel.history import history_of
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers import agreement, differences
+from cp_kernels.peers.history import history_of
 from cp_kernels.runtime import facts
 from cp_kernels.runtime.kernel_choice import choose_kernels
 from cp_kernels.runtime.spec import Spec

@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
-from cp_kernels.parallel import agreement, network
-from cp_kernels.parallel.differences import CALL, Listed
-from cp_kernels.parallel.history import history_of
+from cp_kernels.parallel import network
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.parallel.transport import group_of
+from cp_kernels.peers import agreement
+from cp_kernels.peers.differences import CALL, Listed
+from cp_kernels.peers.history import history_of
 from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.expression import outline, parse
 from cp_kernels.plan.mask import UNBOUNDED

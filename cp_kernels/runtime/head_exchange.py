@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops import FusedOps, select_ops
-from cp_kernels.parallel import agreement
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.transport import GroupTransport
-from cp_kernels.parallel.waiting import Waiting
+from cp_kernels.peers import agreement
+from cp_kernels.peers.waiting import Waiting
 from cp_kernels.plan.head_exchange import Hop, SplitField, plan_hops, slot_of
 from cp_kernels.plan.heads import Heads, assign_heads
 from cp_kernels.plan.runs import Layout, count

@@ -8,7 +8,7 @@ from torch import Tensor
 from cp_kernels.ops import select_ops
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.waiting import Waiting
+from cp_kernels.peers.waiting import Waiting
 from cp_kernels.plan.pieces import MAX_TERMS
 from cp_kernels.runtime.options import read_option
 

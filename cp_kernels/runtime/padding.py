@@ -13,9 +13,9 @@ from torch import Tensor
 
 from cp_kernels.blocks.contract import HIDDEN_BELOW
 from cp_kernels.ops.indices import indices
-from cp_kernels.parallel import agreement
-from cp_kernels.parallel.channel import channel_of
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers import agreement
+from cp_kernels.peers.channel import channel_of
 from cp_kernels.plan.padding import CHUNKS, FEWEST_KEYS, HIDDEN, MIXED, VISIBLE, Padding, chunk_size, plan_padding
 from cp_kernels.plan.runs import Runs
 from cp_kernels.runtime import compat, layouts

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops.indices import indices
-from cp_kernels.parallel import agreement, transport
-from cp_kernels.parallel.differences import CALL
+from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.waiting import Waiting
+from cp_kernels.peers import agreement
+from cp_kernels.peers.differences import CALL
+from cp_kernels.peers.waiting import Waiting
 from cp_kernels.plan.runs import Layout, Runs, count, with_rows
 from cp_kernels.runtime import facts
 from cp_kernels.runtime.layouts import layout_of

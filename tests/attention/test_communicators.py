@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from cp_kernels.parallel import transport
-from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.communicators import build_mesh
 from tests import cases
 from tests.ranks import run_ranks
 

@@ -17,8 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import cp_kernels
 from cp_kernels import Sharding
 from cp_kernels.blocks.aten import cpu_flash
-from cp_kernels.parallel import sockets, waiting
 from cp_kernels.parallel.buffers import ReceiveBuffers
+from cp_kernels.peers import sockets, waiting
 from tests.cases import Case, check_case, run_case
 from tests.choices import Choice
 from tests.ranks import make_mesh, run_ranks

@@ -16,8 +16,8 @@ from cp_kernels.blocks import registry, vendor
 from cp_kernels.blocks.triton.kernel import VARIANTS
 from cp_kernels.diagnostics import problem
 from cp_kernels.parallel import network
-from cp_kernels.parallel.degrees import default_degrees
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.degrees import default_degrees
 from cp_kernels.plan import hardware
 from cp_kernels.profile import active
 from cp_kernels.profile.records import Link, Machine

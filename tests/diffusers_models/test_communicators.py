@@ -11,8 +11,8 @@ from diffusers import FluxTransformer2DModel, ParallelConfig, attention_backend
 import cp_kernels
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.state import parallelism_of
-from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.communicators import build_mesh
 from tests.attention.test_communicators import group_count
 from tests.diffusers_models.compare import assert_infers_alike, assert_trains_alike, config, enable, plain
 from tests.diffusers_models.zoo import FLUX, build, inputs_for

@@ -16,7 +16,7 @@ import cp_kernels
 from bench.__main__ import SUITES
 from bench.__main__ import main as bench
 from bench.results import Report
-from cp_kernels.parallel import agreement
+from cp_kernels.peers import agreement
 from cp_kernels.runtime.options import read_option
 from tests.install import interface
 

@@ -17,7 +17,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.experimental import context_parallel
 
 import cp_kernels
-from cp_kernels.parallel import agreement, waiting
+from cp_kernels.peers import agreement, waiting
 from tests.drift import assert_ranks_agree, by_rank, overlapping, recording_masks, run_cases, train
 from tests.ranks import make_mesh
 from tests.transformers_models.zoo import (

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import cp_kernels
-from cp_kernels.integrations.transformers.cross_entropy import chunked_cross_entropy
+from cp_kernels.integrations.transformers.head.cross_entropy import chunked_cross_entropy
 from cp_kernels.parallel import transport
 from tests.ranks import run_ranks
 from tests.transformers_models.zoo import (

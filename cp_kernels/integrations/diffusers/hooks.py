@@ -27,8 +27,8 @@ from cp_kernels.integrations.gradients import model_input, model_output, warn_if
 from cp_kernels.integrations.state import Parallelism
 from cp_kernels.integrations.turns import Turns
 from cp_kernels.integrations.weights import synchronize_weights
-from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.sharded_tensor import Domain, Wrapper, own_share, whole
 from cp_kernels.sharded_tensor.compat import without_compiler
 from cp_kernels.sharded_tensor.custom_functions import gather_for_custom_functions

@@ -9,9 +9,9 @@ from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.live import LIVE_MODELS
-from cp_kernels.parallel.agreement import require_agreement
-from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.agreement import require_agreement
+from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.plan.balance import in_rank_order
 
 

@@ -16,8 +16,8 @@ from cp_kernels.integrations.diffusers.hooks import Hooks, attention_modules
 from cp_kernels.integrations.diffusers.live import LIVE_MODELS
 from cp_kernels.integrations.diffusers.plan import read_plan
 from cp_kernels.integrations.state import BACKEND, Parallelism, attach, detach
-from cp_kernels.parallel.communicators import build_mesh
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.communicators import build_mesh
 
 _SETUP = "_cp_setup"
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from cp_kernels.integrations.transformers.batch import Batch
-from cp_kernels.integrations.transformers.cache import CACHE_NAMES, CacheOwnership, cache_in
-from cp_kernels.integrations.transformers.fused_heads import FusedHead
+from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES, CacheOwnership, cache_in
+from cp_kernels.integrations.transformers.head.fused_heads import FusedHead
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -13,15 +13,22 @@ from cp_kernels.integrations.fsdp import reduce_the_same_parameters
 from cp_kernels.integrations.generators import fork_generators, join_generators
 from cp_kernels.integrations.gradients import model_input, model_output, warn_if_averaged
 from cp_kernels.integrations.state import Parallelism, parallelism_of
-from cp_kernels.integrations.transformers import caching, support
+from cp_kernels.integrations.transformers import support
 from cp_kernels.integrations.transformers.architecture import Architecture, by_name, parameter_names
 from cp_kernels.integrations.transformers.batch import KEYWORD
-from cp_kernels.integrations.transformers.cache import CACHE_NAMES, WITHHELD, cache_in, length_of, ownership_of
 from cp_kernels.integrations.transformers.call import Arguments, Caching, ModelCall
-from cp_kernels.integrations.transformers.decoding import Decoding
+from cp_kernels.integrations.transformers.generation import caching
+from cp_kernels.integrations.transformers.generation.cache import (
+    CACHE_NAMES,
+    WITHHELD,
+    cache_in,
+    length_of,
+    ownership_of,
+)
+from cp_kernels.integrations.transformers.generation.decoding import Decoding
 from cp_kernels.integrations.transformers.guard import Guard
+from cp_kernels.integrations.transformers.hybrid.mixers import place_mixers
 from cp_kernels.integrations.transformers.inputs import plan_batch, read_tokens, split_inputs, tokens_in
-from cp_kernels.integrations.transformers.mixers import place_mixers
 from cp_kernels.integrations.transformers.outputs import decoder_output
 from cp_kernels.integrations.transformers.whole_length import WholeLength
 from cp_kernels.integrations.weights import synchronize_weights

@@ -16,9 +16,9 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from cp_kernels.integrations.state import BACKEND, Parallelism, attach, parallelism_of
 from cp_kernels.integrations.transformers import architecture, compat, support
 from cp_kernels.integrations.transformers.decoder_hooks import DecoderHooks
-from cp_kernels.integrations.transformers.generation import generate
+from cp_kernels.integrations.transformers.generation.generate import generate
+from cp_kernels.integrations.transformers.head.loss import causal_lm_loss
 from cp_kernels.integrations.transformers.layers import MaskBuilders, enter_layer
-from cp_kernels.integrations.transformers.loss import causal_lm_loss
 from cp_kernels.integrations.transformers.model_hooks import ModelHooks
 from cp_kernels.integrations.transformers.options import share_options
 from cp_kernels.integrations.turns import Turns

@@ -8,14 +8,15 @@ from transformers import PreTrainedModel
 
 from cp_kernels.integrations.broadcast import copy_from_first
 from cp_kernels.integrations.call_check import end_forward
-from cp_kernels.integrations.transformers import caching, compat
+from cp_kernels.integrations.transformers import compat
 from cp_kernels.integrations.transformers.architecture import by_name, parameter_names
 from cp_kernels.integrations.transformers.call import Arguments, Caching, ModelCall
 from cp_kernels.integrations.transformers.decoder_hooks import DecoderHooks
-from cp_kernels.integrations.transformers.deferred import defer_head, restore_head
-from cp_kernels.integrations.transformers.fused_heads import FusedHead, has_fused_head, is_liger
-from cp_kernels.integrations.transformers.kept import keep_all
-from cp_kernels.integrations.transformers.loss import causal_lm_loss
+from cp_kernels.integrations.transformers.generation import caching
+from cp_kernels.integrations.transformers.head.deferred import defer_head, restore_head
+from cp_kernels.integrations.transformers.head.fused_heads import FusedHead, has_fused_head, is_liger
+from cp_kernels.integrations.transformers.head.kept import keep_all
+from cp_kernels.integrations.transformers.head.loss import causal_lm_loss
 from cp_kernels.integrations.transformers.outputs import model_outputs
 
 

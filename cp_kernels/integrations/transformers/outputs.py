@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.transformers.batch import Batch
-from cp_kernels.integrations.transformers.cache import CACHE_NAMES
 from cp_kernels.integrations.transformers.call import ModelCall
-from cp_kernels.integrations.transformers.kept import gather_kept
-from cp_kernels.integrations.transformers.loss import label_log_probs
+from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES
+from cp_kernels.integrations.transformers.head.kept import gather_kept
+from cp_kernels.integrations.transformers.head.loss import label_log_probs
 
 
 def decoder_output(name: str, value: Any, call: ModelCall) -> Any:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from cp_kernels.integrations.state import BACKEND, Parallelism, parallelism_of
-from cp_kernels.integrations.transformers import architecture, compat, mixers, surveyed
+from cp_kernels.integrations.transformers import architecture, compat, surveyed
 from cp_kernels.integrations.transformers.architecture import Architecture
 from cp_kernels.integrations.transformers.batch import Batch
+from cp_kernels.integrations.transformers.hybrid import mixers
 from cp_kernels.integrations.transformers.inputs import PER_TOKEN, Tokens
 
 _MIX_TOKENS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)

@@ -23,7 +23,7 @@ from cp_kernels.integrations.state import parallelized_in
 from cp_kernels.integrations.trainer.compat import wrap
 from cp_kernels.integrations.trl import compat, models_of
 from cp_kernels.parallel import transport
-from cp_kernels.parallel.agreement import require_agreement
+from cp_kernels.peers.agreement import require_agreement
 
 _IN_STEP = "Every rank must score as many batches, with the same loss"
 

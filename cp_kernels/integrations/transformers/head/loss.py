@@ -8,8 +8,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from cp_kernels.integrations.transformers.batch import Batch
 from cp_kernels.integrations.transformers.call import ModelCall
-from cp_kernels.integrations.transformers.deferred import cross_entropy
-from cp_kernels.integrations.transformers.fused_heads import IGNORED
+from cp_kernels.integrations.transformers.head.deferred import cross_entropy
+from cp_kernels.integrations.transformers.head.fused_heads import IGNORED
 from cp_kernels.runtime.adjoints import sum_ranks
 
 

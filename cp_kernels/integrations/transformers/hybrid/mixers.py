@@ -17,9 +17,9 @@ from torch import nn
 from cp_kernels.integrations.transformers import compat
 from cp_kernels.integrations.transformers.architecture import CONVOLUTIONS, mixers, names_used_by
 from cp_kernels.integrations.transformers.batch import KEYWORD, Batch
-from cp_kernels.integrations.transformers.cache import CACHE_NAMES
+from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES
 from cp_kernels.integrations.transformers.guard import Guard
-from cp_kernels.integrations.transformers.recurrences import RECURRENCES, Recurrences
+from cp_kernels.integrations.transformers.hybrid.recurrences import RECURRENCES, Recurrences
 
 _FUSED = "mamba2_split_conv1d_scan_combined"
 _FOR_DECODING = (

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cp_kernels.parallel import differences, network, transport
-from cp_kernels.parallel.channel import channel_of
-from cp_kernels.parallel.history import History, history_of, thread_mark
+from cp_kernels.parallel import network, transport
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers import differences
+from cp_kernels.peers.channel import channel_of
+from cp_kernels.peers.history import History, history_of, thread_mark
 
 _ERROR = "error"
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False, "": True}

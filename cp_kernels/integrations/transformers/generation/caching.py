@@ -6,7 +6,8 @@ import torch
 from transformers import DynamicCache
 
 from cp_kernels.integrations.transformers.batch import Batch
-from cp_kernels.integrations.transformers.cache import (
+from cp_kernels.integrations.transformers.call import Caching, ModelCall
+from cp_kernels.integrations.transformers.generation.cache import (
     CACHE_NAMES,
     CacheOwnership,
     WithheldCache,
@@ -14,7 +15,6 @@ from cp_kernels.integrations.transformers.cache import (
     shard_cache,
     why_not_shardable,
 )
-from cp_kernels.integrations.transformers.call import Caching, ModelCall
 from cp_kernels.integrations.transformers.inputs import Tokens
 from cp_kernels.parallel.mesh import Grid
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.api.attention import attention
-from cp_kernels.integrations.transformers.cache import CacheOwnership
+from cp_kernels.integrations.transformers.generation.cache import CacheOwnership
 from cp_kernels.integrations.transformers.interface import dense_options
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
 from cp_kernels.runtime.merge_ranks import merge_ranks

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.transformers import compat
-from cp_kernels.integrations.transformers.cross_entropy import chunked_cross_entropy
+from cp_kernels.integrations.transformers.head.cross_entropy import chunked_cross_entropy
 
 Step = Callable[[Tensor], Tensor]
 

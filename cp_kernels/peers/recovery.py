@@ -14,11 +14,11 @@ from torch import Tensor
 
 from cp_kernels.blocks.contract import BackwardPass, ForwardPass, Kernel, KernelRequest, Keys, Merged, Scoring
 from cp_kernels.ops import FusedOps
-from cp_kernels.parallel.history import History
 from cp_kernels.parallel.runner import Gradients, Inputs, Results, Runner
 from cp_kernels.parallel.single_block import SingleBlock
 from cp_kernels.parallel.transport import Message, Transfer, Transport
-from cp_kernels.parallel.waiting import Waiting
+from cp_kernels.peers.history import History
+from cp_kernels.peers.waiting import Waiting
 from cp_kernels.plan.schedule import Schedule
 
 _T = TypeVar("_T")

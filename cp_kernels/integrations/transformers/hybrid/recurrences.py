@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from cp_kernels.integrations.transformers import compat
 from cp_kernels.integrations.transformers.batch import Batch
-from cp_kernels.integrations.transformers.kept import gather_kept
+from cp_kernels.integrations.transformers.head.kept import gather_kept
 from cp_kernels.parallel import transport
 from cp_kernels.plan.heads import regular_parts
 from cp_kernels.runtime.head_exchange import HeadExchange

@@ -2,9 +2,10 @@
 
 import torch
 
-from cp_kernels.parallel import agreement, network
-from cp_kernels.parallel.communicators import build_mesh
+from cp_kernels.parallel import network
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers import agreement
+from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.plan.choice import choose_degrees
 from cp_kernels.profile import active
 

@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from cp_kernels.parallel.compat import timeout_of
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.sockets import Link
 from cp_kernels.parallel.transport import group_of
-from cp_kernels.parallel.waiting import Waiting
+from cp_kernels.peers.sockets import Link
+from cp_kernels.peers.waiting import Waiting
 
 _WITHOUT_A_STORE = ("fake", "mpi")
 

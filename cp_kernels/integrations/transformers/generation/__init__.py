@@ -1,0 +1,1 @@
+"""`generate`, and a cache of which each rank keeps its share."""

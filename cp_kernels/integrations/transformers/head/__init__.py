@@ -1,0 +1,1 @@
+"""The language-modelling head and its losses, on each rank's own tokens."""

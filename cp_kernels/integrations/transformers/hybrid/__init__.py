@@ -1,0 +1,1 @@
+"""Convolutions and recurrences, which are split by heads."""
