@@ -14,7 +14,10 @@ TRITON = PrivateApi(
 )
 
 
-@STREAMS.guard
 def current_stream(device: torch.device) -> int:
     """The `cudaStream_t`, as Triton and Inductor ask for it: `torch.cuda.current_stream` takes microseconds."""
-    return torch._C._cuda_getCurrentRawStream(torch.cuda.current_device() if device.index is None else device.index)
+    try:
+        return torch._C._cuda_getCurrentRawStream(torch.cuda.current_device() if device.index is None else device.index)
+    except AttributeError:
+        STREAMS.require()
+        raise
