@@ -1,0 +1,1 @@
+"""Tests on the simulated GPUs of `tests.simulator`."""
