@@ -159,18 +159,17 @@ def attention(
 
 def _read_together(read: Callable[[], _LocalSpec], query: Tensor, grid: Grid, kv_sharding: Sharding | None) -> Spec:
     """Ask the ranks for their lengths. A fault on one rank, or a difference between ranks, is raised on all of them."""
-    on_device = transport.current_device(query.device if isinstance(query, Tensor) else torch.device("cpu"))
+    if isinstance(query, Tensor):
+        transport.use_gpu(grid, query.device)
     try:
         local = read()
         choose_kernels(*local)
     except Exception as error:
-        with on_device:
-            agreement.report_failure(grid, error)
+        agreement.report_failure(grid, error)
         raise
     inputs, key_layout = local[0], None if kv_sharding is None else kv_sharding._encoded
     shared = facts.attention_facts("forward", *local) | facts.sharding_facts(grid, None, key_layout)
-    with on_device:
-        lengths = agreement.require_agreement(grid, shared, facts.REMEDY, (inputs.query.shape[1], inputs.key.shape[1]))
+    lengths = agreement.require_agreement(grid, shared, facts.REMEDY, (inputs.query.shape[1], inputs.key.shape[1]))
     sharding = Sharding._from_layout(in_rank_order([queries for queries, _ in lengths]), grid)
     kv_sharding = kv_sharding or Sharding._from_layout(in_rank_order([keys for _, keys in lengths]), grid)
     return _placed(local, grid, sharding, kv_sharding)

@@ -6,7 +6,7 @@ it can, which is how several ranks share one GPU over gloo.
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,7 @@ from cp_kernels.parallel.mesh import Grid
 Message = tuple[int, Tensor]  # (the peer's rank in the group, a contiguous tensor)
 
 _wires: WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, torch.device]] = WeakKeyDictionary()
+_gpus: WeakKeyDictionary[dist.ProcessGroup, torch.device] = WeakKeyDictionary()  # this rank's, in each group
 
 
 class Work(Protocol):
@@ -44,7 +45,10 @@ class Transfer(NamedTuple):
                 wanted.copy_(landed)
 
     def abandon(self) -> None:
-        """Instead of `wait`, after a failure. The stream's next use of the buffers' memory must still come later."""
+        """Instead of `wait`, after a failure. The stream's next use of the buffers' memory must still come later.
+
+        Nothing else sees to that: in torch 2.16, NCCL neither holds a receive buffer nor calls `record_stream`.
+        """
         if self.on_stream:
             self.wait()
 
@@ -91,14 +95,14 @@ class GroupTransport:
         posted = untracked if on_stream and torch.cuda.get_allocator_backend() == "native" else lambda tensor: tensor
         batch = [dist.P2POp(dist.irecv, posted(x), group=self.group, group_peer=peer) for peer, _, x in arrivals]
         batch += [dist.P2POp(dist.isend, posted(x), group=self.group, group_peer=peer) for peer, x in sent]
-        with current_device(self.wire):
+        with torch.cuda.device(self.wire) if on_stream else nullcontext():  # NCCL posts a batch on the current GPU
             works = dist.batch_isend_irecv(batch) if batch else []
         return Transfer(works, [tensor for _, tensor in sent], [each[1:] for each in arrivals], on_stream)
 
     def all_to_all(self, send: Tensor, send_sizes: list[int], receive: Tensor, receive_sizes: list[int]) -> Transfer:
         sent, landed = send.to(self.wire), self._landing(receive)
         work = dist.all_to_all_single(landed, sent, receive_sizes, send_sizes, group=self.group, async_op=True)
-        return Transfer([work], [sent], [(receive, landed)])
+        return Transfer([work], [sent], [(receive, landed)], self.wire.type == "cuda")
 
     def all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> None:
         total = tensor.to(self.wire).contiguous()
@@ -127,25 +131,34 @@ class GroupTransport:
 def untracked(tensor: Tensor) -> Tensor:
     """The same memory, in a storage that the caching allocator does not own.
 
-    torch's point-to-point calls mark their tensors with `record_stream`. A freed one is then unusable until the GPU
-    has passed the transfer, so a host that runs ahead by n layers would reserve n times the buffers. The allocator
-    skips storages that are not its own. Holding each buffer until the stream has waited gives the same safety.
+    The older of torch's NCCL backends marks a message's tensor with `record_stream`. A freed one is then unusable until
+    the GPU has passed the transfer, so a host that runs ahead by n layers would reserve n times the buffers. The
+    allocator skips storages that are not its own. Holding each buffer until the stream has waited is as safe.
     """
     return torch.from_dlpack(to_dlpack(tensor.detach()))
 
 
-def current_device(device: torch.device) -> AbstractContextManager[object]:
-    """NCCL posts a batch on the current device, and CPU tensors travel through that one."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+def use_gpu(grid: Grid, device: torch.device) -> None:
+    """Name the device of this rank's tensors, before the mesh first carries CPU tensors. It sends nothing.
+
+    On NCCL alone, CPU tensors travel through a GPU. A script need not make its GPU the current one, so that is only
+    the last resort. A group that has carried a GPU's tensors knows it already.
+    """
+    for name in (grid.ulysses_group, grid.ring_group):
+        if name and device.type not in ("cpu", "meta"):
+            _gpus.setdefault(group_of(name), device)
 
 
 def _wire_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     backends = dict(entry.split(":") for entry in str(dist.get_backend_config(group)).split(","))
     if backends.get(device.type, "gloo") != "gloo":
+        if device.type != "cpu":
+            _gpus.setdefault(group, device)
         return device
     if "cpu" in backends:
         return torch.device("cpu")  # gloo's send reads host memory only
-    return group.bound_device_id or torch.device(next(iter(backends)), torch.accelerator.current_device_index())
+    gpu = _gpus.get(group) or group.bound_device_id
+    return gpu or torch.device(next(iter(backends)), torch.accelerator.current_device_index())
 
 
 def _groups(grid: Grid, tensor: Tensor) -> list[GroupTransport]:

@@ -66,8 +66,9 @@ class Recovery:
                     self.wait(name)
             raise
         finally:
-            self._transfers.clear()
-            self._error = None
+            transfers, self._transfers, self._error = self._transfers, {}, None
+            for transfer in transfers.values():
+                transfer.abandon()
 
 
 class _Work(NamedTuple):
