@@ -49,7 +49,10 @@ def check_group():
     """It holds for a single rank too, which sends to itself."""
     rank, world = dist.get_rank(), dist.get_world_size()
     name = dist.new_group(backend="nccl").group_name
-    for device in (torch.device("cuda", rank % GPUS), torch.device("cpu")):  # CPU tensors go through the GPU
+    for device in (
+        torch.device("cuda", torch.cuda.current_device()),
+        torch.device("cpu"),
+    ):  # CPU tensors go through the GPU
         group = GroupTransport(name, device)
         assert group.wire.type == "cuda"
         of_rank = [torch.arange(world * 4, device=device).bfloat16() + 16 * peer for peer in range(world)]

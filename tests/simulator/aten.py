@@ -22,6 +22,7 @@ _MAY_BE_ON_THE_HOST = ("indices",)  # beside any tensor of no dims
 
 class Signature(NamedTuple):
     names: list
+    tensors: set
     written: set
     is_kernel: bool  # and not a view, or an allocation
     syncs: bool  # its result is a number on the host, or has a shape that depends on values
@@ -98,6 +99,7 @@ def _signature(name):
     arguments = op._schema.arguments
     return Signature(
         names=[argument.name for argument in arguments],
+        tensors={argument.name for argument in arguments if isinstance(argument.type, torch.TensorType)},
         written={argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write},
         is_kernel=not (op.is_view or torch.Tag.inplace_view in op.tags or name in _UNINITIALIZED),
         syncs=torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags,
@@ -109,6 +111,7 @@ def _cpu_kernel(name, *args, **kwargs):
     signature, gpu = _signature(name), None
     if kwargs.get("device") is not None:
         gpu, kwargs["device"] = driver.current_stream(kwargs["device"].index)[0], torch.device("cpu")
+    args = [_as_tensor(x) if key in signature.tensors else x for key, x in zip(signature.names, args, strict=False)]
     arguments = dict(zip(signature.names, args, strict=False)) | kwargs
     compute = partial(op_named(name), *args, **kwargs)
     with torch._C.DisableTorchFunction():
@@ -121,6 +124,16 @@ def _cpu_kernel(name, *args, **kwargs):
         if _waits_for_values(signature, arguments):
             TIMELINE.synchronize_current(name, gpu)
     return result
+
+
+def _as_tensor(x):
+    """A number that stood for a tensor reaches Python as a number, which not every op takes back."""
+    if not isinstance(x, Number):
+        return x
+    dtype = {float: torch.float64, complex: torch.complex128}.get(type(x))
+    tensor = torch.tensor(x, dtype=dtype, device="cpu")
+    driver.library().mark_as_number(tensor._cdata)
+    return tensor
 
 
 def _waits_for_values(signature, arguments):
@@ -144,7 +157,7 @@ def _drawing_on(gpu):
 def _copy(target, source, non_blocking=False):
     """A copy to or from the host makes it wait, unless that is not asked for and its memory is pinned."""
     with torch._C.DisableTorchFunction():
-        source = torch.as_tensor(source, device="cpu") if isinstance(source, Number) else source
+        source = _as_tensor(source)
         sides = [x for x in (target, source) if x.is_cuda]
         host = next((x for x in (target, source) if not x.is_cuda), None)
         runs_ahead = host is None or (non_blocking and host.is_pinned())

@@ -131,6 +131,8 @@ void relabel(c10::TensorImpl* tensor, int gpu) {
   tensor->_change_backend_component_keys(device);
 }
 
+void mark_as_number(c10::TensorImpl* tensor) { tensor->set_wrapped_number(true); }
+
 int get_device() { return current_gpu; }
 void set_device(int index) { current_gpu = resolved(index); }
 int64_t get_stream(int index) { return current_streams[resolved(index)]; }

@@ -47,7 +47,7 @@ def build():
 def library():
     loaded = ctypes.PyDLL(str(build()))
     loaded.relabel.argtypes, loaded.set_stream.argtypes = (c_void_p, c_int), (c_int, c_int64)
-    loaded.get_stream.restype = c_int64
+    loaded.mark_as_number.argtypes, loaded.get_stream.restype = (c_void_p,), c_int64
     return loaded
 
 

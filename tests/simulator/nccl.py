@@ -2,7 +2,7 @@
 
 An asynchronous operation runs on its group's own stream, after all that the current stream holds. Its results arrive
 only when it is waited for. Where torch's two implementations differ, this takes the stricter: as in torch 2.16, a group
-has one GPU, and only an operation's inputs are kept alive; as before that, messages count as calls of `record_stream`.
+has one GPU, and only an operation's inputs are kept alive; as in 2.13, messages count as calls of `record_stream`.
 """
 
 import ctypes

@@ -10,6 +10,7 @@ from functools import partial, wraps
 from types import ModuleType
 
 import torch
+from torch._meta_registrations import meta__efficient_attention_backward
 from torch.utils._pytree import tree_map_only
 
 from tests.blocks import stand_ins
@@ -18,6 +19,7 @@ from tests.simulator.aten import op_named, run_kernel
 from tests.simulator.timeline import TIMELINE
 
 _HALF = (torch.float16, torch.bfloat16)
+_LACKS_OUT = "out" not in inspect.signature(meta__efficient_attention_backward).parameters  # as in torch 2.13
 
 
 def install(library, model, cudnn_version, packages):
@@ -48,8 +50,11 @@ def as_torch_describes(op, stand_in, args, kwargs):
     """The results of the stand-in, in the strides that the op's shape function gives them."""
     results = list(stand_in(*args, **kwargs))
     meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+    shape_function = op
+    if op.name() == "aten::_efficient_attention_backward" and _LACKS_OUT:
+        shape_function, meta_args, meta_kwargs = meta__efficient_attention_backward, meta_args[:5] + meta_args[6:], {}
     used = 3 if "backward" in op.name() else 2  # the gradients, or out and lse
-    for index, described in enumerate(op(*meta_args, **meta_kwargs)[:used]):
+    for index, described in enumerate(shape_function(*meta_args, **meta_kwargs)[:used]):
         if (results[index].shape, results[index].dtype) == (described.shape, described.dtype):
             results[index] = torch.empty_like(described, device="cpu").copy_(results[index])
         else:
