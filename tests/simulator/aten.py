@@ -17,6 +17,7 @@ from tests.simulator.timeline import TIMELINE
 aten = torch.ops.aten
 
 _UNINITIALIZED = ("aten::empty.memory_format", "aten::empty_strided")
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
 _MAY_BE_ON_THE_HOST = ("indices",)  # beside any tensor of no dims
 
 
@@ -113,7 +114,8 @@ def _cpu_kernel(name, *args, **kwargs):
         gpu, kwargs["device"] = driver.current_stream(kwargs["device"].index)[0], torch.device("cpu")
     args = [_as_tensor(x) if key in signature.tensors else x for key, x in zip(signature.names, args, strict=False)]
     arguments = dict(zip(signature.names, args, strict=False)) | kwargs
-    compute = partial(op_named(name), *args, **kwargs)
+    op = partial(_summed_in_fp32, op_named(name)) if name in _PRODUCTS else op_named(name)
+    compute = partial(op, *args, **kwargs)
     with torch._C.DisableTorchFunction():
         if signature.draws or signature.syncs:
             gpu = next(x.get_device() for x in tensors_in(list(arguments.values())) if x.is_cuda)
@@ -124,6 +126,13 @@ def _cpu_kernel(name, *args, **kwargs):
         if _waits_for_values(signature, arguments):
             TIMELINE.synchronize_current(name, gpu)
     return result
+
+
+def _summed_in_fp32(op, *matrices, **factors):
+    """As tensor cores do. Most CPUs are also far slower in 16 bits."""
+    if {x.dtype for x in matrices} not in ({torch.float16}, {torch.bfloat16}):
+        return op(*matrices, **factors)
+    return op(*(x.float() for x in matrices), **factors).to(matrices[0].dtype)
 
 
 def _as_tensor(x):
