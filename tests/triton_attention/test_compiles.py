@@ -33,9 +33,9 @@ ENTRIES = [(target, *key[1:]) for target in TENSOR_CORES for key in CONFIGS if c
 
 
 def attend(length=100, loads_state=True, variant=DEFAULT, backward=True, device="cpu", **options):
-    """Only the last step is launched. With state to load, each kernel has all of its code."""
+    """Only the last step is launched. With state to load, each kernel has all of its code. Heads of 192 are MLA's."""
     schedule = schedule_of(length, *[(length, documents(0, length))] * (1 + loads_state))
-    problem = Problem.random(schedule, device=device, **options)
+    problem = Problem.random(schedule, device=device, value_dim=128 if options["dim"] == 192 else None, **options)
     with mock.patch.object(Problem, "steps", problem.steps[-1:]):
         (problem.solve if backward else problem.forward)(variant=variant)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 MAX_BLOCK_MN = 256  # the largest `block_m` or `block_n`
 MAX_HEAD_SIZE = 256
 
-ConfigKey = tuple[str | None, str, int]  # architecture or None for any, kind of call, largest head size
+ConfigKey = tuple[str | None, str, int]  # architecture or None for any, kind of call, largest `size_class`
 
 
 class KernelConfig(NamedTuple):
@@ -70,6 +70,8 @@ CONFIGS: dict[ConfigKey, tuple[KernelConfig, KernelConfig, KernelConfig]] = {
     # Only compiled: chosen to fit shared memory and, up to a head size of 128, not to spill.
     ("sm_100", "half", 64): (_tma(128, 128, 8, 2), _tma(128, 64, 4, 3, 255), _tma(64, 128, 4, 3)),
     ("sm_100", "half", 128): (_tma(128, 64, 8, 3), _tma(128, 64, 8, 3), _tma(64, 64, 8, 3)),
+    ("sm_100", "half", 192): (_tma(128, 64, 8, 2), _tma(64, 32, 8, 2), _tma(32, 64, 8, 3)),
+    ("sm_100", "half", 256): (_tma(64, 64, 8, 2), _tma(64, 32, 8, 3), _tma(32, 64, 8, 3)),
     ("sm_80", "half", 64): (_pointers(128, 64, 4, 3), _pointers(128, 32, 8, 3), _pointers(32, 64, 4, 3)),
     ("sm_80", "half", 128): (_pointers(128, 64, 8, 3), _pointers(64, 32, 4, 2), _pointers(64, 64, 8, 2)),
     ("sm_86", "half", 64): (_pointers(128, 64, 4, 3), _pointers(128, 32, 8, 3), _pointers(32, 64, 4, 2)),
@@ -100,6 +102,12 @@ _ALIKE = {
     "sm_103": "sm_100",
     "gfx950": "gfx942",
 }
+
+
+def size_class(head_dim: int, value_dim: int) -> int:
+    """What picks a call's entry. Tiles are powers of two, so 192 stands for wide keys with values of at most 128."""
+    widest = max(head_dim, value_dim)
+    return widest if widest <= 128 else 192 if value_dim <= 128 else MAX_HEAD_SIZE
 
 
 def choose_configs(

@@ -19,6 +19,7 @@ from cp_kernels.blocks.triton.configs import (
     Variant,
     choose_configs,
     interpreter_configs,
+    size_class,
 )
 from cp_kernels.blocks.triton.dropout import DropoutInputs
 from cp_kernels.ops import FusedOps
@@ -86,7 +87,8 @@ class _Pass:
         additive = bias is not None or (mask is not None and mask.dtype != torch.bool)
         if self.configs is None:  # chosen once, since the stored state needs the same tiles in every step
             kind = "fp32" if not half else "half" if bias is None and self.vector == 8 else "bias"
-            size, plain = max(self.dim, self.value_dim), mask is None and self.softcap is None and not self.dropout
+            size = size_class(self.dim, self.value_dim)
+            plain = mask is None and self.softcap is None and not self.dropout
             driver = triton.runtime.driver.active
             self.configs = _configs(driver, key.device, kind, size, self.variant.look_ahead, plain)
         if self.dropout:
