@@ -8,6 +8,7 @@ DEMO_RANKS ?= $(shell $(BIN)/python -c "import torch; n = torch.cuda.device_coun
 # `make demo SHARE_GPU=1` runs real NCCL between ranks that share one GPU.
 DEMO_FLAGS := $(if $(filter-out 0,$(SHARE_GPU)),--share-gpu)
 READY := $(VENV)/.installed
+FLASH_ATTN_4 := $(VENV)/flash-attn-4/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations 5
 
 .PHONY: demo test test-extended test-slow test-torchtitan test-versions soak lint bench gpu-report
@@ -20,11 +21,11 @@ test: $(READY)
 	$(PYTEST) -m "not slow and not extended"
 
 # The compile matrices and the surveys of every model.
-test-extended: $(READY)
+test-extended: $(READY) $(FLASH_ATTN_4)
 	$(PYTEST) -m "extended and not slow"
 
 # Installs in clean environments, sanitizers, and the longer surveys.
-test-slow: $(READY) test-torchtitan
+test-slow: $(READY) $(FLASH_ATTN_4) test-torchtitan
 	$(PYTEST) -m slow
 
 # torchtitan needs another torch, and older releases of libraries that the other tests use.
@@ -57,4 +58,10 @@ gpu-report:
 $(READY): $(PINS) pyproject.toml setup.py $(shell find csrc -type f)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --requirement $(PINS) --editable ".[dev]"
+	touch $@
+
+# In a folder that only its own tests put on the path. With no dependencies but the pinned ones, torch stays as it is.
+$(FLASH_ATTN_4): requirements-flash-attn-4.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@

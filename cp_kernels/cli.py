@@ -14,19 +14,24 @@ import torch
 from cp_kernels.diagnostics import check, display, launch, problem, progress, shared_gpu
 from cp_kernels.diagnostics.check import Finding, Result
 from cp_kernels.diagnostics.environment import environment, settings
+from cp_kernels.diagnostics.explain import explain
 from cp_kernels.diagnostics.outputs import why_not_writable
 from cp_kernels.diagnostics.timing import FAILED, UNAVAILABLE
 from cp_kernels.diagnostics.tune import tune
+from cp_kernels.plan.gpus import Gpu, gpu_named
 from cp_kernels.profile import active, file
 from cp_kernels.profile.records import Dtype, Shape
 
 _LOCAL_RANKS = 4  # the fewest with a ring that has stages, and a mesh that has both dims
 _TUNE_TIMEOUT = 300  # seconds; one step may compile several Triton kernels
+_MOST_EXPLAINED_RANKS = 1024
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def main(argv: list[str] | None = None) -> int:
     options = _parser().parse_args(argv)
+    if options.command == "explain":
+        return _explain(options)
     if launch.under_torchrun() and (fault := launch.launch_problem()):
         _refuse(f"{fault}. Start it with torchrun, or unset LOCAL_RANK to run it alone")
     leads = not launch.under_torchrun() or int(os.environ["RANK"]) == 0
@@ -114,6 +119,16 @@ def _tune(options: argparse.Namespace, leads: bool) -> int:
     return int(any(standing.status not in ("", UNAVAILABLE) for standing in standings))
 
 
+def _explain(options: argparse.Namespace) -> int:
+    shape, value_dim = _shape(options), options.value_dim or options.head_dim
+    if options.ranks > min(shape.tokens, _MOST_EXPLAINED_RANKS):
+        _refuse(f"--ranks is {options.ranks}; it must be at most --tokens, and at most {_MOST_EXPLAINED_RANKS}")
+    per_node = min(options.ranks_per_node, options.ranks)
+    found = explain(shape, value_dim, options.gpu, options.ranks, per_node)
+    display.print_explanation(display.console(), shape, value_dim, options.gpu, found)
+    return 0
+
+
 def _shape(options: argparse.Namespace) -> Shape:
     kv_heads = options.kv_heads or options.heads
     if options.heads % kv_heads:
@@ -159,6 +174,30 @@ def _dtype(text: str) -> str:
     return _DTYPES.get(name, name)
 
 
+def _gpu(text: str) -> Gpu:
+    try:
+        return gpu_named(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _shape_options(default_dtype: Dtype | None, described: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    add = parser.add_argument
+    add("--tokens", type=_count, required=True, metavar="N", help="of the whole sequence")
+    add("--heads", type=_count, required=True, metavar="N")
+    add("--kv-heads", type=_count, metavar="N", help="default: as many as --heads")
+    add("--head-dim", type=_count, default=128, metavar="N", help="default: %(default)s")
+    add("--batch", type=_count, default=1, metavar="N", help="default: %(default)s")
+    add("--dtype", type=_dtype, choices=_DTYPES.values(), default=default_dtype, help=f"default: {described}")
+    add("--causal", action="store_true")
+    add("--window", type=_count, metavar="N", help="causal, and a query sees N earlier keys")
+    add("--documents", type=_count, metavar="N", help="the sequence packs N documents of long-tailed lengths")
+    add("--padding", action="store_true", help="the calls have a bool key_mask")
+    add("--inference", action="store_true", help="the forward alone")
+    return parser
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cp-kernels", description="Exact context-parallel attention.")
     commands = parser.add_subparsers(required=True, dest="command")
@@ -170,25 +209,26 @@ def _parser() -> argparse.ArgumentParser:
     ).add_argument("--json", action="store_true", help="print JSON instead of a table, and the progress on stderr")
     add = commands.add_parser(
         "tune",
+        parents=[_shape_options(None, "bfloat16 on a GPU, float32 on a CPU")],
         help="time the kernels, the schedules and the meshes, and write a profile",
         description="Measure this machine on one shape of attention: on local ranks, or on torchrun's when started by "
         f"it. {active.VARIABLE}=FILE then makes `auto` use the result. Exits with 1 if a contender fails.",
     ).add_argument
-    add("--tokens", type=_count, required=True, metavar="N", help="of the whole sequence")
-    add("--heads", type=_count, required=True, metavar="N")
-    add("--kv-heads", type=_count, metavar="N", help="default: as many as --heads")
-    add("--head-dim", type=_count, default=128, metavar="N", help="default: %(default)s")
-    add("--batch", type=_count, default=1, metavar="N", help="default: %(default)s")
-    add("--dtype", type=_dtype, choices=_DTYPES.values(), help="default: bfloat16 on a GPU, float32 on a CPU")
-    add("--causal", action="store_true")
-    add("--window", type=_count, metavar="N", help="causal, and a query sees N earlier keys")
-    add("--documents", type=_count, metavar="N", help="the sequence packs N documents of long-tailed lengths")
-    add("--padding", action="store_true", help="the calls have a bool key_mask")
-    add("--inference", action="store_true", help="time the forward alone")
     add("--ranks", type=_count, metavar="N", help="without torchrun; default: one for each GPU, or 1")
     add("--seconds", type=_count, default=120, metavar="N", help="the meshes are timed on a shorter sequence if they "
         "would take longer; default: %(default)s")  # fmt: skip
     add("--output", default="cp-kernels-profile.json", metavar="FILE", help="default: %(default)s")
+    add = commands.add_parser(
+        "explain",
+        parents=[_shape_options("bfloat16", "bfloat16")],
+        help="print the mesh, schedule, kernels and bytes that a call would get on some GPUs",
+        description="Print what the defaults choose for one shape of attention, and why any faster kernel is passed "
+        "over. It needs no GPU, and counts the libraries that are installed here.",
+    ).add_argument
+    add("--gpu", type=_gpu, required=True, metavar="NAME", help="such as A100, H100 or B200")
+    add("--ranks", type=_count, default=1, metavar="N", help="default: %(default)s")
+    add("--ranks-per-node", type=_count, default=8, metavar="N", help="default: %(default)s")
+    add("--value-dim", type=_count, metavar="N", help="default: --head-dim")
     return parser
 
 

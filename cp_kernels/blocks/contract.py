@@ -42,6 +42,14 @@ class KernelRequest(NamedTuple):
     # Whether torch has cuDNN, flash and efficient attention on. Ranks may differ in this, so it only steers `auto`.
     sdpa_flags: tuple[bool, bool, bool] = (True, True, True)
     few_masked_keys: bool = False  # the host knows that few keys need the key mask; this too only steers `auto`
+    sparse: bool = False  # the many blocks are not all documents, so they share rows
+    sinks: bool = False
+    heads_per_kv: int = 1
+    assumed_capability: tuple[int, int] | None = None  # of a GPU that is not there, for `cp-kernels explain`
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return self.assumed_capability or torch.cuda.get_device_capability(self.device)
 
 
 class Dropout(NamedTuple):

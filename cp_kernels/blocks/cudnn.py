@@ -8,10 +8,7 @@ Read in torch 2.13's meta kernels and in PyTorch's `MHA.cpp` (commit 01d4728), `
 - the bias is 4-D, in the query's dtype, and aten expands it over batch and queries with strides of 0;
 - causality is top-left, and head sizes are multiples of 8.
 
-Backward pads or cuts the blocks that `cudnn_faults` names.
-
-Its variable-length entry is not used. torch 2.13 keeps it switched off in `varlen_attn`, fuzzing found silently
-wrong results in it (PyTorch's PR 194818), and a sequence in it cannot be padded past those faults. It has no window.
+Backward pads or cuts the blocks that `cudnn_faults` names. `cudnn_varlen` has the variable-length entry.
 """
 
 import torch
@@ -41,7 +38,7 @@ class CudnnKernel(vendor.VendorKernel):
             SDPBackend.CUDNN_ATTENTION,
             torch.backends.cuda.can_use_cudnn_attention,
             request,
-            self.head_dims(request.head_dim, request.value_dim),
+            vendor.aligned_dims(request.head_dim, request.value_dim),
             vendor.needs_bias(request),
         )
 
@@ -66,9 +63,9 @@ class CudnnKernel(vendor.VendorKernel):
             return _backward(inputs, merged, mask)
         # A padded query has no gradient, and weights of zero.
         rows = parts[0].padded_queries
-        inputs = inputs._replace(query=_padded(inputs.query, rows))
+        inputs = inputs._replace(query=padded(inputs.query, rows))
         merged = Merged(
-            _padded(merged.out, rows), _padded(merged.dout, rows), _padded(merged.lse, rows, dim=2, value=-HIDDEN_BELOW)
+            padded(merged.out, rows), padded(merged.dout, rows), padded(merged.lse, rows, dim=2, value=-HIDDEN_BELOW)
         )
         dqs, dks, dvs = zip(*(_backward_of_part(inputs, merged, mask, part) for part in parts), strict=True)
         if len(parts) == 1:
@@ -81,14 +78,14 @@ def _backward_of_part(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The queries come padded. The gradients leave without any padding."""
     keys = part.k_stop - part.k_start
-    key, value = (_padded(rows_of(x, part.k_start, part.k_stop), part.padded_keys) for x in (inputs.key, inputs.value))
+    key, value = (padded(rows_of(x, part.k_start, part.k_stop), part.padded_keys) for x in (inputs.key, inputs.value))
     if mask is not None:
         mask = rows_of(mask, part.k_start, part.k_stop, dim=3)
     elif part.padded_keys > keys and not inputs.block.is_causal:
         mask = merged.lse.new_zeros(1, 1, 1, keys)
     if mask is not None:
-        mask = _padded(mask, part.padded_keys, dim=3, value=-torch.inf)
-        mask = mask if mask.shape[2] == 1 else _padded(mask, part.padded_queries, dim=2)
+        mask = padded(mask, part.padded_keys, dim=3, value=-torch.inf)
+        mask = mask if mask.shape[2] == 1 else padded(mask, part.padded_queries, dim=2)
     dq, dk, dv = _backward(inputs._replace(key=key, value=value), merged, mask)
     return rows_of(dq, 0, inputs.block.queries), rows_of(dk, 0, keys), rows_of(dv, 0, keys)
 
@@ -96,11 +93,14 @@ def _backward_of_part(
 def _backward(inputs: BlockInputs, merged: Merged, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The lengths are the tensors', which may not be the block's."""
     unused_seed = merged.lse.new_empty((), dtype=torch.int64)  # read only for dropout
+    lse = merged.lse
+    if mask is None and cudnn_faults.reads_lse_by_token(*inputs[:3]):
+        lse = lse.new_empty(lse.mT.shape).mT.copy_(lse)
     dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward.default(
         merged.dout.transpose(1, 2),
         *inputs.heads_first(),
         merged.out.transpose(1, 2),
-        merged.lse[..., None],
+        lse[..., None],
         unused_seed,
         unused_seed,
         _bias(inputs, mask),
@@ -115,7 +115,8 @@ def _backward(inputs: BlockInputs, merged: Merged, mask: Tensor | None) -> tuple
     return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
 
 
-def _padded(x: Tensor, length: int, dim: int = 1, value: float = 0.0) -> Tensor:
+def padded(x: Tensor, length: int, dim: int = 1, value: float = 0.0) -> Tensor:
+    """`x`, extended to `length` along `dim`."""
     missing = length - x.shape[dim]
     return pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, missing), value=value) if missing else x
 

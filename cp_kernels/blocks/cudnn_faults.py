@@ -6,15 +6,19 @@
   overflows for an lse below -88.7, and dQ is NaN (PyTorch's issue 196678, cudnn-frontend's PR 628).
 - One query with such an lse gives NaN in dK and dV (cudnn-frontend's issue 1072). `VendorKernel.is_too_thin` keeps
   such a block from every release.
+- Under `TORCH_CUDNN_SDPA_AVOID_RECOMPILE=1` torch turns some dense calls into variable-length ones, and finds a batch
+  row of lse by its token stride. That is right only for the layout that its own forward then gives (`MHA.cpp`).
 
 Only the device knows lse, so the guards go by shape. They refuse nothing, so ranks need not agree on them.
 """
 
+import os
 from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from cp_kernels.plan.pieces import aligned
 
@@ -37,17 +41,27 @@ class Part(NamedTuple):
     padded_keys: int
 
 
+def version() -> int:
+    """cuDNN's, as 92600 for 9.26.0; 0 if there is none to use."""
+    try:
+        return torch.backends.cudnn.version() or 0
+    except RuntimeError:  # the library is older than torch's build expects, which attention itself does not check
+        return 0
+
+
+def reads_lse_by_token(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether a backward with no bias needs lse laid out as (batch, queries, heads)."""
+    avoids_recompiling = os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1"
+    return avoids_recompiling and query.is_contiguous() and key.is_contiguous() and value.is_contiguous()
+
+
 @cache
 def fault_on(device: torch.device) -> Fault | None:
     """The first fault's shapes include the second's."""
-    try:
-        version = torch.backends.cudnn.version() or 0
-    except RuntimeError:  # the library is older than torch's build expects, which attention itself does not check
-        version = 0
     # Part of the fix is in the frontend, which is compiled into torch: a newer library alone is not enough.
-    if version <= 91500 or torch.__version__ < "2.10.0.dev0":
+    if version() <= 91500 or torch.__version__ < "2.10.0.dev0":
         return Fault.PARTIAL_TILE
-    if version < 92600 and torch.cuda.get_device_capability(device) == (9, 0):
+    if version() < 92600 and torch.cuda.get_device_capability(device) == (9, 0):
         return Fault.HALF_KEY_TILE
     return None
 

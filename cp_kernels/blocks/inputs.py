@@ -14,7 +14,7 @@ from cp_kernels.plan.runs import Runs
 
 Positions = tuple[Tensor, Tensor]  # global: of the queries, and of the keys
 
-_BIAS_ALIGNMENT = 16  # elements; what torch's SDPA pads a mask's rows to before its GPU kernels see it
+BIAS_ALIGNMENT = 16  # elements; what torch's SDPA pads a mask's rows to before its GPU kernels see it
 
 
 class BlockInputs(NamedTuple):
@@ -112,7 +112,7 @@ def hide_lowest(additive: Tensor) -> Tensor:
 def aligned_bias(additive_mask: Tensor, dtype: torch.dtype) -> Tensor:
     """The mask in the query's dtype, with every row on a 16-byte boundary, as GPU kernels read it."""
     *outer, keys = additive_mask.shape
-    padded = additive_mask.new_zeros((*outer, aligned(keys, _BIAS_ALIGNMENT)), dtype=dtype)
+    padded = additive_mask.new_zeros((*outer, aligned(keys, BIAS_ALIGNMENT)), dtype=dtype)
     # A finite value beyond fp16's range must stay finite: its row is not an empty one.
     finite = additive_mask.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return padded[..., :keys].copy_(finite.where(additive_mask.isfinite(), additive_mask))

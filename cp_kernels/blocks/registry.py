@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from cp_kernels.blocks import chunked, cudnn, sdpa_flags
+from cp_kernels.blocks import chunked, cudnn, cudnn_varlen, order, proof, sdpa_flags
 from cp_kernels.blocks.aten import cpu_flash, efficient
 from cp_kernels.blocks.contract import Kernel, KernelRequest
 from cp_kernels.blocks.flash import kernel as flash
@@ -15,12 +15,16 @@ from cp_kernels.profile.records import Profile, Shape
 
 # What each value of `block=` stands for, best first.
 FAMILIES: dict[str, tuple[Kernel, ...]] = {
-    "cudnn": (cudnn.KERNEL,),
+    "cudnn": (cudnn_varlen.KERNEL, cudnn.KERNEL),
     "flash": flash.KERNELS,
     "native": (cpu_flash.KERNEL, efficient.KERNEL, chunked.KERNEL),
     "triton": (triton.KERNEL,),
 }
 NAMES = tuple(FAMILIES)
+# A profile's ranking holds for calls that differ from the timed one in these.
+_NOT_TIMED = ("deterministic", "sdpa_flags", "sinks", "heads_per_kv")
+
+_Faults = tuple[tuple[str, str], ...]  # kernels' names, each with what is wrong with it
 
 
 class Choice(NamedTuple):
@@ -28,14 +32,30 @@ class Choice(NamedTuple):
     passed_over: dict[str, str]  # why each kernel that would have come first did not
 
 
+def choose_proven(name: str, request: KernelRequest, profile: Profile | None) -> Choice:
+    """As `choose`, but "auto" passes over a kernel that fails its proof on this rank.
+
+    No message depends on the kernel, so ranks whose proofs differ stay in step.
+    """
+    choice = choose(name, request, profile)
+    faults: _Faults = ()
+    while name == "auto" and (fault := proof.fault_of(choice.kernel, request)):
+        faults += ((choice.kernel.name, f"it failed its proof: {fault}"),)
+        choice = choose(name, request, profile, faults)
+    return choice
+
+
 @lru_cache(maxsize=256)
-def choose(name: str, request: KernelRequest, profile: Profile | None = None) -> Choice:
-    """A profile only puts some of the candidates first, so it cannot make a call wrong or refused."""
-    kernels = _fastest_first(request) if name == "auto" else FAMILIES[name]
+def choose(name: str, request: KernelRequest, profile: Profile | None = None, faults: _Faults = ()) -> Choice:
+    """The first kernel for `block=name` that takes the call, and is not in `faults`. It runs none of them.
+
+    A profile only puts some of the candidates first, so it cannot make a call wrong or refused.
+    """
+    kernels = order.row_for(request).kernels if name == "auto" else FAMILIES[name]
     passed_over: dict[str, str] = {}
     for kernel in (*_ranked(kernels, request, profile), *kernels):
         reason = (sdpa_flags.why_switched_off(kernel, request) if name == "auto" else None) or kernel.why_not(request)
-        if reason is None:
+        if (reason := reason or dict(faults).get(kernel.name)) is None:
             return Choice(kernel, passed_over)
         passed_over[kernel.name] = reason
     # The last of a family is the one that needs nothing installed, so its reason is the one that matters.
@@ -44,7 +64,7 @@ def choose(name: str, request: KernelRequest, profile: Profile | None = None) ->
 
 def contenders(request: KernelRequest) -> tuple[Kernel, ...]:
     """All that a profile can make `auto` take, in the order that it has without one."""
-    return _with_variants(_fastest_first(request))
+    return _with_variants(order.row_for(request).kernels)
 
 
 def request_of(shape: Shape, device: torch.device) -> KernelRequest:
@@ -55,9 +75,10 @@ def request_of(shape: Shape, device: torch.device) -> KernelRequest:
         shape.head_dim,
         causal=shape.causal,
         window=shape.window is not None,
-        documents=shape.documents is not None,
+        documents=shape.has_many_documents,
         key_mask="bool" if shape.padding else None,
         training=shape.training,
+        heads_per_kv=shape.heads // shape.kv_heads,
     )
 
 
@@ -72,8 +93,10 @@ def trains_in_fp32(name: str, on_cpu: bool) -> bool:
 
 def _ranked(kernels: tuple[Kernel, ...], request: KernelRequest, profile: Profile | None) -> list[Kernel]:
     """Those of the kernels and their variants that the profile has timed on such a call, best first."""
-    plain = request._replace(deterministic=False, sdpa_flags=(True, True, True))  # which only rule kernels out
-    if profile is None or plain != request_of(profile.shape, request.device):
+    if profile is None:
+        return []
+    timed = request_of(profile.shape, request.device)
+    if request._replace(**{fact: getattr(timed, fact) for fact in _NOT_TIMED}) != timed:
         return []
     names = [block.kernel.lower() for block in profile.blocks]
     known = {kernel.name.lower() for family in FAMILIES.values() for kernel in _with_variants(family)}
@@ -86,19 +109,3 @@ def _ranked(kernels: tuple[Kernel, ...], request: KernelRequest, profile: Profil
 
 def _with_variants(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
     return tuple(each for kernel in kernels for each in (triton.VARIANTS if kernel is triton.KERNEL else (kernel,)))
-
-
-def _fastest_first(request: KernelRequest) -> tuple[Kernel, ...]:
-    if request.device.type != "cuda":
-        return FAMILIES["native"]  # Triton's interpreter is for testing
-    if request.dtype == torch.float32:  # Triton's kernel then uses no tensor cores, and the efficient one does
-        return (efficient.KERNEL, triton.KERNEL, chunked.KERNEL)
-    major, _ = torch.cuda.get_device_capability(request.device)
-    vendors = (cudnn.KERNEL, *flash.KERNELS) if major >= 9 else (*flash.KERNELS, cudnn.KERNEL)
-    if request.window or request.documents:  # cuDNN would need dense masks, or a launch and a plan for each document
-        return (triton.KERNEL, *flash.KERNELS, cudnn.KERNEL, efficient.KERNEL, chunked.KERNEL)
-    # On Hopper cuDNN loses 40% of its speed on the keys that it masks.
-    slow_key_mask = request.key_mask is not None and major == 9
-    if request.bias or (slow_key_mask and not request.few_masked_keys):
-        return (triton.KERNEL, *vendors, efficient.KERNEL, chunked.KERNEL)
-    return (*vendors, efficient.KERNEL, triton.KERNEL, chunked.KERNEL)

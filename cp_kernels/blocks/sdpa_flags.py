@@ -2,14 +2,14 @@
 
 from torch.backends.cuda import cudnn_sdp_enabled, flash_sdp_enabled, mem_efficient_sdp_enabled
 
-from cp_kernels.blocks import cudnn
+from cp_kernels.blocks import cudnn, cudnn_varlen
 from cp_kernels.blocks.aten import cpu_flash, efficient
 from cp_kernels.blocks.contract import Kernel, KernelRequest
 from cp_kernels.blocks.flash import kernel as flash
 
 # In the order of `read`. Triton is no backend of torch's, and plain torch stays on so that `auto` never refuses.
 _SWITCHES: tuple[tuple[str, tuple[Kernel, ...]], ...] = (
-    ("enable_cudnn_sdp", (cudnn.KERNEL,)),
+    ("enable_cudnn_sdp", (cudnn.KERNEL, cudnn_varlen.KERNEL)),
     ("enable_flash_sdp", (*flash.KERNELS, cpu_flash.KERNEL)),
     ("enable_mem_efficient_sdp", (efficient.KERNEL,)),
 )

@@ -53,6 +53,18 @@ def lengths(sequences: Sequences, batch: int, device: torch.device) -> Lengths:
     return Lengths(tables.on(device, _query_bounds, batch), tables.on(device, _key_bounds, batch), *tables.longest)
 
 
+def rounded_lengths(sequences: Sequences, batch: int, device: torch.device) -> Lengths:
+    """As `lengths`, with the maxima rounded up to powers of two, and empty sequences added up to one."""
+    tables = _tables(sequences)
+    bounds = (tables.on(device, build, batch) for build in (_rounded_query_bounds, _rounded_key_bounds))
+    return Lengths(next(bounds), next(bounds), *map(power_of_two, tables.longest))
+
+
+def power_of_two(size: int) -> int:
+    """The least that is at least `size`."""
+    return 1 << (size - 1).bit_length()
+
+
 def seen_keys(sequences: Sequences, device: torch.device) -> Tensor:
     """(2, queries): for each query of one batch row, the start and the stop of the keys that it sees."""
     return _tables(sequences).on(device, _seen_keys)
@@ -73,6 +85,18 @@ def _query_bounds(tables: _Tables, batch: int) -> np.ndarray:
 
 def _key_bounds(tables: _Tables, batch: int) -> np.ndarray:
     return np.pad(np.tile(tables.keys, batch).cumsum(), (1, 0)).astype(np.int32)
+
+
+def _rounded_query_bounds(tables: _Tables, batch: int) -> np.ndarray:
+    return _rounded(_query_bounds(tables, batch))
+
+
+def _rounded_key_bounds(tables: _Tables, batch: int) -> np.ndarray:
+    return _rounded(_key_bounds(tables, batch))
+
+
+def _rounded(bounds: np.ndarray) -> np.ndarray:
+    return np.pad(bounds, (0, power_of_two(len(bounds) - 1) + 1 - len(bounds)), mode="edge")
 
 
 def _places(tables: _Tables, batch: int) -> np.ndarray:

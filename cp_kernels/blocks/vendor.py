@@ -4,6 +4,7 @@ A vendor kernel sees head sizes that it has, a last stride of 1 and aligned rows
 dense, out and dout with equal strides, whatever autograd handed over.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -34,9 +35,9 @@ class VendorKernel(BlockwiseKernel):
     @abstractmethod
     def run_backward(self, inputs: BlockInputs, merged: Merged) -> tuple[Tensor, Tensor, Tensor]: ...
 
-    def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
+    def head_dims(self, inputs: BlockInputs) -> tuple[int, int]:
         """The sizes to pad to. Zeros add nothing to a score, and give output columns that are cut off again."""
-        return aligned(head_dim, 8), aligned(value_dim, 8)
+        return aligned_dims(inputs.query.shape[3], inputs.value.shape[3])
 
     def is_too_thin(self, block: Block) -> bool:
         """It goes to plain torch. cuDNN rejects one key; for one query it can give NaN, and flash reshapes."""
@@ -55,7 +56,7 @@ class VendorKernel(BlockwiseKernel):
         if self.needs_plain_torch(inputs):
             return chunked.KERNEL.forward(inputs, ops)
         out, lse = self.run_forward(self._prepared(inputs, ops))
-        return _resized(out, inputs.value.shape[3]), lse
+        return resized(out, inputs.value.shape[3]), lse
 
     def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
         has_one_key_a_row = inputs.sequences is None and inputs.block.has_one_key_a_row
@@ -64,24 +65,29 @@ class VendorKernel(BlockwiseKernel):
         prepared = self._prepared(inputs, ops)
         if prepared is inputs:
             return self.run_backward(inputs, Merged(*ops.dense(*merged)))
-        out, dout = (_resized(x, prepared.value.shape[3]) for x in (merged.out, merged.dout))
+        out, dout = (resized(x, prepared.value.shape[3]) for x in (merged.out, merged.dout))
         dq, dk, dv = self.run_backward(prepared, Merged(*ops.dense(out, dout, merged.lse)))
         head_dim, value_dim = inputs.query.shape[3], inputs.value.shape[3]
-        return _resized(dq, head_dim), _resized(dk, head_dim), _resized(dv, value_dim)
+        return resized(dq, head_dim), resized(dk, head_dim), resized(dv, value_dim)
 
     def _prepared(self, inputs: BlockInputs, ops: FusedOps) -> BlockInputs:
         given = inputs.query.shape[3], inputs.value.shape[3]
-        head_dim, value_dim = self.head_dims(*given)
+        head_dim, value_dim = self.head_dims(inputs)
         if given == (head_dim, value_dim) and all(map(self.takes_view, inputs[:3])):
             return inputs
-        tensors = [_resized(inputs.query, head_dim), _resized(inputs.key, head_dim), _resized(inputs.value, value_dim)]
+        tensors = [resized(inputs.query, head_dim), resized(inputs.key, head_dim), resized(inputs.value, value_dim)]
         unfit = [index for index, x in enumerate(tensors) if not self.takes_view(x)]
         for index, x in zip(unfit, ops.dense(*(tensors[index] for index in unfit)), strict=True):
             tensors[index] = x
         return BlockInputs(tensors[0], tensors[1], tensors[2], *inputs[3:])
 
 
-def _resized(x: Tensor, dim: int) -> Tensor:
+def aligned_dims(head_dim: int, value_dim: int) -> tuple[int, int]:
+    return aligned(head_dim, 8), aligned(value_dim, 8)
+
+
+def resized(x: Tensor, dim: int) -> Tensor:
+    """With heads of that size: padded with zeros, or cut."""
     if dim == x.shape[3]:
         return x
     return pad(x, (0, dim - x.shape[3])) if dim > x.shape[3] else x[..., :dim]
@@ -106,6 +112,10 @@ def why_torch_declines(
 ) -> str | None:
     """Ask torch's own predicate about a small block like the call's, whichever backends the user has switched off."""
     head_dim, value_dim = head_dims
+    if request.assumed_capability:
+        if max(head_dims) <= _widest_head(backend, request.assumed_capability, head_dims):
+            return None
+        return f"torch does not give it heads of {head_dim} (values of {value_dim}) on this GPU"
 
     def sample(*shape: int) -> Tensor:
         return torch.empty(shape, dtype=request.dtype, device=request.device)
@@ -122,6 +132,13 @@ def why_torch_declines(
         f"torch's {can_use.__name__} declines {request.dtype} heads of {head_dim} (values of {value_dim}) on "
         f'{torch.cuda.get_device_name(request.device)}{mode}; use block="auto"'
     )
+
+
+def _widest_head(backend: SDPBackend, capability: tuple[int, int], head_dims: tuple[int, int]) -> float:
+    """What torch 2.13's predicates allow (`sdp_utils.cpp`), for when there is no GPU to ask them on."""
+    if backend == SDPBackend.CUDNN_ATTENTION:
+        return 256 if capability == (9, 0) else 192 if capability[0] == 10 and head_dims == (192, 128) else 128
+    return 256 if backend == SDPBackend.FLASH_ATTENTION else math.inf
 
 
 def needs_bias(request: KernelRequest) -> bool:

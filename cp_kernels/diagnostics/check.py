@@ -189,7 +189,7 @@ def _availability(kind: str, name: str, device: torch.device) -> tuple[str | Non
     missing: dict[str, str] = {}
     for kernel in registry.FAMILIES[name]:
         if (reason := kernel.why_not(request)) is None:
-            return kernel.name, {} if name == "native" else missing  # native's others are for other devices
+            return kernel.name, missing if name == "flash" else {}  # the other families' are for other calls
         missing[kernel.name] = reason
     return None, missing if len(set(missing.values())) > 1 else {name: next(iter(missing.values()))}
 

@@ -1,4 +1,4 @@
-"""What `cp-kernels check` and `cp-kernels tune` print."""
+"""What `cp-kernels check`, `tune` and `explain` print."""
 
 import json
 import math
@@ -17,9 +17,11 @@ from rich.text import Text
 
 from cp_kernels.diagnostics import progress
 from cp_kernels.diagnostics.check import PASSED, Finding, Notice, Result
+from cp_kernels.diagnostics.explain import Explanation
 from cp_kernels.diagnostics.links import Overlap, PairRate
 from cp_kernels.diagnostics.timing import FAILED, UNAVAILABLE
 from cp_kernels.diagnostics.tune import MARGIN, PHASES, Ranking, Tuning
+from cp_kernels.plan.gpus import Gpu
 from cp_kernels.profile import active
 from cp_kernels.profile.records import Shape
 
@@ -136,6 +138,35 @@ def print_usage(out: Console, tuning: Tuning, path: Path) -> None:
     out.print(f"\nWrote {path}. To use it, on every rank:\n", soft_wrap=True)
     out.print(f"export {active.VARIABLE}={shlex.quote(str(path.absolute()))}", soft_wrap=True)
     out.print(f"cp_kernels.parallelize(model, ring={ring}, ulysses={ulysses}{option})", soft_wrap=True)
+
+
+def print_explanation(out: Console, shape: Shape, value_dim: int, gpu: Gpu, found: Explanation) -> None:
+    (major, minor), groups = gpu.capability, found.ulysses_groups
+    details = f"sm_{major}{minor}, {gpu.multiprocessors} SMs, {gpu.memory >> 30} GiB"
+    facts = {
+        "gpus": f"{found.ring * found.ulysses} x {gpu.name} ({details})",
+        "call": _describe(shape) + (f", values of {value_dim}" if value_dim != shape.head_dim else ""),
+        "mesh": f"ring {found.ring} x ulysses {found.ulysses}",
+    }
+    around = f"Ulysses ({groups} group{'s' * (groups > 1)} of heads) around " if groups else ""
+    for direction, each in found.passes.items():
+        facts[direction] = around + (each.staging.describe() if found.ring > 1 else "own keys")
+        facts[f"{direction} bytes"] = (
+            f"a rank sends up to {_size(each.ring_bytes)} in the ring and {_size(each.ulysses_bytes)} in Ulysses, "
+            f"and holds up to {_size(each.buffer_bytes)} of buffers"
+        )
+    facts |= {"ops": "triton", "block": found.choice.kernel.name}
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    passed_over = (("passed over", f"{name}: {reason}") for name, reason in found.choice.passed_over.items())
+    for name, value in (*facts.items(), *passed_over, ("order", found.row.calls), ("evidence", found.row.source)):
+        table.add_row(name, Text(value))
+    out.print(table)
+    out.print("These are the defaults, with no profile, for the libraries that are installed here.")
+
+
+def _size(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 3)
+    return f"{size / 1024**power:,.1f} {'KMG'[power - 1]}iB" if power else f"{size} bytes"
 
 
 def _print_ranking(out: Console, title: str, ranking: Ranking) -> None:

@@ -26,7 +26,7 @@ def half_dtype(device: torch.device) -> Dtype:
 
 def flop(shape: Shape) -> float:
     """About as many as a call takes, with its backward. A visible pair has two products forward, and five backward."""
-    boundaries = _boundaries(shape) or [0, shape.tokens]
+    boundaries = document_boundaries(shape) or [0, shape.tokens]
     lengths = [stop - start for start, stop in pairwise(boundaries)]
     pairs = sum(n * min(n / 2 if shape.causal else n, shape.window or n) for n in lengths)
     return 2 * (7 if shape.training else 2) * pairs * shape.batch * shape.heads * shape.head_dim
@@ -124,7 +124,7 @@ def _dtype(shape: Shape) -> torch.dtype:
     return getattr(torch, shape.dtype)
 
 
-def _boundaries(shape: Shape) -> list[int] | None:
+def document_boundaries(shape: Shape) -> list[int] | None:
     """The n-th document is 1/n as long as the first, which gives the long tail of real ones."""
     if shape.documents is None:
         return None
@@ -134,7 +134,7 @@ def _boundaries(shape: Shape) -> list[int] | None:
 
 def _mask(shape: Shape) -> dict[str, Any]:
     window = None if shape.window is None else (shape.window, 0)
-    return {"causal": shape.causal, "window": window, "cu_seqlens": _boundaries(shape)}
+    return {"causal": shape.causal, "window": window, "cu_seqlens": document_boundaries(shape)}
 
 
 def _sharding(shape: Shape, grid: Grid) -> Sharding:
@@ -171,7 +171,7 @@ def _visible(shape: Shape, rows: Tensor) -> Tensor:
     keys = torch.arange(shape.tokens, device=rows.device)
     behind = rows[:, None] - keys
     visible = (behind >= (0 if shape.causal else -shape.tokens)) & (behind <= (shape.window or shape.tokens))
-    if boundaries := _boundaries(shape):
+    if boundaries := document_boundaries(shape):
         document = torch.bucketize(keys, torch.tensor(boundaries, device=rows.device), right=True)
         visible &= document[rows, None] == document
     return visible

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from cp_kernels.blocks import registry
+from cp_kernels.blocks import proof, registry
 from cp_kernels.blocks.contract import Kernel
 from cp_kernels.diagnostics import links, problem, progress, timing
 from cp_kernels.diagnostics.check import gloo_warning
@@ -138,6 +138,8 @@ def _race_blocks(profile: Profile, degrees: tuple[int, int], device: torch.devic
         run = partial(_under, alone, call, block="auto")
 
         def check() -> float:
+            if fault := proof.fault_of(kernel, request):  # `auto` would run another kernel under this one's name
+                raise timing.WrongResult(fault)
             error = _under(alone, _require_right, shape=checked, grid=Grid(), device=device)
             run()  # it compiles and plans, which must not count as being far behind
             return error

@@ -82,10 +82,7 @@ class Ring:
         if self.transport is None:
             return "own keys"
         staging, _ = self._staging(inputs, backward=False)
-        name = "ring" if staging == Staging.ring(self.plan.size) else "staged"
-        groups = f", for each of {staging.head_groups} groups of heads" if staging.head_groups > 1 else ""
-        parts = f" in {staging.key_parts} parts" if staging.key_parts > 1 else ""
-        return f"{name} (own keys, then {' + '.join(map(str, staging.widths))} peers{parts}{groups})"
+        return staging.describe()
 
     def _staging(self, inputs: Inputs, backward: bool) -> tuple[Staging, tuple[Heads, ...]]:
         staging = self.choose_staging(inputs, backward)

@@ -55,6 +55,11 @@ class Documents:
     def __repr__(self) -> str:
         return f"Mask.documents({list(self.boundaries)})"
 
+    @property
+    def hides_nothing(self) -> bool:
+        """Whether at most one of the documents has tokens."""
+        return len(set(self.boundaries)) <= 2
+
     def check_fit(self, queries: int, keys: int) -> None:
         if queries != keys:
             raise ValueError(

@@ -51,7 +51,7 @@ class Visibility:
 
     @property
     def is_full(self) -> bool:
-        return min(self.left, self.right) >= UNBOUNDED and self.documents is None and self.pattern is None
+        return min(self.left, self.right) >= UNBOUNDED and self.pattern is None and not self.has_many_blocks
 
     @cached_property
     def reach(self) -> tuple[int, int]:
@@ -62,7 +62,13 @@ class Visibility:
     @cached_property
     def has_many_blocks(self) -> bool:
         """Whether a kernel that takes one block at a time may need many small launches."""
-        if self.documents is not None or any(isinstance(leaf, (Documents, BlockMatrix)) for leaf in self._leaves):
+        documents = [Documents(self.documents or ()), *(leaf for leaf in self._leaves if isinstance(leaf, Documents))]
+        return self.is_sparse or not all(each.hides_nothing for each in documents)
+
+    @cached_property
+    def is_sparse(self) -> bool:
+        """Whether it has many blocks other than documents. Those share rows, which a variable-length call must copy."""
+        if any(isinstance(leaf, BlockMatrix) for leaf in self._leaves):
             return True
         return sum(len(leaf.corners) for leaf in self._leaves if isinstance(leaf, Rectangles)) > _FEW_RECTANGLES
 

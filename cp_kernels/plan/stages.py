@@ -18,6 +18,12 @@ class Staging(NamedTuple):
     def remote_steps(self) -> int:
         return len(self.widths) * self.key_parts
 
+    def describe(self) -> str:
+        name = "ring" if self == Staging.ring(sum(self.widths) + 1) else "staged"
+        groups = f", for each of {self.head_groups} groups of heads" if self.head_groups > 1 else ""
+        parts = f" in {self.key_parts} parts" if self.key_parts > 1 else ""
+        return f"{name} (own keys, then {' + '.join(map(str, self.widths))} peers{parts}{groups})"
+
     @staticmethod
     def ring(size: int) -> "Staging":
         return Staging((1,) * (size - 1))

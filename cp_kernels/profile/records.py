@@ -33,6 +33,10 @@ class Shape(NamedTuple):
     padding: bool = False  # there is a bool key mask
     training: bool = True
 
+    @property
+    def has_many_documents(self) -> bool:
+        return (self.documents or 1) > 1
+
 
 class Rates(NamedTuple):
     flop_rate: float  # a second, of unmasked attention that fills the device, in the shape's dtype and head size

@@ -35,7 +35,7 @@ def prepare(spec: Spec, seed: int) -> Runner:
     """Everything that can refuse comes before the first message."""
     inputs, _, options, _, training, *_ = spec
     plan = plan_of(spec)
-    (kernel, passed_over), ops = kernels_for(spec, plan.ring.queries)
+    (kernel, passed_over), ops = kernels_for(spec, plan)
     scale = inputs.query.shape[3] ** -0.5 if options.scale is None else options.scale
     dropout = Dropout(options.dropout, seed) if options.dropout else None
     kernels = Kernels(kernel, ops, Scoring(scale, options.softcap, dropout), _out_dtype(spec))

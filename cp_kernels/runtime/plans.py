@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     work: Workload
     tokens: TokenCounts
     orders: tuple[Order, Order] | None  # of the queries and the keys, if the ring is planned for sorted ones
+    all_queries: int
 
 
 def plan_of(spec: Spec) -> Plan:
@@ -59,6 +60,7 @@ def _plan(queries: bytes | int, keys: bytes | int, mask: MaskKey, *grid_fields: 
         Workload.of(query_layout, key_layout, decoded) if grid.world > 1 else Workload(1, 0, 0),
         TokenCounts(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in held)),
         orders,
+        sum(map(count, query_layout)),
     )
 
 

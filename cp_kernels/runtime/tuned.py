@@ -24,7 +24,7 @@ def with_tuned_schedule(spec: Spec, work: Workload, profile: Profile | None) -> 
         and value.dtype == getattr(torch, shape.dtype)
         and all(_SHORTEST <= tokens * work.ring / shape.tokens <= _LONGEST for tokens in (work.queries, work.keys))
         and (right < UNBOUNDED, left < UNBOUNDED) == (shape.causal, shape.window is not None)
-        and mask.has_many_blocks == (shape.documents is not None)
+        and mask.has_many_blocks == shape.has_many_documents
         and bias is None
         and spec.training == shape.training
     )

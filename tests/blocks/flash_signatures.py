@@ -50,13 +50,13 @@ RELEASES = {
             "window_size_right learnable_sink tile_mn mma_pv_is_rs intra_wg_overlap num_splits "
             "pack_gqa _arch score_mod mask_mod block_sparse_tensors return_lse out lse "
             "aux_tensors aux_scalars scales gather_kv_indices scheduler_metadata "
-            "seqlen_k_per_split disable_scheduler_metadata gather_bwd_recompute_p",
+            "seqlen_k_per_split disable_scheduler_metadata gather_bwd_recompute_p config",
             "_flash_attn_bwd": "q k v out dout lse | softmax_scale causal softcap window_size_left "
             "window_size_right m_block_size n_block_size num_threads pack_gqa num_stages_Q "
             "num_stages_dO SdP_swapAB dKV_swapAB dQ_swapAB AtomLayoutMSdP AtomLayoutNdKV "
             "AtomLayoutMdQ V_in_regs cu_seqlens_q cu_seqlens_k seqused_q seqused_k max_seqlen_q "
             "max_seqlen_k deterministic dq dk dv score_mod score_mod_bwd mask_mod aux_tensors "
-            "aux_scalars block_sparse_tensors dlse learnable_sink",
+            "aux_scalars block_sparse_tensors dlse learnable_sink config",
         },
     ),
 }

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import os
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -11,12 +12,13 @@ import torch
 from torch.library import _scoped_library
 from torch.torch_version import TorchVersion
 
-from cp_kernels.blocks import cudnn_faults, registry, vendor
+from cp_kernels.blocks import compat, cudnn_faults, proof, registry, vendor
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.blocks.flash import libraries
 from tests.blocks.flash_signatures import RELEASES
 
 NAMES = ["cudnn", "efficient", "torch flash", *RELEASES]
+LARGEST_OFFSET = 2**31 - 1  # of the memory-efficient kernel
 
 
 class Call(NamedTuple):
@@ -24,7 +26,7 @@ class Call(NamedTuple):
     backward: bool
     pairs: int  # over the batch and the heads: those in the causal triangle or the window, masked or not
     masked: bool  # it had a bias
-    shapes: tuple  # with the strides, as cuDNN looks up its plan
+    shapes: tuple  # with the strides and the integer arguments, as cuDNN looks up its plan
 
 
 _computed = []  # by the call in progress
@@ -42,6 +44,9 @@ def on_machine(cudnn_version=92000, capability=(9, 0), rocm=False, torch_version
         stack.enter_context(mock.patch("torch.backends.cudnn.version", return_value=cudnn_version))
         stack.enter_context(mock.patch("torch.__version__", TorchVersion(torch_version)))
         stack.enter_context(mock.patch("torch.version.hip", "7.0" if rocm else None))
+        if TorchVersion(torch_version) >= "2.15":
+            enables = capability[0] in (9, 10) and not rocm
+            stack.enter_context(mock.patch.object(compat, "torch_enables_cudnn_varlen", return_value=enables))
         stack.callback(_forget_choices)
         _forget_choices()
         yield
@@ -58,6 +63,7 @@ def standing_in(name, **machine):
             result = function(*args, **kwargs)
             tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
             shapes = tuple((tuple(x.shape), x.stride()) for x in tensors)
+            shapes += tuple(x for x in args if isinstance(x, int))
             pairs, masked, backward = zip(*_computed, strict=True)
             calls.append(Call(function, backward[0], sum(pairs), any(masked), shapes))
             return result
@@ -95,6 +101,7 @@ def _module(modules, name):
 
 def _forget_choices():
     registry.choose.cache_clear()
+    proof._faults.clear()
     cudnn_faults.fault_on.cache_clear()
     for library in libraries.BEST_FIRST:
         vars(library).pop("module", None)
@@ -148,6 +155,12 @@ def _top_left(q, k, causal):
     return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril() if causal else None
 
 
+def _is_ragged(q, k, v, bias):
+    """Whether torch makes a variable-length call of a dense one."""
+    by_token = all(x.transpose(1, 2).is_contiguous() for x in (q, k, v))
+    return os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1" and bias is None and by_token
+
+
 def _cudnn_forward(q, k, v, bias, with_lse, dropout=0.0, causal=False, debug=False, *, scale):
     _check_inputs(q, k, v)
     _check_bias(bias, q, k)
@@ -155,11 +168,14 @@ def _cudnn_forward(q, k, v, bias, with_lse, dropout=0.0, causal=False, debug=Fal
     out, lse = _forward(q, k, v, scale, torch.nan, torch.nan, bias=bias, visible=_top_left(q, k, causal))
     in_query_layout = torch.empty_like(q[..., :1].expand(out.shape)) if out.shape != q.shape else torch.empty_like(q)
     seed = torch.empty((), dtype=torch.int64)
+    lse = lse.mT.contiguous().mT if _is_ragged(q, k, v, bias) else lse
     return in_query_layout.copy_(out), lse[..., None], None, None, q.shape[2], k.shape[2], seed, seed, None
 
 
 def _cudnn_backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, dropout, causal, *, scale):
     assert out.stride() == dout.stride(), "out and dout must have the same strides"
+    if _is_ragged(q, k, v, bias):  # a batch row starts after the tokens of those before it
+        lse = lse.as_strided(lse.shape, (max_q * lse.stride(2), *lse.stride()[1:])).contiguous()
     assert out.transpose(1, 2).is_contiguous() and lse.is_contiguous(), "a cached plan has other strides"
     assert lse.shape == (*q.shape[:3], 1) and (max_q, max_k) == (q.shape[2], k.shape[2])
     _check_inputs(dout, q, k, v, out)
@@ -181,10 +197,44 @@ def _spoil_as_cudnn_does(dq, dk, dv, lse, only_causal):
         dv.fill_(torch.nan)
 
 
+def _cudnn_sequences(q, k, v, bias, cu_q, cu_k, max_q, max_k, causal):
+    """For each sequence that is not empty, its queries, its keys and who sees whom."""
+    _check_inputs(q, k, v)
+    assert bias is None and (cu_q is cu_k or not causal), "torch lets neither through"
+    assert all(x.isfinite().all() for x in (q, k, v)), "a tile may load the rows past the last sequence"
+    for rows, keys in _flash_sequences(q[: cu_q[-1]], k, cu_q, cu_k, max_q, max_k):
+        assert rows.stop - rows.start != 1, "a single query can give NaN"
+        if rows.stop > rows.start:
+            yield rows, keys, _top_left(_one(q[rows]), _one(k[keys]), causal)
+
+
+def _cudnn_varlen_forward(q, k, v, bias, cu_q, cu_k, max_q, max_k, with_lse, dropout=0.0, causal=False, *_, scale):
+    out, lse = q.new_full((*q.shape[:2], v.shape[2]), torch.nan), torch.full((q.shape[1], len(q)), torch.nan)
+    for rows, keys, visible in _cudnn_sequences(q, k, v, bias, cu_q, cu_k, max_q, max_k, causal):
+        one_out, one_lse = _forward(*map(_one, (q[rows], k[keys], v[keys])), scale, 0.0, 0.0, visible=visible)
+        out[rows], lse[:, rows] = one_out[0].transpose(0, 1), one_lse[0]
+    seed = torch.empty((), dtype=torch.int64)
+    return out, lse, cu_q, cu_k, max_q, max_k, seed, seed, None
+
+
+def _cudnn_varlen_backward(dout, q, k, v, out, lse, seed, offset, bias, *rest, scale):
+    *lengths, _dropout, causal = rest
+    _check_inputs(dout, out)
+    assert lse.shape == (q.shape[1], len(q)) and lse.is_contiguous() and len(dout) == len(out) == len(q)
+    dq, dk, dv = (torch.full_like(x, torch.nan) for x in (q, k, v))
+    for rows, keys, visible in _cudnn_sequences(q, k, v, bias, *lengths, causal):
+        tensors = map(_one, (dout[rows], q[rows], k[keys], v[keys], out[rows]))
+        gradients = _backward(*tensors, lse[None, :, rows], scale, visible=visible)
+        dq[rows], dk[keys], dv[keys] = (x[0].transpose(0, 1) for x in gradients)
+    return dq, dk, dv
+
+
 def _check_efficient(q, k, v, bias):
     _check_inputs(q, k, v, dtypes=(torch.float32, torch.float16, torch.bfloat16))
     _check_bias(bias, q, k)
     assert q.shape[1] == k.shape[1], "no GQA"
+    strided = (q, k, v) if bias is None else (q, k, v, bias)
+    assert all(x.shape[2] * x.stride(2) <= LARGEST_OFFSET for x in strided), "an offset overflows"
     assert bias is None or bias.shape[:3] == q.shape[:3], "the bias must be expanded"
 
 
@@ -275,9 +325,9 @@ def _one(x):
 
 def _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, scale, softcap, *shape):
     _check_inputs(q, k, v)
-    assert q.shape[-1] == v.shape[-1] <= 256
+    assert q.shape[-1] == v.shape[-1] <= 256 or (q.shape[-1], v.shape[-1]) == (192, 128)
     assert max_q != 1 or q.shape[-2] == k.shape[-2], "it would swap the heads with the queries, and lse with them"
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
+    out, lse = q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1], dtype=torch.float32)
     for rows, keys in _flash_sequences(q, k, cu_q, cu_k, max_q, max_k):
         masks = {"visible": _bottom_right(len(q[rows]), len(k[keys]), max_k or k.shape[1], *shape), "softcap": softcap}
         one_out, one_lse = _forward(_one(q[rows]), _one(k[keys]), _one(v[keys]), scale, 0.0, torch.inf, **masks)
@@ -297,6 +347,7 @@ def _flash_backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, scale, so
 
 
 def _torch_flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, **window):
+    assert q.shape[-1] == v.shape[-1], "flash-attn 2 has one head size"
     sides = window.get("window_size_left"), window.get("window_size_right")
     sides = (None, None) if torch.version.hip else sides
     out, lse = _flash_forward(q, k, v, cu_q, cu_k, max_q, max_k, scale, None, causal, *sides)
@@ -327,6 +378,7 @@ def _package_function(module, name):
     def function(q, k, v, softmax_scale, softcap, **given):
         sides = given.get("window_size") or (given["window_size_left"], given["window_size_right"])
         assert name.endswith("wd") == (None in sides) or min(sides) >= 0, "flash-attn 4 alone says None for no window"
+        assert q.shape[-1] == v.shape[-1] or module != "flash_attn.flash_attn_interface", "it has one head size"
         causal = given.get("causal", given.get("is_causal"))
         lengths = map(given.get, ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"))
         rest = (*lengths, softmax_scale, softcap, causal, *sides)
@@ -367,6 +419,8 @@ _ATEN = {
     "cudnn": {
         "_scaled_dot_product_cudnn_attention": _cudnn_forward,
         "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
+        "_cudnn_attention_forward": _cudnn_varlen_forward,
+        "_cudnn_attention_backward": _cudnn_varlen_backward,
     },
     "efficient": {
         "_scaled_dot_product_efficient_attention": _efficient_forward,

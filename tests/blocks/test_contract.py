@@ -7,7 +7,7 @@ import torch
 
 from cp_kernels.blocks import chunked, cudnn, registry, vendor
 from cp_kernels.blocks.aten import cpu_flash, efficient
-from cp_kernels.blocks.contract import KernelRequest, Keys, Merged, Scoring
+from cp_kernels.blocks.contract import Keys, Merged, Scoring
 from cp_kernels.blocks.flash import kernel as flash
 from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.ops import select_ops
@@ -141,32 +141,3 @@ def test_auto_says_what_it_took_and_why(caplog):
     record = caplog.records[-1]
     assert (record.block, record.ops) == (chunked.KERNEL.name, "torch")
     assert record.passed_over[cpu_flash.KERNEL.name] == vendor.NO_SOFTCAP
-
-
-@pytest.mark.parametrize(
-    ("major", "facts", "expected"),
-    [
-        (9, {}, "cudnn"),
-        (9, {"causal": True}, "cudnn"),
-        (9, {"key_mask": "bool"}, "triton"),
-        (9, {"key_mask": "bool", "few_masked_keys": True}, "cudnn"),
-        (9, {"key_mask": "bool", "few_masked_keys": True, "window": True}, "triton"),
-        (10, {"key_mask": "bool"}, "cudnn"),
-        (8, {}, "flash (torch)"),
-        (8, {"key_mask": "additive"}, "cudnn"),
-        (9, {"huge_grid": True}, "triton"),
-        (9, {"dtype": torch.float32}, "native (efficient)"),
-        *((9, {fact: True}, "triton") for fact in ("window", "documents", "bias", "softcap")),
-    ],
-)
-def test_auto_on_a_gpu(major, facts, expected):
-    call = KernelRequest(
-        **{"device": torch.device("cuda", 0), "dtype": torch.bfloat16, "head_dim": 64, "value_dim": 64, **facts}
-    )
-    with (
-        mock.patch("torch.cuda.get_device_capability", return_value=(major, 0)),
-        mock.patch.object(vendor, "why_torch_declines", return_value=None),
-        mock.patch("cp_kernels.blocks.flash.libraries.Package.why_not", return_value="not installed"),
-        mock.patch.object(registry.triton.KERNEL, "why_not", return_value=None),
-    ):
-        assert registry.choose.__wrapped__("auto", call).kernel.name == expected

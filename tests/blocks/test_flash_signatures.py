@@ -1,4 +1,4 @@
-"""The stand-ins' signatures against flash-attn's published packages."""
+"""The stand-ins' signatures against flash-attn's published packages. test_flash_attn_4.py has the fourth."""
 
 import ast
 import os
@@ -18,14 +18,13 @@ pytestmark = pytest.mark.slow
     [
         ("flash-attn 2.8.3", "flash-attn==2.8.3.post2", "*/flash_attn/flash_attn_interface.py"),
         ("flash-attn 3 in 2.8.3", "flash-attn==2.8.3.post2", "*/hopper/flash_attn_interface.py"),
-        ("flash-attn 4.0.0b43", "flash-attn-4==4.0.0b43", "flash_attn/cute/interface.py"),
     ],
 )
 def test_signatures_are_the_published_ones(release, requirement, path, tmp_path):
     download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-build-isolation", requirement]
     subprocess.run(download, cwd=tmp_path, env={**os.environ, "FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE"}, check=True)
     (archive,) = tmp_path.iterdir()
-    shutil.unpack_archive(archive, tmp_path, "zip" if archive.suffix == ".whl" else "gztar")
+    shutil.unpack_archive(archive, tmp_path)
     (source,) = tmp_path.glob(path)
     published = {
         node.name: node.args for node in ast.parse(source.read_text()).body if isinstance(node, ast.FunctionDef)

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 
 import cp_kernels
-from cp_kernels.blocks import chunked, cudnn, registry, sdpa_flags, vendor
+from cp_kernels.blocks import chunked, cudnn, order, registry, sdpa_flags, vendor
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.blocks.contract import KernelRequest
 from tests.blocks.stand_ins import on_machine, standing_in
@@ -27,7 +27,7 @@ from tests.ranks import make_mesh, run_ranks
 )
 def test_auto_on_a_gpu(allowed, expected):
     with (
-        on_machine(),
+        on_machine(capability=(10, 0)),
         mock.patch.object(vendor, "why_torch_declines", return_value=None),
         mock.patch("cp_kernels.blocks.flash.libraries.Package.why_not", return_value="not installed"),
         mock.patch.object(registry.triton.KERNEL, "why_not", return_value=None),
@@ -51,8 +51,8 @@ def test_auto_on_a_cpu_follows_each_change(caplog):
 
 def check_switching_cudnn():
     mesh, case, switch = make_mesh(2, 1), Case(dtype=torch.bfloat16), torch.backends.cuda.enable_cudnn_sdp
-    order = mock.patch.object(registry, "_fastest_first", return_value=(cudnn.KERNEL, chunked.KERNEL))
-    with standing_in("cudnn") as calls, order:
+    cudnn_first = mock.patch.object(order, "ROWS", [order.ROWS[0]._replace(kernels=(cudnn.KERNEL, chunked.KERNEL))])
+    with standing_in("cudnn") as calls, cudnn_first:
         for enabled in (True, False, torch.distributed.get_rank() == 0):
 
             def switching_before_backward(*args, enabled=enabled, **kwargs):

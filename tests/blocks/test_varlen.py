@@ -21,6 +21,7 @@ from tests import masks
 from tests.blocks import stand_ins
 from tests.blocks.stand_ins import standing_in
 from tests.cases import Case, check_case
+from tests.marks import extended
 from tests.ranks import make_mesh, run_ranks
 
 FLASH = [name for name in stand_ins.NAMES if "flash" in name]
@@ -83,6 +84,43 @@ def check_ring():
 
 def test_one_call_a_stage_on_a_ring():
     run_ranks(3, check_ring)
+
+
+NEW_TORCH = {"torch_version": "2.16.0", "cudnn_version": 92801}
+
+
+def check_cudnn(ring):
+    mesh, case = make_mesh(ring, 1), DOCUMENTS.but(block="cudnn", layout="balanced", schedule="ring")
+    ones = case.but(length=9, cu_seqlens=(0, 1, 2, 3, 7, 8, 9))
+    blocks = case.but(causal=False, cu_seqlens=None, length=96, mask=masks.random_blocks(96, 96, (8, 8), 0.25))
+    for each in (case, case.but(causal=False, strides="fused", head_dim=12, value_dim=8), ones, blocks):
+        with standing_in("cudnn", **NEW_TORCH) as calls:
+            check_case(each, mesh)
+        assert all("varlen" in call.function.__name__ for call in calls), each
+        assert ring > 1 or 0 < len(calls) <= (4 if each is blocks else 2), each
+    with standing_in("cudnn", **NEW_TORCH) as calls:
+        check_case(case.but(key_mask="bool"), mesh)
+        check_case(case.but(window=(7, 0)), mesh)
+    assert not any("varlen" in call.function.__name__ for call in calls)
+
+
+@pytest.mark.parametrize("ring", [1, *extended(3)])
+def test_cudnn_where_torch_enables_its_entry(ring):
+    run_ranks(ring, check_cudnn, ring)
+
+
+def check_cudnn_plans():
+    generator, plans = torch.Generator().manual_seed(0), set()
+    for length in range(100, 110):
+        inner = (torch.randperm(length // 4 - 1, generator=generator)[: 4 + length % 4] + 1).sort().values * 4
+        with standing_in("cudnn", **NEW_TORCH) as calls:
+            check_case(DOCUMENTS.but(block="cudnn", length=length, cu_seqlens=(0, *inner.tolist(), length)))
+        plans |= {call.shapes for call in calls}
+    assert len(plans) == 2  # forward and backward
+
+
+def test_new_documents_need_no_new_plan_of_cudnns():
+    run_ranks(1, check_cudnn_plans)
 
 
 def check_a_triangle_of_rectangles_under_a_softcap():

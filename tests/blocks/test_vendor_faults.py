@@ -1,5 +1,6 @@
 """The guards against the vendors' known faults. The stand-ins have those faults, and fail without the guards."""
 
+import os
 from contextlib import contextmanager
 from itertools import product
 from unittest import mock
@@ -10,9 +11,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import cp_kernels
 from cp_kernels.blocks import cudnn, cudnn_faults, registry
-from cp_kernels.blocks.contract import KernelRequest
+from cp_kernels.blocks.aten import efficient
+from cp_kernels.blocks.contract import KernelRequest, Keys, Scoring
 from cp_kernels.blocks.cudnn_faults import Fault, safe_parts
 from cp_kernels.blocks.flash import libraries
+from cp_kernels.blocks.inputs import BlockInputs
+from cp_kernels.ops import select_ops
+from cp_kernels.plan.block import tight
 from tests import cases
 from tests.blocks import suite
 from tests.blocks.flash_signatures import RELEASES
@@ -64,6 +69,58 @@ def test_half_a_tile_of_keys():
 
 def test_partial_tiles_on_old_cudnn():
     run_ranks(1, check_guarded, 91002, [*HALF_TILES, *PARTIAL_TILES])
+
+
+def check_avoiding_recompilation():
+    os.environ["TORCH_CUDNN_SDPA_AVOID_RECOMPILE"] = "1"
+    with standing_in("cudnn"):
+        for case in (
+            CUDNN,
+            CUDNN.but(causal=True),
+            CUDNN.but(strides="fused"),
+            CUDNN.but(key_mask="bool"),
+            HALF_TILES[0],
+        ):
+            check_case(case)
+        unguarded = mock.patch.object(cudnn_faults, "reads_lse_by_token", return_value=False)
+        with unguarded, pytest.raises(AssertionError, match="errors over their limits"):
+            check_case(CUDNN)
+
+
+def test_torchs_switch_to_avoid_recompiling():
+    run_ranks(1, check_avoiding_recompilation)
+
+
+def check_offsets_that_overflow():
+    """With the limit brought down, from 2^31 elements to 24 rows of these heads."""
+    base, limit = Case(block="native", heads=2, kv_heads=1, length=61), 24 * 32
+    some_cases = [
+        base.but(dtype=torch.bfloat16),
+        base.but(causal=True, key_mask="left_padding", strides="fused"),
+        base.but(length=20, kv_length=49, sinks=True),
+        base.but(window=(30, 5)),
+        base.but(length=40, heads=1, head_dim=8, bias=(True, False)),  # only the bias is too large
+    ]
+    with standing_in("efficient"), mock.patch("tests.blocks.stand_ins.LARGEST_OFFSET", limit):
+        for case in some_cases:
+            with mock.patch.object(efficient, "_MOST_ELEMENTS", limit):
+                check_case(case)
+            with pytest.raises(AssertionError, match="an offset overflows"):
+                check_case(case)
+
+
+def test_the_efficient_kernel_gets_a_large_block_in_parts():
+    run_ranks(1, check_offsets_that_overflow)
+
+
+@pytest.mark.parametrize(("tokens", "calls"), [(2**19 - 1, 1), (2**19 + 300, 3)])
+def test_a_block_is_cut_from_2_to_the_31_elements(tokens, calls):
+    x = torch.empty(1, tokens, 32, 128, dtype=torch.bfloat16, device="meta")
+    inputs = BlockInputs.of(x, Keys(x, x), tight(0, tokens, 0, tokens, -tokens, 0), Scoring(0.1))
+    with mock.patch.object(efficient.KERNEL, "run_forward", wraps=efficient.KERNEL.run_forward) as run:
+        out, _ = efficient.KERNEL.forward(inputs, select_ops("torch", CPU))
+    assert out.shape == x.shape and run.call_count == calls
+    assert all(tensor.numel() < 2**31 for call in run.call_args_list for tensor in call.args[0][:3])
 
 
 def check_ranks_that_differ():
@@ -162,18 +219,18 @@ def test_flash_attn_3_is_passed_over_for_deterministic_wide_heads():
 
 
 @pytest.mark.parametrize(
-    ("lacks", "plain", "capped"),
-    [("", True, True), (" learnable_sink", True, False), (" dlse learnable_sink", False, False)],
-    ids=["b26", "b5", "b4"],
+    ("lacks", "abilities"),
+    [("", 3), (" config", 2), (" learnable_sink config", 1), (" dlse learnable_sink config", 0)],
+    ids=["b40", "b26", "b5", "b4"],
 )
-def test_early_betas_of_flash_attn_4_are_passed_over(lacks, plain, capped):
+def test_early_betas_of_flash_attn_4_are_passed_over(lacks, abilities):
     name, library = "flash-attn 4.0.0b43", libraries.BEST_FIRST[0]
     functions = RELEASES[name][1]
     earlier = mock.patch.dict(functions, _flash_attn_bwd=functions["_flash_attn_bwd"].removesuffix(lacks))
     with earlier, standing_in(name):
-        for softcap, takes in ((False, plain), (True, capped)):
-            reason = library.why_not(KernelRequest(CPU, torch.bfloat16, 64, 64, softcap=softcap), 64)
-            assert reason is None if takes else "upgrade it" in reason
+        for index, (softcap, size) in enumerate([(False, 64), (True, 64), (False, 256)]):
+            reason = library.why_not(KernelRequest(CPU, torch.bfloat16, size, size, softcap=softcap), size)
+            assert reason is None if index < abilities else "upgrade it" in reason
 
 
 def check_rocm():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from cp_kernels.blocks import chunked, registry
+from cp_kernels.blocks import chunked, order, proof
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.blocks.triton.kernel import VARIANTS
 from cp_kernels.diagnostics import display, progress, timing, tune
@@ -96,11 +96,12 @@ def check_the_triton_variants():
         return start_forward(kernel, *arguments)
 
     with (
-        mock.patch.object(registry, "_fastest_first", return_value=(cpu_flash.KERNEL, VARIANTS[0])),
+        mock.patch.object(order, "ROWS", [order.ROWS[0]._replace(kernels=(cpu_flash.KERNEL, VARIANTS[0]))]),
+        mock.patch.object(proof, "fault_of", lambda kernel, _: "it raised" if kernel is VARIANTS[-1] else None),
         mock.patch.object(type(VARIANTS[0]), "start_forward", noting),
     ):
         ranked = [block.kernel for block in tuned(SHAPE._replace(batch=1, heads=1, kv_heads=1)).profile.blocks]
-    names = [variant.name for variant in VARIANTS]
+    names = [variant.name for variant in VARIANTS[:-1]]  # no other kernel was timed in place of the last
     assert ranked == [FLASH, *names] and started == set(names)
 
 

@@ -30,7 +30,8 @@ class CpuFlashKernel(VendorKernel):
             return NO_DROPOUT
         return NO_SOFTCAP if request.softcap else compat.CPU_FLASH.why_not()
 
-    def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
+    def head_dims(self, inputs: BlockInputs) -> tuple[int, int]:
+        head_dim, value_dim = inputs.query.shape[3], inputs.value.shape[3]
         widest = max(head_dim, value_dim)
         return widest, widest
 

@@ -4,7 +4,9 @@ Read in torch 2.13's meta kernels and in PyTorch's `attention_backward.cu` (comm
 - K/V must have as many heads as Q;
 - the bias has the query's dtype and the full (batch, heads, queries, keys) shape, in which strides may be 0;
 - lse is padded to a multiple of 32 queries, except on ROCm;
-- backward takes the token stride of `out` to be the dense one.
+- backward takes the token stride of `out` to be the dense one;
+- forward multiplies a key's row by its stride in 32 bits. Earlier releases do so for the bias too (PyTorch's issue
+  187227), and in backward. So a block that large is computed in parts.
 
 Its variable-length entry (`kernel_forward.h` and `kernel_backward.h` of torch 2.13) takes a batch of 1 and no bias. lse
 is (sequences, heads, longest), padded alike, and backward's workspace grows with that product. Backward counts elements
@@ -12,15 +14,18 @@ in 32 bits. A window is the number of keys up to the query's own, and xformers r
 block is a square. ROCm has other kernels behind the same op, without windows.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
-from cp_kernels.blocks import compat, vendor
+from cp_kernels.blocks import compat, in_parts, vendor
 from cp_kernels.blocks.contract import KernelRequest, Merged, Scoring
-from cp_kernels.blocks.inputs import BlockInputs, aligned_bias
+from cp_kernels.blocks.inputs import BIAS_ALIGNMENT, BlockInputs, aligned_bias
 from cp_kernels.blocks.sequences import lengths, most_sequences, places
+from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.launches import FlashWindow, Sequences, Varlen
 from cp_kernels.plan.mask import UNBOUNDED
@@ -28,6 +33,7 @@ from cp_kernels.plan.pieces import aligned
 
 aten = torch.ops.aten
 _LSE_ALIGNMENT = 1 if torch.version.hip else 32
+_MOST_ELEMENTS = 2**31 - 1
 
 
 class EfficientKernel(vendor.VendorKernel):
@@ -44,7 +50,7 @@ class EfficientKernel(vendor.VendorKernel):
             SDPBackend.EFFICIENT_ATTENTION,
             torch.backends.cuda.can_use_efficient_attention,
             request,
-            self.head_dims(request.head_dim, request.value_dim),
+            vendor.aligned_dims(request.head_dim, request.value_dim),
             vendor.needs_bias(request),
         )
 
@@ -52,8 +58,18 @@ class EfficientKernel(vendor.VendorKernel):
         if masked or torch.version.hip is not None:
             return None
         batch, _, heads, head_dim = query.shape
-        most_rows = (2**31 - 1) // (batch * heads * max(self.head_dims(head_dim, value_dim)))
+        most_rows = _MOST_ELEMENTS // (batch * heads * max(vendor.aligned_dims(head_dim, value_dim)))
         return Varlen(_takes, most_sequences(query, value_dim), most_rows, pads=True)
+
+    def forward(self, inputs: BlockInputs, ops: FusedOps) -> tuple[Tensor, Tensor]:
+        if rows := _rows_of_a_part(inputs):
+            return in_parts.forward(self, inputs, rows, ops)
+        return super().forward(inputs, ops)
+
+    def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
+        if rows := _rows_of_a_part(inputs):
+            return in_parts.backward(self, inputs, merged, rows, ops)
+        return super().backward(inputs, merged, ops)
 
     def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         if inputs.sequences is not None:
@@ -73,6 +89,18 @@ class EfficientKernel(vendor.VendorKernel):
         if kv_heads != inputs.query.shape[2]:
             dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(dim=3, dtype=torch.float32) for x in (dk, dv))
         return dq, dk, dv
+
+
+def _rows_of_a_part(inputs: BlockInputs) -> int | None:
+    """None if the offsets of the whole block fit, as those of a variable-length call do by `Varlen.most_rows`."""
+    if inputs.sequences is not None:
+        return None
+    (query, key, value), block = inputs[:3], inputs.block
+    dense = query.shape[2] * aligned(max(query.shape[3], value.shape[3]), 8)  # K/V too are copied for all heads
+    rows = _MOST_ELEMENTS // max(dense, query.stride(1), key.stride(1), value.stride(1))
+    if inputs.bias is not None and block.queries * aligned(block.keys, BIAS_ALIGNMENT) > _MOST_ELEMENTS:
+        rows = min(rows, math.isqrt(_MOST_ELEMENTS) // BIAS_ALIGNMENT * BIAS_ALIGNMENT)
+    return max(rows, 1) if max(block.queries, block.keys) > max(rows, 1) else None
 
 
 def _takes(block: Block, window: FlashWindow) -> bool:

@@ -7,6 +7,7 @@ mask goes in an extra channel of q and k instead, as it does for a library witho
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from cp_kernels.blocks.contract import KernelRequest, Merged, Scoring
 from cp_kernels.blocks.flash.libraries import BEST_FIRST, Library, Problem
 from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.blocks.sequences import Lengths, lengths, most_sequences, seen_keys
+from cp_kernels.blocks.vendor import resized
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.launches import FlashWindow, Varlen
 from cp_kernels.plan.mask import UNBOUNDED
@@ -37,20 +39,25 @@ class FlashKernel(vendor.VendorKernel):
             return vendor.NO_DROPOUT
         if request.bias or request.key_mask == "additive" or request.key_mask_per_head:
             return 'it takes no bias and no additive or per-head key_mask; use block="cudnn", "triton" or "native"'
-        head_dim, _ = self.head_dims(request.head_dim, request.value_dim)
         can_compact = self.library.takes_lengths and not (request.causal or request.window)
         needs_channel = request.key_mask is not None and not can_compact
         if needs_channel and request.softcap:
             return 'it cannot hide keys under a softcap in a causal or windowed call; use block="triton" or "native"'
-        return (
-            vendor.why_not_gpu(request, torch.float16, torch.bfloat16)
-            or self.library.why_not(request, head_dim)
-            or (self.library.why_not(request, head_dim + _EXTRA_CHANNELS) if needs_channel else None)
+        if reason := vendor.why_not_gpu(request, torch.float16, torch.bfloat16):
+            return reason
+        padded = partial(self.library.head_dims, grouped=request.heads_per_kv > 1, major=request.capability[0])
+        head_dim, value_dim = padded(*vendor.aligned_dims(request.head_dim, request.value_dim))
+        return self.library.why_not(request, head_dim) or (
+            self.library.why_not(request, padded(head_dim + _EXTRA_CHANNELS, value_dim)[0]) if needs_channel else None
         )
 
-    def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
-        widest = max(super().head_dims(head_dim, value_dim))
-        return widest, widest
+    def head_dims(self, inputs: BlockInputs, extra_channels: int = 0) -> tuple[int, int]:
+        head_dim, value_dim = super().head_dims(inputs)
+        head_dim += extra_channels
+        if (widest := max(head_dim, value_dim)) <= 128:  # the same for every library and GPU
+            return widest, widest
+        major, _ = torch.cuda.get_device_capability(inputs.query.device)
+        return self.library.head_dims(head_dim, value_dim, inputs.query.shape[2] > inputs.key.shape[2], major)
 
     def needs_plain_torch(self, inputs: BlockInputs) -> bool:
         """A softcap would undo the mask's channel. Rectangles of a `Mask` can join into a triangle that needs it."""
@@ -64,20 +71,19 @@ class FlashKernel(vendor.VendorKernel):
         return Varlen(takes, most_sequences(query, value_dim), (2**31 - 1) // query.shape[0])
 
     def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
-        (batch, queries, _, head_dim), mask = inputs.query.shape, inputs.mask
+        (batch, queries, _, _), mask = inputs.query.shape, inputs.mask
         problem, _ = self._problem(inputs)
         out, lse = self.library.forward(problem)
         if problem.lengths is not None:
             out, lse = out.unflatten(0, (batch, queries)), lse.unflatten(1, (batch, queries)).transpose(0, 1)
         if mask is None:
             return out, lse
-        return out[..., :head_dim], lse.where(_sees_a_key(inputs, mask), -torch.inf)
+        return resized(out, inputs.value.shape[3]), lse.where(_sees_a_key(inputs, mask), -torch.inf)
 
     def run_backward(self, inputs: BlockInputs, merged: Merged) -> tuple[Tensor, Tensor, Tensor]:
         (out, dout, lse), (batch, _, _, head_dim) = merged, inputs.query.shape
         problem, order = self._problem(inputs)
-        if has_channel := problem.q.shape[-1] > head_dim:
-            out, dout = _widened(out), _widened(dout)
+        out, dout = resized(out, problem.v.shape[-1]), resized(dout, problem.v.shape[-1])
         if problem.lengths is not None:
             out, dout, lse = out.flatten(0, 1), dout.flatten(0, 1), lse.transpose(0, 1).flatten(1).contiguous()
         dq, dk, dv = self.library.backward(problem, out, dout, lse)
@@ -86,7 +92,7 @@ class FlashKernel(vendor.VendorKernel):
             dk, dv = (torch.empty_like(x).index_copy_(0, order, x).masked_fill_(masked, 0) for x in (dk, dv))
         if problem.lengths is not None:
             dq, dk, dv = (x.unflatten(0, (batch, -1)) for x in (dq, dk, dv))
-        return (dq[..., :head_dim], dk[..., :head_dim], dv[..., :head_dim]) if has_channel else (dq, dk, dv)
+        return resized(dq, head_dim), resized(dk, head_dim), resized(dv, inputs.value.shape[3])
 
     def _problem(self, inputs: BlockInputs) -> tuple[Problem, Tensor | None]:
         """And the order of its keys, if the valid ones were moved together."""
@@ -94,7 +100,7 @@ class FlashKernel(vendor.VendorKernel):
         if mask is None:
             return _flattened(problem), None
         if problem.causal or problem.window or not self.library.takes_lengths:
-            return _flattened(_with_mask_channel(problem, mask)), None
+            return _flattened(_with_mask_channel(problem, mask, *self.head_dims(inputs, _EXTRA_CHANNELS))), None
         order = _valid_first(mask)
         return _compacted(problem, mask, order), order
 
@@ -150,17 +156,13 @@ def _compacted(problem: Problem, mask: Tensor, order: Tensor) -> Problem:
     return problem._replace(q=problem.q.flatten(0, 1), k=key, v=value, lengths=valid)
 
 
-def _with_mask_channel(problem: Problem, mask: Tensor) -> Problem:
-    query, key = _widened(problem.q), _widened(problem.k)
+def _with_mask_channel(problem: Problem, mask: Tensor, head_dim: int, value_dim: int) -> Problem:
+    query, key = resized(problem.q, head_dim), resized(problem.k, head_dim)
     # A masked key's logit falls by 2^24 to 2^25, so its weight is exactly 0. No further: the packages fuse the scale
     # into the exponent, which in a tile of only such keys keeps the logit's rounding error, and fp16 ends at 2^16.
     query[..., -1].fill_(min(2.0 ** (10 - math.frexp(problem.scale)[1]), _LARGE))
     key[..., -1].masked_fill_(~mask.mT, -_LARGE)
-    return problem._replace(q=query, k=key, v=_widened(problem.v))
-
-
-def _widened(x: Tensor) -> Tensor:
-    return pad(x, (0, _EXTRA_CHANNELS))
+    return problem._replace(q=query, k=key, v=resized(problem.v, value_dim))
 
 
 def _sees_a_key(inputs: BlockInputs, mask: Tensor) -> Tensor:

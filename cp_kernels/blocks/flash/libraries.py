@@ -20,10 +20,14 @@ from torch.nn.attention import SDPBackend
 
 from cp_kernels.blocks import compat, vendor
 from cp_kernels.blocks.contract import KernelRequest
+from cp_kernels.blocks.flash import hub
 from cp_kernels.blocks.sequences import Lengths
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]
+
+_MLA = 192, 128  # the head sizes of q and v in multi-head latent attention, which 3 and 4 have kernels for
+_LARGEST_HEAD = 256
 
 
 class Problem(NamedTuple):
@@ -45,9 +49,13 @@ class Library(ABC):
         """Whether it has a variable-length entry, with lse as (heads, all tokens)."""
         return True
 
+    def head_dims(self, head_dim: int, value_dim: int, grouped: bool, major: int) -> tuple[int, int]:
+        """The sizes to pad to, from multiples of 8. `grouped` K/V have fewer heads, and `major` is the GPU's."""
+        return (max(head_dim, value_dim),) * 2
+
     @abstractmethod
     def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
-        """`head_dim` is the padded size of q, k and v."""
+        """`head_dim` is the padded size of q and k. That of v is no larger."""
 
     @abstractmethod
     def forward(self, problem: Problem) -> tuple[Tensor, Tensor]: ...
@@ -104,32 +112,37 @@ class TorchFlash(Library):
 
 
 class Package(Library):
-    """An installed flash-attn. Arguments go by keyword, since their order changes between releases."""
+    """A flash-attn, installed or loaded from the Hub. Arguments go by keyword, since releases order them otherwise."""
 
     module_name: str
+    hub_names: tuple[str, ...]  # of its builds for Hugging Face's `kernels` package
     architectures: tuple[int, ...]  # major compute capabilities, for forward and backward
-    largest_head: int
     no_window: int | None = -1
     functions: tuple[str, ...]  # the private ones that are called
     version_probe: tuple[str, str]  # a function, and a parameter that it has in the releases that were read
 
     @cached_property
     def module(self) -> ModuleType:
-        return import_module(self.module_name)
+        try:
+            return import_module(self.module_name)
+        except Exception:
+            if (loaded := hub.loaded_module(self.hub_names, self.module_name.rpartition(".")[2])) is None:
+                raise
+            return loaded
 
     def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
+        if (major := request.capability[0]) not in self.architectures:
+            return f"it does not train on compute capability {major}.x"
         try:
             module = self.module
         except Exception as error:  # a build for another torch fails in many ways
-            return f"importing {self.module_name} failed ({error}); install it, or use torch's own flash kernel"
+            return f"importing {self.module_name} failed ({error}); install {self.name} to use it"
         if reason := compat.FLASH_ATTN.why_not_on(module, *self.functions):
             return reason
         if self.version_probe[1] not in _parameters(getattr(module, self.version_probe[0])):
             return f"this release's {self.version_probe[0]} has no {self.version_probe[1]}; upgrade it"
-        if (major := torch.cuda.get_device_capability(request.device)[0]) not in self.architectures:
-            return f"it does not train on compute capability {major}.x"
-        if head_dim > self.largest_head:
-            return f'it takes heads of at most {self.largest_head}, not {head_dim}; use block="auto"'
+        if head_dim > _LARGEST_HEAD:
+            return f'it takes heads of at most {_LARGEST_HEAD}, not {head_dim}; use block="auto"'
         return None
 
     def options(self, problem: Problem) -> dict[str, Any]:
@@ -158,6 +171,7 @@ class Package(Library):
 class FlashAttention2(Package):
     name = "flash-attn 2"
     module_name = "flash_attn.flash_attn_interface"
+    hub_names = ("flash-attn2",)
     functions = (
         "_flash_attn_forward",
         "_flash_attn_backward",
@@ -166,7 +180,6 @@ class FlashAttention2(Package):
     )
     version_probe = ("_flash_attn_forward", "window_size_left")  # from 2.7
     architectures = (8, 9, 10, 11, 12)
-    largest_head = 256
 
     def options(self, problem: Problem) -> dict[str, Any]:
         return {**super().options(problem), "dropout_p": 0.0, "alibi_slopes": None}
@@ -184,10 +197,13 @@ class FlashAttention2(Package):
 class FlashAttention3(Package):
     name = "flash-attn 3"
     module_name = "flash_attn_interface"
+    hub_names = ("flash-attn3", "vllm-flash-attn3")
     functions = ("_flash_attn_forward", "_flash_attn_backward")
     version_probe = ("_flash_attn_backward", "cu_seqlens_q")
     architectures = (9,)
-    largest_head = 256
+
+    def head_dims(self, head_dim: int, value_dim: int, grouped: bool, major: int) -> tuple[int, int]:
+        return _MLA if _suits_mla(head_dim, value_dim) else super().head_dims(head_dim, value_dim, grouped, major)
 
     def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
         reason = super().why_not(request, head_dim)
@@ -218,20 +234,32 @@ class FlashAttention3(Package):
 class FlashAttention4(Package):
     name = "flash-attn 4"
     module_name = "flash_attn.cute.interface"
+    hub_names = ("flash-attn4",)
     functions = ("_flash_attn_fwd", "_flash_attn_bwd")
     # From 4.0.0b5. Before, backward on Hopper takes no window and no lengths.
     version_probe = ("_flash_attn_bwd", "dlse")
     architectures = (9, 10, 11)
-    largest_head = 128  # beyond that it has only a few special shapes
     no_window = None
+
+    def head_dims(self, head_dim: int, value_dim: int, grouped: bool, major: int) -> tuple[int, int]:
+        """Hopper's backward needs equal sizes for grouped heads. Beyond 128, Blackwell has only two pairs of sizes."""
+        if _suits_mla(head_dim, value_dim) and not (grouped and major == 9):
+            return _MLA
+        widest = max(head_dim, value_dim)
+        return (widest if widest <= 128 or major == 9 else max(widest, _LARGEST_HEAD),) * 2
 
     def why_not(self, request: KernelRequest, head_dim: int) -> str | None:
         """Before 4.0.0b9 its softcap is another function, which backward ignores, and before b24 it has no backward
-        with lengths. The next change in the parameters is in b26."""
-        reason = super().why_not(request, head_dim)
-        if reason is None and request.softcap and "learnable_sink" not in _parameters(self.module._flash_attn_bwd):
+        with lengths. The next change in the parameters is in b26. Up to b36, Blackwell has a separate kernel for heads
+        of 256."""
+        if reason := super().why_not(request, head_dim):
+            return reason
+        parameters = _parameters(self.module._flash_attn_bwd)
+        if request.softcap and "learnable_sink" not in parameters:
             return 'its softcap needs flash-attn-4 4.0.0b26 or later; upgrade it, or use block="triton"'
-        return reason
+        if head_dim > 128 and "config" not in parameters:
+            return 'heads above 128 need flash-attn-4 4.0.0b40 or later; upgrade it, or use block="auto"'
+        return None
 
     def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
         out, lse, *_ = self.module._flash_attn_fwd(return_lse=True, **self.options(problem))
@@ -244,6 +272,10 @@ class FlashAttention4(Package):
             out=out, dout=dout, lse=lse, deterministic=deterministic, **options
         )
         return dq, dk, dv
+
+
+def _suits_mla(head_dim: int, value_dim: int) -> bool:
+    return value_dim <= _MLA[1] < head_dim <= _MLA[0]
 
 
 @lru_cache(maxsize=16)

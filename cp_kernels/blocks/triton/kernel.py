@@ -21,12 +21,14 @@ class TritonKernel:
             return f'it takes fp16, bf16 and fp32, not {request.dtype}; cast the inputs, or use block="native"'
         if (size := max(request.head_dim, request.value_dim)) > MAX_HEAD_SIZE:
             return f'it takes head sizes up to {MAX_HEAD_SIZE}, not {size}; use block="native"'
+        if request.assumed_capability:
+            return None
         if reason := fused_ops.why_not("triton", request.device):  # whether Triton runs there at all
             return reason
         if request.device.type == "cpu" and _release("triton") < (3, 7) and _release("numpy") >= (2, 4):
             return "its loops fail in the interpreter before Triton 3.7; upgrade Triton, or install numpy<2.4"
         on_nvidia = request.device.type == "cuda" and torch.version.hip is None
-        if on_nvidia and torch.cuda.get_device_capability(request.device) < (8, 0):
+        if on_nvidia and request.capability < (8, 0):
             return 'it needs compute capability 8.0 or later; use block="native"'
         return None
 
