@@ -7,6 +7,8 @@ BIN := $(VENV)/bin
 DEMO_RANKS ?= $(shell $(BIN)/python -c "import torch; n = torch.cuda.device_count(); print(n if n in (2, 3) else 4)")
 # `make demo SHARE_GPU=1` runs real NCCL between ranks that share one GPU.
 DEMO_FLAGS := $(if $(filter-out 0,$(SHARE_GPU)),--share-gpu)
+# `make gpu-report QUICK=1` runs only the parts that fit ten minutes.
+REPORT_FLAGS := $(if $(filter-out 0,$(QUICK)),--quick)
 READY := $(VENV)/.installed
 FLASH_ATTN_4 := $(VENV)/flash-attn-4/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations 5
@@ -53,7 +55,7 @@ bench: $(READY)
 # A GPU machine often has no network, so this uses the Python that is there, with its torch, Triton and pytest.
 gpu-report:
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m bench.gpu_report --output gpu-report.md
+	$(PYTHON) -m bench.gpu_report --output gpu-report.md $(REPORT_FLAGS)
 
 $(READY): $(PINS) pyproject.toml setup.py $(shell find csrc -type f)
 	$(PYTHON) -m venv $(VENV)

@@ -157,7 +157,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--tokens", type=int, help="of one rank")
     add("--heads", type=int)
     add("--ranks", type=int, nargs="+", default=(), help="the worlds of attention, replay, stages, traffic and scale")
-    add("--shape", nargs="+", default=(), choices=attention.MODELS, help="for attention")
+    add(
+        "--shape",
+        nargs="+",
+        default=(),
+        choices=attention.MODELS,
+        help="for attention; without flux, replay leaves Ulysses out",
+    )
     add("--mask", nargs="+", default=(), choices=MASKS, help="for blocks and replay")
     add("--link", type=float, metavar="GBIT", help="put attention's or scale's ranks behind a link of this rate")
     add(

@@ -9,8 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import cp_kernels
 from bench.masks import BLOCK
-from bench.problem import FORWARD, Problem
-from bench.race import Trial, Unavailable
+from bench.problem import FORWARD, Inexact, Problem
+from bench.race import Trial, Unavailable, WrongPeer
 from cp_kernels.blocks.contract import KernelRequest
 from cp_kernels.blocks.registry import choose
 
@@ -38,6 +38,18 @@ def require_block(problem: Problem, direction: str, block: str) -> None:
         choose(block, call)
     except ValueError as error:
         raise Unavailable(str(error)) from None
+
+
+def as_peer(trial: Trial) -> Trial:
+    """Another library's, whose wrong result is reported as that, and is no failure of ours."""
+
+    def check() -> float:
+        try:
+            return trial.check()
+        except Inexact as error:
+            raise WrongPeer(str(error)) from None
+
+    return Trial(trial.run, check)
 
 
 def sdpa(problem: Problem, direction: str) -> Trial:

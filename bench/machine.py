@@ -9,7 +9,16 @@ import torch
 
 from cp_kernels.profile.active import device_name
 
-_PACKAGES = ("cp-kernels", "triton", "diffusers", "flash-attn", "ring-flash-attn", "yunchang")
+_PACKAGES = (
+    "cp-kernels",
+    "triton",
+    "diffusers",
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+    "ring-flash-attn",
+    "yunchang",
+)
 
 
 def describe(device: torch.device) -> dict[str, str]:

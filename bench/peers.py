@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 import cp_kernels
-from bench.problem import Attend, Inexact, Problem
-from bench.race import Trial, Unavailable, WrongPeer
+from bench.contenders import as_peer
+from bench.problem import Attend, Problem
+from bench.race import Trial, Unavailable
 from bench.settings import Settings
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.peers.communicators import build_mesh
@@ -125,15 +126,7 @@ def _peer(load: Callable[[Problem, DeviceMesh], Attend], problem: Problem, direc
     if problem.shape.mask == "causal":
         pieces = positions.view(2 * grid.ring, -1)
         positions = torch.cat([pieces[: grid.ring], pieces[grid.ring :].flip(0)], dim=1).flatten()
-    trial = problem.trial(load(problem, mesh), direction, positions.chunk(grid.world)[grid.rank])
-
-    def check() -> float:
-        try:
-            return trial.check()
-        except Inexact as error:
-            raise WrongPeer(str(error)) from None
-
-    return Trial(trial.run, check)
+    return as_peer(problem.trial(load(problem, mesh), direction, positions.chunk(grid.world)[grid.rank]))
 
 
 OURS = "cp_kernels"

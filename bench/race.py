@@ -1,8 +1,9 @@
 """The package's timing, with the command line's settings, and its outcomes as rows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from bench import cold_cache
 from bench.results import SPREAD, TIME, Row
 from bench.settings import Settings
 from cp_kernels.diagnostics import timing
@@ -32,6 +33,11 @@ class Outcomes(dict[str, Outcome]):
         """A contender that was skipped has no time to compare with."""
         return Outcome()
 
+    def fastest(self, names: Iterable[str]) -> Outcome:
+        """Of those that were timed."""
+        timed = [self[name] for name in names if self[name].samples]
+        return min(timed, key=lambda outcome: outcome.seconds, default=Outcome())
+
 
 def check(case: str, contenders: Mapping[str, Contender], settings: Settings) -> Outcomes:
     outcomes = Outcomes({name: Outcome() for name in contenders if not settings.skips(name)})
@@ -39,8 +45,12 @@ def check(case: str, contenders: Mapping[str, Contender], settings: Settings) ->
     return outcomes
 
 
-def race(case: str, contenders: Mapping[str, Contender], settings: Settings) -> Outcomes:
-    """Where there is a process group, all of its ranks call this, and a sample is the slowest rank's time."""
-    outcomes = check(case, contenders, settings)
-    timing.take_turns(case, outcomes, settings.device, _SECONDS_PER_RACE[settings.device.type], settings.rounds)
+def race(case: str, contenders: Mapping[str, Contender], settings: Settings, cold: bool = False) -> Outcomes:
+    """Where there is a process group, all of its ranks call this, and a sample is the slowest rank's time.
+
+    With `cold`, which is for one device, each call on a GPU starts with a cold L2 cache.
+    """
+    outcomes, seconds = check(case, contenders, settings), _SECONDS_PER_RACE[settings.device.type]
+    timer = cold_cache.time_calls if cold and settings.on_gpu else None
+    timing.take_turns(case, outcomes, settings.device, seconds, settings.rounds, timer=timer)
     return outcomes

@@ -104,7 +104,11 @@ class Report:
         """From `to_json`'s text, or from Markdown that holds `to_markdown_data`'s."""
         text = path.read_text()
         embedded = re.search(r"^```json bench\n(.*)$", text, re.MULTILINE)
-        data = json.loads(embedded[1] if embedded else text)
+        return Report.from_json(embedded[1] if embedded else text)
+
+    @staticmethod
+    def from_json(text: str) -> "Report":
+        data = json.loads(text)
         tables = [Table(**{**table, "rows": [Row(**row) for row in table["rows"]]}) for table in data["tables"]]
         return Report(data["command"], data["machine"], tables)
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 import cp_kernels
-from bench import contenders
+from bench import cold_cache, contenders, flash, goals
 from bench.problem import FORWARD, STEP, Problem, Shape, runner
 from bench.race import Contender, Trial, race
 from bench.results import Row, Table
@@ -33,6 +33,8 @@ _NOTES = [
     "% of single: the replay's TFLOP/s over those of one call to the same kernel. The replay's time includes copying "
     "what the other ranks would have sent into the receive buffers, except 'without copies', which is checked with "
     "them and then timed on whatever those buffers hold.",
+    "% of best: the replay's TFLOP/s over those of the fastest single call, ours or another library's.",
+    cold_cache.NOTE,
     'Rows that name no block or no schedule take "auto", which plans for links within a node.',
     "The copies run at the memory's speed, so a slow link does not show, nor the multiprocessors that NCCL takes.",
 ]
@@ -50,9 +52,10 @@ class _Rank(Protocol):
 
 
 def run(settings: Settings) -> Iterator[Table]:
+    wants_flux = "flux" in (settings.shapes or ("flux",))
     for world in settings.ranks or (8, 64):
         yield _ring_table(world, settings)
-        if MODELS["flux"].heads % world == 0 and "full" in (settings.masks or ("full",)):
+        if MODELS["flux"].heads % world == 0 and "full" in (settings.masks or ("full",)) and wants_flux:
             yield _ulysses_table(world, settings)
 
 
@@ -75,7 +78,8 @@ def _ring_table(world: int, settings: Settings) -> Table:
             blocks = () if name == "documents" else NAMES
             rows += _rows(name, rank, single, blocks, SCHEDULES, settings)
     title = f"Replay of one rank of {world}: {tokens:,} tokens a rank, {heads} heads of 128, {dtype_name(dtype)}"
-    return Table(f"replay-{world}", title, rows, [*_NOTES, _RING_NOTE], plotted="% of single")
+    notes = [*_NOTES, _RING_NOTE, *goals.verdicts(f"replay-{world}", rows, settings)]
+    return Table(f"replay-{world}", title, rows, notes, plotted="% of single")
 
 
 def _ulysses_table(world: int, settings: Settings) -> Table:
@@ -103,16 +107,24 @@ def _rows(
             entries[f"single, block={block}"] = partial(contenders.ours, single, direction, block)
         if blocks:
             entries["single, SDPA"] = partial(contenders.sdpa, single, direction)
-        outcomes = race(case, entries, settings)
-        for entry, outcome in outcomes.items():
-            replayed = entry.startswith("replay")
-            flop = (rank if replayed else single).flop(direction)
-            derived = {"GFLOP": flop / 1e9, "TFLOP/s": flop / outcome.seconds / 1e12}
-            if replayed:
-                alone = outcomes[entry.replace("replay", "single") if "block=" in entry else "single"]
-                derived["% of single"] = 100 * alone.time_over(outcome) * flop / single.flop(direction)
-            yield outcome.row(case, entry, derived)
-        del outcomes, outcome  # and their tensors, before the next race makes its own
+        entries |= {f"single, {peer}": enter for peer, enter in flash.contenders(single, direction).items()}
+        yield from _raced(case, entries, rank.flop(direction), single.flop(direction), settings)
+
+
+def _raced(case: str, entries: dict[str, Contender], flop: float, single_flop: float, settings: Settings) -> list[Row]:
+    """The contenders' tensors end with this call, before the next race makes its own."""
+    outcomes, rows = race(case, entries, settings, cold=True), []
+    best = outcomes.fastest(entry for entry in entries if entry.startswith("single"))
+    for entry, outcome in outcomes.items():
+        replayed = entry.startswith("replay")
+        own_flop = flop if replayed else single_flop
+        derived = {"GFLOP": own_flop / 1e9, "TFLOP/s": own_flop / outcome.seconds / 1e12}
+        if replayed:
+            alone = outcomes[entry.replace("replay", "single") if "block=" in entry else "single"]
+            for column, other in (("% of single", alone), ("% of best", best)):
+                derived[column] = 100 * other.time_over(outcome) * flop / single_flop
+        rows.append(outcome.row(case, entry, derived))
+    return rows
 
 
 class _RingRank:

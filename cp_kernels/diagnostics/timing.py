@@ -42,6 +42,7 @@ class Trial(NamedTuple):
 
 
 Contender = Callable[[], Trial]  # it prepares itself only when called, so that whatever it raises is its own failure
+Timer = Callable[[Callable[[], object], int, torch.device], float]  # as `time_calls`
 
 
 @dataclass
@@ -131,10 +132,12 @@ def take_turns(
     seconds: float,
     rounds: int | None = None,
     drop_hopeless: bool = False,
+    timer: Timer | None = None,
 ) -> None:
     """Add a sample to each outcome in each round. By default there are as many rounds as fit the seconds, 3 to 21."""
+    timer = timer or time_calls
     progress.tell(f"{case}: timing")
-    estimates = {name: took for name, outcome in outcomes.items() if (took := _sample(outcome, 1, device))}
+    estimates = {name: took for name, outcome in outcomes.items() if (took := _sample(outcome, 1, device, timer))}
     if not estimates:
         return
     limit = max(_HOPELESS_RATIO * min(estimates.values()), _HOPELESS_SECONDS) if drop_hopeless else math.inf
@@ -148,11 +151,11 @@ def take_turns(
         progress.tell(f"{case}: timing", turn, rounds)
         # Every other round runs backwards, so that nobody always inherits the same caches and clock speed.
         for name in names[:: -1 if turn % 2 else 1]:
-            if took := _sample(outcomes[name], repeats[name], device):
+            if took := _sample(outcomes[name], repeats[name], device, timer):
                 outcomes[name].samples.append(took)
 
 
-def _sample(outcome: Outcome, repeats: int, device: torch.device) -> float | None:
+def _sample(outcome: Outcome, repeats: int, device: torch.device, timer: Timer) -> float | None:
     """Seconds for one call; None for a contender that is out."""
     if outcome.trial is None or outcome.status:
         return None
@@ -160,7 +163,7 @@ def _sample(outcome: Outcome, repeats: int, device: torch.device) -> float | Non
     with outcome.attempt():
         gc.disable()
         try:
-            seconds = time_calls(outcome.trial.run, repeats, device)
+            seconds = timer(outcome.trial.run, repeats, device)
         finally:
             gc.enable()
     return max(from_all_ranks(seconds)) / repeats if outcome.trial else None

@@ -42,7 +42,7 @@ def test_kernels_and_blocks_and_their_plots_from_saved_results(bench, tmp_path):
     for case in ("merge", "merge 3", "accumulate", "accumulate 8", "pack", "unpack"):
         assert {(case, name) for name in ("ops=cpp", "ops=torch", "eager", "copy")} <= set(values(tables["kernels"]))
     assert {("merge 3", "ops=cpp, pairwise"), ("accumulate 8", "ops=cpp, pairwise")} <= set(values(tables["kernels"]))
-    assert len(values(tables["blocks-forward"])) == len(values(tables["blocks-backward"])) == 7 * 2
+    assert len(values(tables["blocks-forward"])) == len(values(tables["blocks-backward"])) == 7 * 3
     assert "block=cudnn: unavailable: " in tables["blocks-forward"].markdown()
 
     pytest.importorskip("matplotlib")
@@ -61,7 +61,7 @@ def test_replay_is_exact_and_does_the_arithmetic_of_its_single_call(bench, world
         replays = {name: row for (other, name), row in rows.items() if other == case and name.startswith("replay")}
         assert {"replay", "replay, without copies"} <= set(replays)
         assert "Flux" in case or {"replay, schedule=ring", "replay, schedule=staged"} <= set(replays)
-        assert all(row["error"] < 1e-5 and row["% of single"] > 0 for row in replays.values())
+        assert all(row["error"] < 1e-5 and row["% of single"] > 0 and row["% of best"] > 0 for row in replays.values())
         if "documents" not in case:  # whose share is of whole heads
             assert replays["replay, block=native"]["GFLOP"] == pytest.approx(
                 rows[case, "single, block=native"]["GFLOP"], rel=1 / 32

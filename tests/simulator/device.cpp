@@ -60,6 +60,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   void block(void* event, const Stream& stream) const override {
     if (event) timeline.wait_event(event, stream.device_index(), stream.id());
   }
+  bool queryEvent(void*) const override { return true; }  // which orders nothing
   double elapsedTime(void* start, void* stop, DeviceIndex) const override {
     const auto elapsed = *static_cast<Clock::time_point*>(stop) - *static_cast<Clock::time_point*>(start);
     return std::chrono::duration<double, std::milli>(elapsed).count();

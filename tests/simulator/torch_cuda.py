@@ -37,9 +37,11 @@ class Stream(torch.Stream):
         return super().__new__(cls, torch.device("cuda", torch.cuda._get_device_index(device, optional=True)))
 
 
-class Event(torch.Event):
+class Event:
+    """Not a subclass, since `torch.Event.elapsed_time` takes none."""
+
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        return torch.Event("cuda", enable_timing=enable_timing)
 
 
 class _GeneratorType(type):
