@@ -42,7 +42,7 @@ FURTHER_KINDS = {
     "grouped heads of 192 and 128": (MLA.but(kv_heads=1), (192, 192), (192, 128)),
     "heads of 160": (DENSE.but(head_dim=160), (160, 160), (256, 256)),
     "compacted keys in fp16": (DENSE.but(key_mask="bool", dtype=torch.float16, head_dim=72), (72, 72), (72, 72)),
-    "a mask channel": (CAUSAL.but(key_mask="left_padding", head_dim=128), (192, 128), (192, 128)),
+    "a mask channel": (CAUSAL.but(key_mask="bool", head_dim=128), (192, 128), (192, 128)),
     "a mask channel and grouped heads": (CAUSAL.but(key_mask="bool", head_dim=128, kv_heads=1), (136, 136), (192, 128)),
     "windowed documents": (DOCUMENTS.but(causal=False, window=(30, 50), strides="fused"), (64, 64), (64, 64)),
     "documents, heads of 256": (DOCUMENTS.but(head_dim=256, kv_heads=1, softcap=2.0), (256, 256), (256, 256)),
@@ -67,6 +67,7 @@ def import_for(major):
     cute.compile = recording
     multiprocessors = mock.Mock(**{"get_device_multiprocessor_count.return_value": 132})
     import_module("cutlass.utils").HardwareInfo = lambda *_: multiprocessors  # which would ask the driver
+    torch.cuda.current_device = lambda: 0
     return interface, compiled
 
 
