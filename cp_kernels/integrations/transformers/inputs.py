@@ -70,6 +70,8 @@ def plan_batch(
     """Equal work for the ranks. With `cached`, also equal shares of a sliding window's keys."""
     grid, length = parallelism.layer_grid, tokens.length
     documents = None if cached else tokens.documents
+    if tokens.position_rows > 1 and not torch.compiler.is_compiling() and not tokens.is_packed:
+        documents = None  # a plain batch. Compiled code cannot count them, and joins the rows as documents.
     flattened, boundaries = False, documents
     if documents is not None and tokens.position_rows > 1:
         flattened = not tokens.has_masks and not architecture.splits_at_layers
