@@ -1,10 +1,11 @@
 """Gated delta nets, Mamba-2 and short convolutions, against the unsharded model."""
 
 import copy
+import inspect
 import sys
 import warnings
 from functools import partial
-from types import MethodType
+from types import MethodType, ModuleType
 from unittest import mock
 
 import pytest
@@ -25,6 +26,8 @@ from tests.transformers_models.zoo import packed_positions, project, transformer
 HAS_LFM2 = hasattr(transformers.models.lfm2.modeling_lfm2, "causal_conv1d_forward")
 HYBRIDS = ["qwen3_5_text", "qwen3_next", "nemotron_h", "granitemoehybrid", "falcon_h1"] + ["lfm2"] * HAS_LFM2
 preload(*HYBRIDS)
+hub_kernels = transformers.integrations.hub_kernels
+FUSED = {"causal_conv1d_fn": "causal_conv1d", "mamba2_chunk_scan": "mamba_ssm", "torch_chunk_gated_delta_rule": "fla"}
 TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 FEW_HEADS = {
     "qwen3_5_text": {**TWO_LAYERS, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
@@ -36,10 +39,10 @@ UNEVEN_HEADS = {  # a rank has part of one group and all of another; and padding
 }
 
 
-def _compare_documents(model, reference, *rows):
+def _compare_documents(model, reference, *rows, call=None):
     """The stock model needs GPU kernels to keep documents apart, so each runs alone."""
     ids = text_inputs(sum(rows[0]))["input_ids"]
-    logits = model(input_ids=ids, position_ids=packed_positions(*rows)).logits
+    logits = (call or model)(input_ids=ids, position_ids=packed_positions(*rows)).logits
     alone = [
         torch.cat([reference(input_ids=part[None], use_cache=False).logits[0] for part in row.split(lengths)])
         for row, lengths in zip(ids, rows * (2 // len(rows)), strict=True)
@@ -187,6 +190,87 @@ def _fused_kernels():
 
 def test_fused_kernels_never_see_a_bare_shard():
     run_ranks(2, _fused_kernels)
+
+
+def _fused_packages(module, calls):
+    """Stand-ins for the three packages' functions, by the names that transformers looks up. They check their inputs."""
+    convolve, scan, delta_rule = (inspect.unwrap(_function(module, name)) for name in FUSED)
+
+    def each_document(name, run, tensors, sizes, dim=1):
+        calls.append(name)
+        assert len(tensors[0]) == 1 and sum(sizes) == tensors[0].shape[dim]
+        return torch.cat([run(*each) for each in zip(*(x.split(sizes, dim) for x in tensors), strict=True)], dim)
+
+    def sizes_of(seq_idx):
+        assert seq_idx.dtype == torch.int32 and seq_idx.is_contiguous() and len(seq_idx) == 1
+        return seq_idx.unique_consecutive(return_counts=True)[1].tolist()
+
+    def causal_conv1d_fn(x, weight, bias=None, seq_idx=None, activation=None):
+        assert x.stride(1) == 1, "seq_idx needs the channels last"
+        run = partial(convolve, weight=weight, bias=bias, activation=activation)
+        return each_document("convolution", run, [x], sizes_of(seq_idx), dim=2)
+
+    def mamba_chunk_scan_combined(
+        x, dt, A, B, C, chunk_size, D, dt_bias, dt_softplus, dt_limit, seq_idx, cu_seqlens=None
+    ):
+        def run(x, dt, B, C):
+            return scan(x, dt, A, B, C, chunk_size, D, dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit)
+
+        return each_document("recurrence", run, [x, dt, B, C], sizes_of(seq_idx))
+
+    def chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel, cu_seqlens, cu_seqlens_cpu):
+        def run(*tensors):
+            return delta_rule(*tensors, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)[0]
+
+        assert torch.equal(cu_seqlens, cu_seqlens_cpu)
+        return each_document("recurrence", run, [q, k, v, g, beta], cu_seqlens.diff().tolist()), None
+
+    return causal_conv1d_fn, mamba_chunk_scan_combined, chunk_gated_delta_rule
+
+
+def _function(module, name):
+    """Without the module that `kernels` makes of it."""
+    function = getattr(module, name, len)
+    return (
+        inspect.getclosurevars(type(function).forward).nonlocals["func"] if hasattr(function, "forward") else function
+    )
+
+
+def _as_if_installed(module, calls, devices):
+    """The module's functions, decorated again by transformers while it can import the stand-ins."""
+    functions = {}
+    for (name, package), fused in zip(FUSED.items(), _fused_packages(module, calls), strict=True):
+        with (
+            mock.patch.dict(sys.modules, {package: ModuleType(package)}),
+            mock.patch.object(hub_kernels, "resolve_internal_import", return_value=fused),
+            mock.patch.dict(getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}), {package: devices}),
+        ):
+            decorate = hub_kernels.use_kernel_func_from_hub_with_fallback(fused.__name__, package)
+            if hasattr(module, name):
+                functions[name] = decorate(inspect.unwrap(_function(module, name)))
+    return mock.patch.multiple(module, **functions)
+
+
+def _documents_in_one_call():
+    for model_type, sizes in FEW_HEADS.items():
+        model, reference = (each.train() for each in tiny_pair(model_type, **sizes))
+        module, calls = sys.modules[type(model).__module__], []
+
+        def fused(module=module, calls=calls, model=model, devices=("cpu",), **inputs):
+            with _as_if_installed(module, calls, devices):
+                return model(**inputs)
+
+        for rows in (([1, 17, 2, 9],), ([12, 11], [3, 1, 19])):
+            _compare_documents(model, reference, *rows, call=fused)
+            assert calls == (["convolution"] * 3 + ["recurrence"]) * len(architecture.mixers(model)), model_type
+            calls.clear()
+        if hasattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES"):
+            _compare_documents(model, reference, [12, 11], call=partial(fused, devices=("cuda",)))
+            assert not calls
+
+
+def test_fused_kernels_get_all_documents_in_one_call():
+    run_ranks(2, _documents_in_one_call)
 
 
 def _refusals():

@@ -47,6 +47,20 @@ def mask_function_parts(function: Callable[..., Any]) -> tuple[str, dict[str, An
     return function.__qualname__.partition(".")[0], dict(inspect.getclosurevars(function).nonlocals)
 
 
+def fused_parameters(function: Any, device_type: str, options: dict[str, Any]) -> tuple[str, ...]:
+    """The parameters of the package's kernel that a function such as `causal_conv1d_fn` runs for this call.
+
+    There are none if it runs plain torch, which in some releases ignores `seq_idx`, or if that cannot be told.
+    """
+    if inspect.isfunction(forward := getattr(type(function), "forward", None)):  # `kernels` makes a module of it
+        function = inspect.getclosurevars(forward).nonlocals.get("func")
+    found = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    is_supported = device_type in (found.get("supported_devices") or [device_type]) and all(
+        options.get(name, default) == default for name, default in found.get("unsupported_kwargs", ())
+    )
+    return found.get("applicable_params", ()) if found.get("is_new_implementation") and is_supported else ()
+
+
 def with_globals(function: Any, replacements: dict[str, Any]) -> Any:
     """A copy of a decorated function, whose body finds `replacements` in place of its module's globals."""
     namespace, closure = function.__globals__, function.__closure__

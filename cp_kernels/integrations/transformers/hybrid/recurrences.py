@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from cp_kernels.integrations.transformers import compat
 from cp_kernels.integrations.transformers.batch import Batch
 from cp_kernels.integrations.transformers.head.kept import gather_kept
+from cp_kernels.integrations.transformers.hybrid.documents import run_on_documents
 from cp_kernels.parallel import transport
 from cp_kernels.plan.heads import regular_parts
 from cp_kernels.runtime.head_exchange import HeadExchange
@@ -22,6 +23,7 @@ from cp_kernels.runtime.head_exchange import HeadExchange
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 RECURRENCES = (*_DELTA_RULES, "mamba2_scan_forward", "mamba2_chunk_scan")
 
+_CONVOLVE = "causal_conv1d_fn"
 _CHANNEL_BLOCK = 8  # the fused convolution takes multiples of this many channels
 
 
@@ -34,7 +36,9 @@ class _Convolution(NamedTuple):
 
 
 class _Recurrence(NamedTuple):
+    name: str  # of the stock function that `run` calls; empty for a convolution alone
     # From the convolved parts, `extras` and `parameters`, all for some heads, to the output and the last state.
+    # It passes its keywords on.
     run: Callable[..., tuple[Tensor, Tensor | None]]
     value: int  # the part that the output is shaped as
     extras: Sequence[Tensor] = ()  # (batch, tokens, heads, ...), which are not convolved
@@ -82,7 +86,11 @@ class Recurrences:
             self._pending = convolution, torch.empty_like(x.mT, device="meta", memory_format=torch.contiguous_format)
             return self._pending[1].mT
         block = math.gcd(x.shape[1], _CHANNEL_BLOCK)
-        return self._run(convolution, [(x.shape[1] // block, block)], _Recurrence(lambda y: (y, None), 0)).flatten(2).mT
+        return (
+            self._run(convolution, [(x.shape[1] // block, block)], _Recurrence("", lambda y: (y, None), 0))
+            .flatten(2)
+            .mT
+        )
 
     def _delta_rule(
         self, name: str, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
@@ -96,12 +104,12 @@ class Recurrences:
         )
         options = {name: kwargs[name] for name in ("use_qk_l2norm_in_kernel", "chunk_size") if name in kwargs}
 
-        def run(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -> Any:
+        def run(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **documents: Tensor) -> Any:
             return self._stock[name](
-                query, key, value, g=g, beta=beta, output_final_state=self._cache is not None, **options
+                query, key, value, g=g, beta=beta, output_final_state=self._cache is not None, **options, **documents
             )
 
-        recurrence = _Recurrence(run, 2, (g, beta), (), (key_dim, value_dim), shares_groups=not is_repeated)
+        recurrence = _Recurrence(name, run, 2, (g, beta), (), (key_dim, value_dim), shares_groups=not is_repeated)
         return self._run(convolution, [(groups, key_dim), (groups, key_dim), (heads, value_dim)], recurrence), None
 
     def _scan_by(self, mixer: Any, x: Tensor, B: Tensor, C: Tensor, dt: Tensor, cache: Any, **_: Any) -> Tensor:
@@ -116,12 +124,14 @@ class Recurrences:
         options = {name: kwargs[name] for name in ("chunk_size", "dt_softplus", "dt_limit") if name in kwargs}
         has_cache = self._cache is not None
 
-        def run(x: Tensor, B: Tensor, C: Tensor, dt: Tensor, A: Tensor, D: Tensor, dt_bias: Tensor) -> Any:
+        def run(
+            x: Tensor, B: Tensor, C: Tensor, dt: Tensor, A: Tensor, D: Tensor, dt_bias: Tensor, **documents: Tensor
+        ) -> Any:
             scan = self._stock["mamba2_chunk_scan"]
-            result = scan(x, dt, A, B, C, D=D, dt_bias=dt_bias, return_final_states=has_cache, **options)
+            result = scan(x, dt, A, B, C, D=D, dt_bias=dt_bias, return_final_states=has_cache, **options, **documents)
             return result if has_cache else (result, None)
 
-        recurrence = _Recurrence(run, 0, (dt,), (A, D, dt_bias), (x.shape[3], B.shape[3]))
+        recurrence = _Recurrence("mamba2_chunk_scan", run, 0, (dt,), (A, D, dt_bias), (x.shape[3], B.shape[3]))
         return self._run(convolution, [(y.shape[2], y.shape[3]) for y in (x, B, C)], recurrence)
 
     def _take(self, parts: Sequence[Tensor | None], channels_of_none: int) -> _Convolution:
@@ -162,29 +172,42 @@ class Recurrences:
         parameters = [None if x is None else x[slice(*own.query)] for x in recurrence.parameters]
         is_regular = len(regular_parts(own, heads // groups)) == 1 and recurrence.shares_groups
 
-        def run_document(*tensors: Tensor) -> tuple[Tensor, Tensor | None]:
-            parts = []
-            for x, weight, bias, (count, _) in zip(tensors, weights, biases, shapes, strict=False):
-                y = self._stock["causal_conv1d_fn"](x.flatten(2).mT, weight, bias, **convolution.options).mT
-                if self._masks_convolved:
-                    y = self._stock["apply_mask_to_padding_states"](y, batch.padding)
-                y = y.unflatten(2, x.shape[2:])
-                if count < heads and not is_regular:  # a copy of its group for each head
-                    y = y.index_select(2, torch.arange(*own.query, device=y.device) // (heads // groups) - own.kv[0])
-                parts.append(y)
-            others = zip(tensors[len(shapes) :], recurrence.extras, strict=True)
-            return recurrence.run(
-                *parts, *(x.reshape(*x.shape[:3], *like.shape[3:]) for x, like in others), *parameters
-            )
+        def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, count: int) -> Tensor:
+            def run(x: Tensor, **documents: Tensor) -> tuple[Tensor, None]:
+                return self._stock[_CONVOLVE](x.mT, weight, bias, **convolution.options, **documents).mT, None
+
+            y, _ = self._by_document(run, [x.flatten(2)], _CONVOLVE, convolution.options)
+            if self._masks_convolved:
+                y = self._stock["apply_mask_to_padding_states"](y, batch.padding)
+            y = y.unflatten(2, x.shape[2:])
+            if count < heads and not is_regular:  # a copy of its group for each head
+                y = y.index_select(2, torch.arange(*own.query, device=y.device) // (heads // groups) - own.kv[0])
+            return y
+
+        def recur(*tensors: Tensor, **documents: Tensor) -> tuple[Tensor, Tensor | None]:
+            return recurrence.run(*tensors, *parameters, **documents)
 
         out, state = received[recurrence.value], None
         if own.query[0] < own.query[1]:
-            out, state = _by_document(run_document, received, batch.documents)
+            parts = list(map(convolve, received, weights, biases, (count for count, _ in shapes)))
+            others = zip(received[len(shapes) :], recurrence.extras, strict=True)
+            parts += [x.reshape(*x.shape[:3], *like.shape[3:]) for x, like in others]
+            out, state = self._by_document(recur, parts, recurrence.name, {}) if recurrence.name else recur(*parts)
         else:  # backward must still reach the exchange here, and DDP waits for every parameter's gradient
             out = out + sum(x.sum() for x in (*received, *weights, *biases, *parameters) if x is not None)
         if self._cache is not None:
             self._store(convolution, state, (heads, *recurrence.state_shape), own.query)
         return exchange.to_tokens(out.to(convolution.x.dtype))
+
+    def _by_document(
+        self, run: Callable[..., Any], tensors: Sequence[Tensor], name: str, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output and the last state of `run`, which calls the stock function of that name with these options."""
+        documents = self._batch.documents
+        if documents is None or len(documents) == 2:
+            return run(*tensors)
+        parameters = compat.fused_parameters(self._stock[name], tensors[0].device.type, options)
+        return run_on_documents(lambda *each, **marks: run(*each, **marks)[0], tensors, documents, parameters), None
 
     @torch.no_grad()
     def _store(
@@ -201,15 +224,3 @@ class Recurrences:
                 state[:, slice(*run)] = own
             transport.all_reduce(state, batch.sharding.grid)
             self._cache.update_recurrent_state(state, layer)
-
-
-def _by_document(run: Callable[..., Any], tensors: Sequence[Tensor], documents: Tensor | None) -> Any:
-    """A state never passes from one document to the next."""
-    if documents is None or len(documents) == 2:
-        return run(*tensors)
-    rows, length = tensors[0].shape[:2]
-    sizes = documents.diff().tolist()
-    if sum(sizes) != length:  # they are those of the rows end to end
-        tensors = [x.flatten(0, 1).unsqueeze(0) for x in tensors]
-    outs = [run(*document)[0] for document in zip(*(x.split(sizes, dim=1) for x in tensors), strict=True)]
-    return torch.cat(outs, dim=1).view(rows, length, *outs[0].shape[2:]), None
