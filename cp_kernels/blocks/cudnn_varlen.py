@@ -3,7 +3,7 @@
 Read in torch 2.15's and 2.16's `torch/nn/attention/varlen.py`, and in PyTorch's `MHA.cpp`:
 - tensors are (all tokens, heads, dim), lse is a contiguous (heads, all tokens), and there is no window or bias;
 - causality is top-left, so a causal sequence must be a square;
-- offsets are counted in 32 bits;
+- offsets are counted in 32 bits, and backward's workspace grows with sequences x longest, on both sides;
 - a plan is built for each number of sequences, pair of longest lengths, and shape of the tensors. Those differ in every
   batch of documents, so all are rounded up to powers of two, and a single block comes here too.
 
@@ -29,7 +29,7 @@ aten = torch.ops.aten
 
 _FULL, _CAUSAL = FlashWindow(), FlashWindow(UNBOUNDED, 0)
 _MOST_ELEMENTS = 2**30 - 1  # rounding up may double them
-_FEWEST_ROWS = 1024  # that tensors are padded to, and that a longest sequence counts as: small calls share one plan
+_FEWEST_ROWS = 1024  # that a tensor is padded to, so that small calls share a plan
 
 
 class CudnnVarlenKernel(CudnnKernel):
@@ -56,7 +56,7 @@ class CudnnVarlenKernel(CudnnKernel):
     def varlen(self, query: Tensor, value_dim: int, scoring: Scoring, masked: bool) -> Varlen | None:
         if masked:
             return None
-        return Varlen(_takes, most_sequences(query, value_dim), _most_rows(query, value_dim), pads=True)
+        return Varlen(_takes, most_sequences(query, value_dim), _most_rows(query, value_dim), pads=True, pads_keys=True)
 
     def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         if (sequences := _sequences_of(inputs)) is None:
@@ -65,7 +65,7 @@ class CudnnVarlenKernel(CudnnKernel):
         out, lse, *_ = aten._cudnn_attention_forward.default(
             *map(_end_to_end, inputs[:3]),
             None,
-            *_lengths(sequences, inputs.query),
+            *_lengths(sequences, inputs),
             True,
             0.0,
             sequences.window == _CAUSAL,
@@ -87,7 +87,7 @@ class CudnnVarlenKernel(CudnnKernel):
             unused_seed,
             unused_seed,
             None,
-            *_lengths(sequences, inputs.query),
+            *_lengths(sequences, inputs),
             0.0,
             sequences.window == _CAUSAL,
             scale=inputs.scoring.scale,
@@ -119,16 +119,20 @@ def _alone(block: Block) -> Sequences:
     return Sequences((block,), FlashWindow.of(block))
 
 
-def _lengths(sequences: Sequences, query: Tensor) -> Lengths:
-    queries, keys, max_queries, max_keys = rounded_lengths(sequences, query.shape[0], query.device)
-    longest = max(max_queries, _FEWEST_ROWS), max(max_keys, _FEWEST_ROWS)
-    return Lengths(queries, queries if sequences.window == _CAUSAL else keys, *longest)
+def _lengths(sequences: Sequences, inputs: BlockInputs) -> Lengths:
+    queries, keys, *longest = rounded_lengths(sequences, inputs.query.shape[0], inputs.query.device)
+    # Up to four times the mean, the longest length follows from the other sizes, and so adds no plans.
+    floors = (_rows(x) // max((len(queries) - 1) // 4, 1) for x in (inputs.query, inputs.key))
+    return Lengths(queries, queries if sequences.window == _CAUSAL else keys, *map(max, longest, floors))
+
+
+def _rows(x: Tensor) -> int:
+    return max(power_of_two(x.shape[0] * x.shape[1]), _FEWEST_ROWS)
 
 
 def _end_to_end(x: Tensor) -> Tensor:
     """The added rows are in no sequence. They are zeros, since a tile may load them and 0 * NaN is NaN."""
-    rows = x.flatten(0, 1)
-    return padded(rows, max(power_of_two(len(rows)), _FEWEST_ROWS), dim=0).contiguous()
+    return padded(x.flatten(0, 1), _rows(x), dim=0).contiguous()
 
 
 def _by_row(x: Tensor, batch: int, tokens: int) -> Tensor:

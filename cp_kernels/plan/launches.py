@@ -48,7 +48,8 @@ class Varlen(NamedTuple):
     takes: Callable[[Block, FlashWindow], bool]
     most_sequences: int
     most_rows: int = UNBOUNDED  # queries and keys together
-    pads: bool = False  # its memory follows sequences x longest
+    pads: bool = False  # its memory follows sequences x the most queries of one
+    pads_keys: bool = False  # and sequences x the most keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,11 +152,15 @@ def _groups(members: list[Launch], entry: Varlen, queries: int) -> Iterator[list
         if len(coalesce(first.queries + second.queries)) > 1 or len(coalesce(first.keys + second.keys)) > 1:
             yield from ([first], [second])
             return
+
+    def length(member: Launch) -> int:
+        return max(member.block.queries, entry.pads_keys * member.block.keys)
+
     most_padded = 4 * queries if entry.pads else UNBOUNDED
-    is_too_ragged = len(members) * max(member.block.queries for member in members) > most_padded
+    is_too_ragged = len(members) * max(map(length, members)) > most_padded
     group: list[Launch] = []
     rows = longest = 0
-    for member in sorted(members, key=lambda member: -member.block.queries) if is_too_ragged else sorted(members):
+    for member in sorted(members, key=length, reverse=True) if is_too_ragged else sorted(members):
         size = member.block.queries + member.block.keys
         if (
             len(group) == entry.most_sequences
@@ -165,7 +170,7 @@ def _groups(members: list[Launch], entry: Varlen, queries: int) -> Iterator[list
             yield sorted(group)
             group, rows, longest = [], 0, 0
         group.append(member)
-        rows, longest = rows + size, max(longest, member.block.queries)
+        rows, longest = rows + size, max(longest, length(member))
     yield sorted(group)
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from cp_kernels.blocks.aten import efficient
 from cp_kernels.plan import balance
+from cp_kernels.plan.block import tight
 from cp_kernels.plan.launches import FlashWindow, Varlen, plan_launches
 from cp_kernels.plan.mask import UNBOUNDED, Visibility
 from cp_kernels.plan.padding import (
@@ -24,6 +25,7 @@ from cp_kernels.plan.padding import (
 )
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import shares
+from cp_kernels.plan.schedule import Step
 from cp_kernels.plan.stages import Staging
 from tests.plan.test_plans import choices, positions, problems, seeded
 
@@ -118,6 +120,14 @@ def test_two_large_rectangles_are_not_copied_to_share_a_call():
     ]
     assert len(launches) == 4 and all(len(each.queries) == len(each.keys) == 1 for each in launches)
     assert all(each.sequences is None and FlashWindow.of(each.block).left == UNBOUNDED for each in launches)
+
+
+def test_one_long_document_does_not_multiply_a_workspace_that_follows_the_keys():
+    blocks = [tight(32 * n, 32 * n + 32, 32 * n, 32 * n + (32 if n < 31 else 3000), -9999, 9999) for n in range(32)]
+    step = Step(tuple(blocks), ((0, blocks[-1].k_stop),))
+    for pads_keys, expected in ((False, [32]), (True, [1, 31])):
+        launches = plan_launches(step, 1024, UNMASKED, UNBOUNDED, EFFICIENT._replace(pads_keys=pads_keys), None)
+        assert [len(each.sequences.blocks) if each.sequences else 1 for each in launches] == expected
 
 
 def test_a_chunk_holds_under_a_tenth_of_a_causal_calls_pairs():
