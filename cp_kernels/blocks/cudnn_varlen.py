@@ -1,6 +1,6 @@
 """cuDNN's variable-length entry, for packed documents.
 
-Read in torch 2.15's and 2.16's `torch/nn/attention/varlen.py`, and in PyTorch's `MHA.cpp`:
+Read in torch 2.15's and 2.16's `nn/attention/varlen.py`, in PyTorch's `MHA.cpp`, and in cudnn-frontend's SDPA node:
 - tensors are (all tokens, heads, dim), lse is a contiguous (heads, all tokens), and there is no window or bias;
 - causality is top-left, so a causal sequence must be a square;
 - offsets are counted in 32 bits, and backward's workspace grows with sequences x longest, on both sides;

@@ -65,8 +65,8 @@ def import_for(major):
         return result
 
     cute.compile = recording
-    multiprocessors = mock.Mock(**{"get_device_multiprocessor_count.return_value": 132})
-    import_module("cutlass.utils").HardwareInfo = lambda *_: multiprocessors  # which would ask the driver
+    hardware = import_module("cutlass.utils").HardwareInfo  # which would ask the driver
+    hardware.__init__, hardware.get_device_multiprocessor_count = lambda *_: None, lambda _: 132
     torch.cuda.current_device = lambda: 0
     return interface, compiled
 
@@ -102,9 +102,14 @@ def check_kinds(major, kinds, deterministic=False):
             for name, (case, *expected) in kinds.items():
                 check_case(case)
                 assert head_dims == {expected[major - 9]}, (name, head_dims)
-                assert {f"FlashAttention{way}Sm{major}0" for way in ("Forward", "Backward")} <= set(compiled), name
+                assert {f"FlashAttention{way}Sm{major}0" for way in ("Forward", "Backward")} <= set(compiled), (
+                    name,
+                    compiled,
+                )
                 head_dims.clear()
                 compiled.clear()
+                for function in SIGNATURES:  # or two kinds might share a kernel
+                    getattr(interface, function).compile_cache.clear()
 
 
 @pytest.mark.extended

@@ -1,25 +1,43 @@
 """`auto` on simulated GPUs: the kernels of flash-attn first, the proof of a kernel, and what `explain` says of both."""
 
 import logging
+import os
+import sys
 from logging.handlers import BufferingHandler
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.torch_version import TorchVersion
 
 import cp_kernels
-from cp_kernels.blocks import cudnn
+from cp_kernels.blocks import cudnn, cudnn_varlen
+from cp_kernels.blocks.contract import KernelRequest, Keys, Merged, Scoring
+from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.diagnostics import problem
 from cp_kernels.diagnostics.explain import explain
+from cp_kernels.ops import select_ops
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.peers.communicators import build_mesh
+from cp_kernels.plan.block import tight
 from cp_kernels.plan.gpus import gpu_named
 from cp_kernels.profile.records import Shape
 from tests import cases
 from tests.marks import extended
 from tests.nccl_rules import Batch
-from tests.simulated.test_attention import CAUSAL, CUDNN, DENSE, DOCUMENTS, FLASH, FLASH_3, FLASH_4, WINDOW, check_call
+from tests.simulated.test_attention import (
+    CAUSAL,
+    CUDNN,
+    DENSE,
+    DOCUMENTS,
+    FLASH,
+    FLASH_3,
+    FLASH_4,
+    WINDOW,
+    check_call,
+)
 from tests.simulator import TIMELINE, run_on_gpus
 from tests.traffic import recording
 
@@ -48,6 +66,41 @@ def _check_kernels(calls):
 )
 def test_flash_attn_comes_first_where_it_is_fastest(model, package, calls):
     run_on_gpus(model, 2, _check_kernels, calls, packages=[package])
+
+
+def _check_cudnns_variable_length_call():
+    """With the switch of a torch that has it on."""
+    torch.__version__ = TorchVersion("2.16.0")
+    sys.modules["torch.nn.attention.varlen"] = SimpleNamespace(_should_use_cudnn=lambda gpu: gpu == 0)
+    _check_kernels([(DOCUMENTS, "aten::_cudnn_attention_forward")])
+    elsewhere = KernelRequest(torch.device("cuda", 1), torch.bfloat16, 16, 16, documents=True)
+    assert "torch does not enable it" in cudnn_varlen.KERNEL.why_not(elsewhere)
+
+    x = torch.randn(1, 20, 1, 8, dtype=torch.bfloat16, device="cuda")
+    band, ops = BlockInputs.of(x, Keys(x, x), tight(0, 20, 0, 20, -5, 0), Scoring(0.3)), select_ops("cuda", x.device)
+    results = []
+    for kernel in (cudnn_varlen.KERNEL, cudnn.KERNEL):  # the first hands it to the dense entry
+        out, lse = kernel.forward(band, ops)
+        results.append([out, *kernel.backward(band, Merged(out, x, lse), ops)])
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.extended
+def test_cudnns_variable_length_call_where_torch_enables_it():
+    run_on_gpus("B200", 1, _check_cudnns_variable_length_call, cudnn_version=92801)
+
+
+def _check_a_kernel_from_the_hub():
+    os.environ["TORCH_CUDNN_SDPA_AVOID_RECOMPILE"] = "1"
+    build = SimpleNamespace(flash_attn_interface=sys.modules["flash_attn_interface"])
+    loaded = [SimpleNamespace(metadata=SimpleNamespace(name="flash-attn3"), module=build)]
+    sys.modules.update(flash_attn_interface=None, kernels=SimpleNamespace(get_loaded_kernels=lambda: loaded))
+    _check_kernels([(CAUSAL.but(head_dim=192, value_dim=128), FLASH_3), (DENSE.but(batch=2, block="cudnn"), CUDNN)])
+
+
+@pytest.mark.extended
+def test_a_kernel_from_the_hub_and_cudnn_avoiding_recompilation():
+    run_on_gpus("H100", 1, _check_a_kernel_from_the_hub, packages=["flash-attn 3 in 2.8.4"])
 
 
 def _check_a_wrong_kernel_on_one_rank():

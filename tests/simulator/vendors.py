@@ -49,6 +49,8 @@ def _aten_kernel(name, stand_in, *args, **kwargs):
 def as_torch_describes(op, stand_in, args, kwargs):
     """The results of the stand-in, in the strides that the op's shape function gives them."""
     results = list(stand_in(*args, **kwargs))
+    if op.name().startswith("aten::_cudnn_attention"):  # torch has no shape functions for this entry
+        return tuple(results)
     meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
     shape_function = op
     if op.name() == "aten::_efficient_attention_backward" and _LACKS_OUT:
