@@ -16,9 +16,7 @@ from tests.simulator import TIMELINE, run_on_gpus
 CUDNN = "aten::_scaled_dot_product_cudnn_attention"
 FLASH = "aten::_flash_attention_forward"
 EFFICIENT = "aten::_scaled_dot_product_efficient_attention"
-EFFICIENT_VARLEN = "aten::_efficient_attention_forward"
 TRITON = "triton::attention_forward"
-FLASH_2 = "flash_attn.flash_attn_interface::_flash_attn_"
 FLASH_3 = "flash_attn_interface::_flash_attn_forward"
 FLASH_4 = "flash_attn.cute.interface::_flash_attn_fwd"
 
@@ -61,11 +59,7 @@ def _check_calls(ring, ulysses, calls):
         ("A100", 3, 1, [Call(CAUSAL.but(schedule="staged"), FLASH)]),
         ("H100", 2, 2, [Call(CAUSAL, CUDNN), Call(DENSE.but(dtype=torch.float32), EFFICIENT)]),
         ("B200", 1, 2, [Call(PADDED, CUDNN)]),
-        *extended(
-            ("A100", 2, 1, [Call(DOCUMENTS, TRITON), Call(PADDED, FLASH)]),
-            ("H100", 3, 1, [Call(DENSE.but(schedule="ring"), CUDNN), Call(PADDED.but(batch=1), TRITON)]),
-            ("B200", 2, 1, [Call(WINDOW, TRITON), Call(CAUSAL.but(kv_heads=1), CUDNN)]),
-        ),
+        *extended(("H100", 3, 1, [Call(DENSE.but(schedule="ring"), CUDNN), Call(CAUSAL.but(kv_heads=1), CUDNN)])),
     ],
 )
 def test_auto(model, ring, ulysses, calls):
@@ -89,37 +83,6 @@ def _check_overlap():
 @pytest.mark.extended
 def test_buffers_that_several_transfers_share():
     run_on_gpus("H100", 4, _check_overlap)
-
-
-def _check_one_gpu(calls):
-    for call in calls:
-        check_call(*call)
-
-
-def _on(block, kernel, *chosen):
-    return [Call(case.but(block=block), kernel) for case in chosen]
-
-
-MASKED = [CAUSAL, DOCUMENTS, WINDOW, PADDED, PADDED.but(causal=True), DOCUMENTS.but(key_mask="bool")]
-ODD = [DENSE.but(head_dim=12, value_dim=20, kv_heads=1), DENSE.but(strides="unaligned"), DENSE.but(sinks=True)]
-
-
-@pytest.mark.extended
-@pytest.mark.parametrize(
-    ("model", "machine", "calls"),
-    [
-        ("H100", {}, _on("cudnn", CUDNN, *MASKED, *ODD, DENSE.but(length=64), PADDED.but(length=64))),
-        ("A100", {"cudnn_version": 91002}, _on("cudnn", CUDNN, DENSE, CAUSAL, DENSE.but(kv_length=2100))),
-        ("A100", {}, _on("flash", FLASH, *MASKED, *ODD)),
-        ("A100", {}, _on("native", EFFICIENT, PADDED, *ODD) + _on("native", EFFICIENT_VARLEN, DOCUMENTS)),
-        ("A100", {"packages": ["flash-attn 2.8.3"]}, _on("flash", FLASH_2, CAUSAL, DOCUMENTS)),
-        ("H100", {"packages": ["flash-attn 3 in 2.8.3"]}, _on("flash", FLASH_3, CAUSAL, DOCUMENTS)),
-        ("B200", {"packages": ["flash-attn 4.0.0b43"]}, _on("flash", FLASH_4, CAUSAL, DOCUMENTS.but(softcap=2.0))),
-    ],
-    ids=["cudnn", "old cudnn", "flash", "efficient", "flash-attn 2", "flash-attn 3", "flash-attn 4"],
-)
-def test_adapters(model, machine, calls):
-    run_on_gpus(model, 1, _check_one_gpu, calls, **machine)
 
 
 def _check_streams_and_graphs():

@@ -17,6 +17,7 @@ from cp_kernels.peers.communicators import build_mesh
 from tests import cases
 from tests.attention.test_nccl import check_group
 from tests.choices import Choice
+from tests.marks import extended
 from tests.simulator import TIMELINE, run_on_gpus
 
 CASE = cases.Case(device="cuda", dtype=torch.bfloat16, block="cudnn", ops="cuda")
@@ -79,7 +80,7 @@ def _attend_without_set_device(checks):
     assert {launch.stream[0] for launch in TIMELINE.launches} == {gpu.index}
 
 
-@pytest.mark.parametrize("checks", ["0", "1"])
+@pytest.mark.parametrize("checks", ["0", *extended("1")])
 def test_everything_travels_through_the_gpu_of_the_tensors(checks):
     run_on_gpus("H100", 2, _attend_without_set_device, checks, set_device=False)
 
@@ -98,13 +99,14 @@ def _bind_a_gpu():
     gpu = torch.device("cuda", int(os.environ["RANK"]))
     torch.zeros(1, device=gpu)
     dist.init_process_group("nccl", device_id=gpu)
-    grid = Grid.of(build_mesh(2, 1))
-    assert TIMELINE.host_syncs == ["torch.cuda.synchronize"]
-    assert transport.all_gather(torch.tensor(gpu.index), grid).tolist() == [0, 1]
+    grids = [Grid.of(build_mesh(ring, 4 // ring)) for ring in (1, 2)]
+    assert TIMELINE.host_syncs == ["torch.cuda.synchronize"] * 2
+    for grid in grids:
+        assert transport.all_gather(torch.tensor(gpu.index), grid).tolist() == [0, 1, 2, 3]
 
 
 def test_a_group_that_is_bound_to_a_gpu():
-    run_on_gpus("H100", 2, _bind_a_gpu, backend=None, set_device=False)
+    run_on_gpus("H100", 4, _bind_a_gpu, backend=None, set_device=False)
 
 
 def _share_a_gpu():

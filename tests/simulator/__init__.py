@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from tests.ranks import run_ranks
-from tests.simulator import aten, cuda_library, driver, nccl, torch_cuda, triton_launches, vendors
+from tests.simulator import aten, cuda_library, driver, lines, nccl, torch_cuda, triton_launches, vendors
 from tests.simulator.timeline import TIMELINE, GpuFault
 from tests.simulator.torch_cuda import MODELS
 
@@ -67,6 +67,7 @@ def _on_gpu(machine, backend, set_device, job):
     if backend:
         dist.init_process_group(backend)
     try:
-        return job()
+        with lines.recording():
+            return job()
     finally:
         TIMELINE.check()  # also in place of an error that followed from the fault

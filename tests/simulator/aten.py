@@ -4,13 +4,13 @@ So a tensor on a simulated GPU is a plain `torch.Tensor`, with real views, addre
 """
 
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from numbers import Number
 from typing import NamedTuple
 
 import torch
 
-from tests.simulator import driver
+from tests.simulator import driver, lines
 from tests.simulator.memory import poison
 from tests.simulator.timeline import TIMELINE
 
@@ -34,11 +34,15 @@ def install():
     """The result must be kept alive."""
     library = torch.library.Library("aten", "IMPL")
     special = {"aten::copy_": _copy, "aten::record_stream": _record_stream}
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
         if name in special:
             library.impl(name, special[name], "CUDA")
-        elif name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
+        elif name.startswith("aten::") and any(has_kernel(name, key) for key in ("CPU", "CUDA")):
             library.impl(name, partial(_cpu_kernel, name), "CUDA")
+    for key in ("AutogradCUDA", "CUDA"):
+        library.impl("scaled_dot_product_attention", _unfused_attention, key)
+    torch.UntypedStorage.clone = partialmethod(_clone_storage, clone=torch.UntypedStorage.clone)  # for `copy.deepcopy`
     return library
 
 
@@ -62,7 +66,7 @@ def on_the_host(tensors):
         torch._C._DisableTorchDispatch(),
         torch._C._AutoDispatchBelowADInplaceOrView(),
     ):
-        gpus = [tensor.get_device() for tensor in tensors]
+        gpus = [x.get_device() if x.is_cuda else -1 for x in tensors]
         driver.relabel(tensors, -1)
         try:
             yield
@@ -82,7 +86,7 @@ def run_kernel(name, compute, arguments, written=(), gpu=None, launches=True):
     for key, x in given:
         if x.get_device() != gpu and (x.is_cuda or (x.ndim and key not in _MAY_BE_ON_THE_HOST)):
             raise RuntimeError(f"Expected all tensors to be on the same device: {name} got cuda:{gpu} and {x.device}")
-    with on_the_host(on_gpu):
+    with on_the_host([*on_gpu, *(x for x in arguments.values() if isinstance(x, torch.UntypedStorage))]):
         result = compute()
     results, stream = tensors_in(result), driver.current_stream(gpu)
     driver.relabel(results, gpu)
@@ -108,6 +112,7 @@ def _signature(name):
     )
 
 
+@lines.paused()
 def _cpu_kernel(name, *args, **kwargs):
     signature, gpu = _signature(name), None
     if kwargs.get("device") is not None:
@@ -185,6 +190,19 @@ def _copy(target, source, non_blocking=False):
         elif not runs_ahead and target.numel():
             TIMELINE.synchronize_current("a copy between the host and the GPU", stream[0])
     return target
+
+
+def _unfused_attention(query, key, value, mask=None, *args, **kwargs):
+    """A CUDA build of torch would ask the driver which of its kernels to take."""
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
+    return aten._scaled_dot_product_attention_math(query, key, value, mask, *args, **kwargs)[0]
+
+
+def _clone_storage(storage, clone):
+    if not storage.is_cuda:
+        return clone(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
 def _record_stream(tensor, stream):

@@ -123,13 +123,16 @@ void install(const Callbacks* callbacks) {
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;  // torch has no way to replace them
 }
 
-// Says that a tensor and its storage are on that GPU, or for -1 on the CPU. No byte moves.
-void relabel(c10::TensorImpl* tensor, int gpu) {
-  const Device device = gpu < 0 ? Device(c10::DeviceType::CPU) : Device(kCuda, gpu);
+// These say that a storage, or a tensor and its storage, are on that GPU, or for -1 on the CPU. No byte moves.
+void relabel_storage(c10::StorageImpl* storage, int gpu) {
+  storage->_mutable_data_ptr_no_checks().unsafe_set_device(gpu < 0 ? Device(c10::DeviceType::CPU) : Device(kCuda, gpu));
+}
+
+void relabel_tensor(c10::TensorImpl* tensor, int gpu) {
   const c10::Storage storage = tensor->unsafe_storage();
-  storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
+  relabel_storage(storage.unsafeGetStorageImpl(), gpu);
   tensor->set_storage_keep_dtype(storage);  // which takes the storage's device
-  tensor->_change_backend_component_keys(device);
+  tensor->_change_backend_component_keys(storage.device());
 }
 
 void mark_as_number(c10::TensorImpl* tensor) { tensor->set_wrapped_number(true); }

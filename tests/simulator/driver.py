@@ -46,7 +46,8 @@ def build():
 @cache
 def library():
     loaded = ctypes.PyDLL(str(build()))
-    loaded.relabel.argtypes, loaded.set_stream.argtypes = (c_void_p, c_int), (c_int, c_int64)
+    loaded.relabel_tensor.argtypes = loaded.relabel_storage.argtypes = (c_void_p, c_int)
+    loaded.set_stream.argtypes = (c_int, c_int64)
     loaded.mark_as_number.argtypes, loaded.get_stream.restype = (c_void_p,), c_int64
     return loaded
 
@@ -64,6 +65,6 @@ def current_stream(gpu=None):
 
 
 def relabel(tensors, gpu):
-    """Say that these tensors are on that GPU, or for -1 on the CPU."""
-    for tensor in tensors:
-        library().relabel(tensor._cdata, gpu)
+    """Say that these tensors or storages are on that GPU, or for -1 on the CPU."""
+    for x in tensors:
+        (library().relabel_tensor if isinstance(x, torch.Tensor) else library().relabel_storage)(x._cdata, gpu)

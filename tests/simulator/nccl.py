@@ -28,14 +28,24 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         def __init__(self, is_high_priority_stream=False):
             self.is_high_priority_stream, self._timeout = is_high_priority_stream, timedelta(minutes=10)
 
-    options = None
+    options, supports_splitting = None, True
 
-    def __init__(self, store, rank, size, options):
+    def __init__(self, store, rank, size, options, device=None):
+        if parent := getattr(options, "split_from", None):
+            parent.perform_nocolor_split(device)
         super().__init__(store, rank, size, timeout=options._timeout)
         self.options, self.stream, self._store = options, None, store
         self.on_host = dist.ProcessGroup(store, rank, size)
         self.on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, self)
         _alive.append(self)
+
+    def perform_nocolor_split(self, device):
+        """Every rank of a parent takes part in each split, member or not."""
+        self.barrier().wait()
+
+    def split(self, store, ranks, options):
+        self.perform_nocolor_split(None)
+        return ProcessGroupNCCL(store, ranks.index(self.rank()), len(ranks), options)
 
     def connect(self, gpu, is_message):
         """A group's first operation makes its communicator, with all ranks, each on a GPU of its own."""
@@ -79,7 +89,7 @@ class Work(dist.Work):
 def install():
     """The result must be kept alive."""
     distributed_c10d._NCCL_AVAILABLE, distributed_c10d.default_pg_nccl_timeout = True, timedelta(minutes=10)
-    dist.ProcessGroupNCCL = distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
+    dist.ProcessGroupNCCL = distributed_c10d.ProcessGroupNCCL = distributed_c10d.ProcessGroupNCCL2 = ProcessGroupNCCL
     torch.cuda.nccl.version = lambda: (2, 29, 7)
     library = torch.library.Library("c10d", "IMPL")
     for name in torch._C._dispatch_get_all_op_names():

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
 from cp_kernels.triton_kernels.runtime import INTERPRETED
-from tests.simulator import driver
+from tests.simulator import driver, lines
 from tests.simulator.memory import Scatter
 from tests.simulator.timeline import TIMELINE, GpuFault
 
@@ -37,7 +37,7 @@ def install(model):
         touched.clear()
         INTERPRETED.value = True  # for the kernels' ways around the interpreter's faults in bf16
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), lines.paused():
                 interpret(self, *args, **kwargs)
         finally:
             INTERPRETED.value = False

@@ -1,7 +1,7 @@
 """The vendors' attention kernels, from `tests.blocks.stand_ins`, and torch's predicates for them.
 
 Each call of an aten op also goes through torch's own shape function. That must accept it and agree on the results'
-shapes and dtypes, and it decides their strides.
+shapes and dtypes, and it decides their strides. Only cuDNN's variable-length ops have none.
 """
 
 import inspect
@@ -49,7 +49,7 @@ def _aten_kernel(name, stand_in, *args, **kwargs):
 def as_torch_describes(op, stand_in, args, kwargs):
     """The results of the stand-in, in the strides that the op's shape function gives them."""
     results = list(stand_in(*args, **kwargs))
-    if op.name().startswith("aten::_cudnn_attention"):  # torch has no shape functions for this entry
+    if not op.has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
         return tuple(results)
     meta_args, meta_kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
     shape_function = op
