@@ -160,6 +160,7 @@ def check_ranks_whose_proofs_differ():
         assert bool(calls) == (rank == 0)
 
 
+@pytest.mark.extended
 def test_ranks_whose_proofs_differ_stay_in_step_and_exact():
     run_ranks(4, check_ranks_whose_proofs_differ)
 

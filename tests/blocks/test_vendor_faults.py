@@ -113,6 +113,7 @@ def test_the_efficient_kernel_gets_a_large_block_in_parts():
     run_ranks(1, check_offsets_that_overflow)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("tokens", "calls"), [(2**19 - 1, 1), (2**19 + 300, 3)])
 def test_a_block_is_cut_from_2_to_the_31_elements(tokens, calls):
     x = torch.empty(1, tokens, 32, 128, dtype=torch.bfloat16, device="meta")

@@ -150,8 +150,8 @@ def _choices_and_bytes(shape, ring, ulysses):
 @pytest.mark.parametrize(
     ("model", "ranks", "shape"),
     [
-        ("H100", 4, Shape(64, 2, 4, 2, 16, "bfloat16", causal=True)),
-        *extended(("A100", 3, Shape(50, 1, 2, 1, 16, "float16", training=False))),
+        ("A100", 2, Shape(50, 1, 2, 1, 16, "float16", training=False)),
+        *extended(("H100", 4, Shape(64, 2, 4, 2, 16, "bfloat16", causal=True))),
     ],
 )
 def test_explain_says_what_real_ranks_do(model, ranks, shape):
