@@ -19,7 +19,6 @@ LEFT_OUT = ("test_bench.py", "test_demo.py", "test_simulator.py", Path(__file__)
 # By function: how many of its GPU statements do not run, and why.
 NOT_RUN = {
     "_Turns._run": (1, "It seeds the GPU for a rollout of TRL's GRPO trainer, whose whole loop is too slow here."),
-    "_devices": (1, "It needs a model that is offloaded to the CPU, in a process that has started CUDA."),
 }
 
 SAMPLE = """

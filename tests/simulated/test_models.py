@@ -38,6 +38,9 @@ def _train():
             captured = model(**inputs, use_cache=False).logits
     assert torch.equal(captured, warm)
 
+    os.environ["CP_KERNELS_OPS"], stock = "auto", build(num_hidden_layers=1)  # on the CPU, with NCCL alone
+    compare_step(cp_kernels.parallelize(copy.deepcopy(stock), ulysses=2), stock, input_ids=tokens(2, 21))
+
 
 def test_a_language_model():
     run_on_gpus("H100", 2, _train)

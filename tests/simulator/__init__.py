@@ -48,8 +48,8 @@ def _install(model, cudnn_version, packages):
     driver.install(TIMELINE)
     torch_cuda.install(model)
     with warnings.catch_warnings(action="ignore"):  # that kernels are overridden
-        _libraries.extend([aten.install(), nccl.install()])
-        vendors.install(_libraries[0], model, cudnn_version, packages)
+        _libraries.extend([aten.install(vendors.aten_kernels()), nccl.install()])
+    vendors.install(model, cudnn_version, packages)
     triton_launches.install(model)
     cuda_library.install()
 

@@ -30,10 +30,10 @@ class Signature(NamedTuple):
     draws: bool
 
 
-def install():
-    """The result must be kept alive."""
+def install(vendor_kernels):
+    """`vendor_kernels` are by their ops' names. The result must be kept alive."""
     library = torch.library.Library("aten", "IMPL")
-    special = {"aten::copy_": _copy, "aten::record_stream": _record_stream}
+    special = {"aten::copy_": _copy, "aten::record_stream": _record_stream, **vendor_kernels}
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
         if name in special:

@@ -22,11 +22,13 @@ _HALF = (torch.float16, torch.bfloat16)
 _LACKS_OUT = "out" not in inspect.signature(meta__efficient_attention_backward).parameters  # as in torch 2.13
 
 
-def install(library, model, cudnn_version, packages):
+def aten_kernels():
+    stand_ins_by_op = {f"aten::{op}": stand_in for ops in stand_ins._ATEN.values() for op, stand_in in ops.items()}
+    return {name: partial(_aten_kernel, name, stand_in) for name, stand_in in stand_ins_by_op.items()}
+
+
+def install(model, cudnn_version, packages):
     """`packages` are keys of `RELEASES`. Any other flash-attn is hidden, since a real one would need a driver."""
-    for ops in stand_ins._ATEN.values():
-        for name, stand_in in ops.items():
-            library.impl(name, partial(_aten_kernel, f"aten::{name}", stand_in), "CUDA")
     torch.backends.cudnn.version = lambda: cudnn_version
     torch._C._can_use_cudnn_attention = partial(_can_use_cudnn, model)
     torch._C._can_use_flash_attention = _can_use_flash
