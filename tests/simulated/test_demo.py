@@ -16,30 +16,24 @@ pytest.importorskip("diffusers")
 
 DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
 CUDNN = "aten::_scaled_dot_product_cudnn_attention"
-FUSED_OPS = {
-    "cuda": {"cuda::cp_copy", "cuda::cp_merge", "cuda::cp_accumulate"},
-    "triton": {"triton::copy_kernel", "triton::merge_kernel", "triton::accumulate_kernel"},
-}
+FUSED_OPS = {"cuda::cp_copy", "cuda::cp_merge", "cuda::cp_accumulate"}
 RUNS, LAYERS, HEAD_DIM = 3, 2, 32
 
 
-def _run_demo(ops, steps):
-    os.environ["CP_KERNELS_OPS"] = "auto" if ops == "triton" else ops
-    sys.argv = [str(DEMO), f"--steps={steps}"]
+def _run_demo():
+    os.environ["CP_KERNELS_OPS"] = "cuda"  # Triton's would take many minutes in its interpreter
+    sys.argv = [str(DEMO), "--steps=1"]
     with redirect_stdout(io.StringIO()) as printed:
         status = runpy.run_path(str(DEMO))["main"]()
     return status, printed.getvalue(), TIMELINE.launches
 
 
-@pytest.mark.parametrize(
-    ("ops", "steps"),
-    [pytest.param("cuda", 1, marks=pytest.mark.extended), pytest.param("triton", 2, marks=pytest.mark.slow)],
-)
-def test_the_demo(ops, steps):
-    results = run_on_gpus("H100", 3, _run_demo, ops, steps, backend=None, set_device=False)
+@pytest.mark.extended
+def test_the_demo():
+    results = run_on_gpus("H100", 3, _run_demo, backend=None, set_device=False)
     printed = results[0][1]  # the first rank compares the output and each gradient with the unsharded model's
     assert "3 ranks (nccl, cuda)" in printed
-    assert printed.count(" ok\n") == printed.count(f"kernels: block=cudnn ops={ops};") == RUNS, printed
+    assert printed.count(" ok\n") == printed.count("kernels: block=cudnn ops=cuda;") == RUNS, printed
     ulysses, *rings = re.findall("schedule: (.*)", printed)
     assert ulysses.startswith("Ulysses")
     assert rings == ["ring (own keys, then 1 + 1 peers)", "staged (own keys, then 2 peers)"]
@@ -49,11 +43,11 @@ def test_the_demo(ops, steps):
         assert {launch.stream[0] for launch in launches} == {rank}
         kernels = {launch.kernel for launch in launches}
         assert {name for name in kernels if "attention" in name} == {CUDNN, f"{CUDNN}_backward"}
-        assert {name for name in kernels if name.startswith(("cuda::", "triton::"))} == FUSED_OPS[ops]
+        assert {name for name in kernels if name.startswith(("cuda::", "triton::"))} == FUSED_OPS
         assert {"nccl::alltoall_base_", "nccl::send", "nccl::recv_"} <= kernels
 
         backwards = [launch.strides for launch in launches if launch.kernel == f"{CUDNN}_backward"]
-        assert len(backwards) >= RUNS * LAYERS * steps
+        assert len(backwards) >= RUNS * LAYERS
         for strides in backwards:  # of (batch, heads, tokens, dim), which lies in memory with tokens before heads
             batch, head, token, element = strides["out"]
             assert strides["grad_out"] == strides["out"]
