@@ -11,7 +11,7 @@ import triton
 from cp_kernels import ops
 from cp_kernels.diagnostics import check, launch, shared_gpu, timing
 from cp_kernels.diagnostics.environment import environment
-from cp_kernels.ops import native_ops
+from cp_kernels.ops import native_ops, select
 from cp_kernels.peers.degrees import default_degrees
 from cp_kernels.profile.records import Machine
 from tests.diagnostics.profiles import in_environment, made
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.extended
 
 
 def _check_a_mesh():
-    os.environ["CP_KERNELS_OPS"] = "cuda"
+    select._FASTEST_FIRST["cuda"] = ("cuda",)  # which cost far less here than Triton's
     device, backend = launch.device_and_backend(int(os.environ["LOCAL_RANK"]), 2)
     dist.init_process_group(backend)
     assert (device.index, backend, check.gloo_warning(device)) == (dist.get_rank(), "nccl", None)

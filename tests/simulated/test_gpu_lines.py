@@ -13,7 +13,7 @@ from tests.simulated.gpu_statements import gpu_statements
 from tests.simulator import lines
 
 HERE = Path(__file__).parent
-# They are long, and add no line.
+# They add no line, and the first two are long.
 LEFT_OUT = ("test_bench.py", "test_demo.py", "test_simulator.py", Path(__file__).name)
 
 # By function: how many of its GPU statements do not run, and why.
@@ -45,6 +45,10 @@ def shared(x):
 """
 
 
+def files_to_trace():
+    return [path for path in sorted(HERE.glob("test_*.py")) if path.name not in LEFT_OUT]
+
+
 def not_run(package, ran):
     """The GPU statements that have no line in `ran`, by function."""
     found = defaultdict(list)
@@ -64,9 +68,9 @@ def test_gpu_statements_are_told_from_the_others(tmp_path):
 @pytest.mark.extended
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
 def test_every_gpu_line_runs_or_is_listed(tmp_path):
-    files = [path for path in sorted(HERE.glob("test_*.py")) if path.name not in LEFT_OUT]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not slow", *files]
-    subprocess.run(command, cwd=HERE.parents[1], env=os.environ | {lines.FOLDER: str(tmp_path)}, check=True)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not slow", *files_to_trace()]
+    environment = os.environ | {lines.FOLDER: str(tmp_path)}
+    assert subprocess.run(command, cwd=HERE.parents[1], env=environment).returncode == 0, "see the captured output"
 
     missed = not_run(lines.PACKAGE, lines.recorded(tmp_path))
     counts = {function: count for function, (count, _reason) in NOT_RUN.items()}
