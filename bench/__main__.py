@@ -25,7 +25,7 @@ from bench.problem import MASKS
 from bench.race import Unavailable, explain
 from bench.results import FAILED, UNAVAILABLE, Report, Row, Table
 from bench.settings import Rates, Settings
-from bench.suites import attention, blocks, host, kernels, models, replay, scale, stages, traffic
+from bench.suites import attention, blocks, gradients, host, kernels, models, replay, scale, stages, traffic
 from cp_kernels.diagnostics import progress
 from cp_kernels.diagnostics.outputs import why_not_writable
 
@@ -38,6 +38,7 @@ SUITES = {
     "stages": stages,
     "host": host,
     "models": models,
+    "gradients": gradients,
     "traffic": traffic,
     "scale": scale,
 }

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _SENDS_NOTHING = ("recv_", "wait_tensor", "_wrap_tensor_autograd")
+_RING_PASSES = {"allreduce_": 2, "_allgather_base_": 1, "_reduce_scatter_base_": 1}
 
 
 class Meter(TorchDispatchMode):
@@ -50,6 +51,10 @@ def _sent_bytes(name: str, args: Any) -> int:
         return sum(tensor.nbytes for tensor in args[0])
     if name == "all_gather_into_tensor":
         return args[0].nbytes * (args[1] - 1)
+    if name in _RING_PASSES:  # a ring of n ranks sends (n - 1) / n of the whole tensor in each pass
+        size = dist.ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject))).size()
+        whole = max(x.nbytes for x in tree_leaves(args) if isinstance(x, Tensor))
+        return _RING_PASSES[name] * whole * (size - 1) // size
     if name == "alltoall_base_":
         tensor, splits, group = args[1], args[4], dist.ProcessGroup.unbox(args[2])
     elif name == "all_to_all_single":

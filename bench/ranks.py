@@ -12,7 +12,8 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from multiprocessing.connection import Connection, wait
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ import torch.distributed as dist
 
 from bench.race import Unavailable
 from cp_kernels.diagnostics import progress
+from cp_kernels.diagnostics.processes import Rank, RankFailed, run_processes
 
 _T = TypeVar("_T")
 
@@ -92,32 +94,23 @@ def _launch(folder: Path, results: Connection) -> int:
     for module in preload:
         with suppress(Exception):  # the contender that needs it will say why
             importlib.import_module(module)
-    stores = [folder / f"store {index}" for index in range(len(worlds))]
-    return int(not all(_run_world(job, world, store, results) for world, store in zip(worlds, stores, strict=True)))
+    try:
+        for world in worlds:
+            for _, message in run_processes(partial(_rank, job), world, "fork"):
+                results.send(message)
+    except RankFailed as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
 
 
-def _run_world(job: Callable[[], Iterator[object]], world: int, store: Path, results: Connection) -> bool:
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=_rank, args=(job, rank, world, store, results)) for rank in range(world)]
-    for process in ranks:
-        process.start()
-    while running := [process for process in ranks if process.exitcode is None]:
-        if any(process.exitcode for process in ranks):
-            for process in running:
-                process.kill()
-        wait([process.sentinel for process in running])
-    return not any(process.exitcode for process in ranks)
-
-
-def _rank(job: Callable[[], Iterator[object]], rank: int, world: int, store: Path, results: Connection) -> None:
-    dist.init_process_group(
-        "gloo", store=dist.FileStore(str(store), world), rank=rank, world_size=world, timeout=_TIMEOUT
-    )
-    if rank == 0:
-        progress.listeners.append(results.send)
+def _rank(job: Callable[[], Iterator[object]], rank: Rank) -> None:
+    dist.init_process_group("gloo", timeout=_TIMEOUT, **rank.group)
+    if rank.number == 0:
+        progress.listeners.append(rank.send)
     for result in job():
-        if rank == 0:
-            results.send(result)
+        if rank.number == 0:
+            rank.send(result)
     dist.barrier()  # a rank that left early would close its connections under the others
 
 

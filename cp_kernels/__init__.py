@@ -6,11 +6,11 @@ from cp_kernels.api.mask import Mask
 from cp_kernels.api.merge import merge
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.backend import set_attention_backend
-from cp_kernels.integrations.broadcast import broadcast
-from cp_kernels.integrations.gradients import reduce_gradients
-from cp_kernels.integrations.log_probs import log_probs
-from cp_kernels.integrations.parallelize import parallelize, unsharded
-from cp_kernels.integrations.verify import verify
+from cp_kernels.integrations.transformers.head.log_probs import log_probs
+from cp_kernels.model.broadcast import broadcast
+from cp_kernels.model.gradients import no_sync, reduce_gradients
+from cp_kernels.model.parallelize import parallelize, unparallelize, unsharded
+from cp_kernels.model.verify import verify
 
 __version__ = "0.2.0"
 
@@ -21,9 +21,11 @@ __all__ = [
     "broadcast",
     "log_probs",
     "merge",
+    "no_sync",
     "parallelize",
     "reduce_gradients",
     "set_attention_backend",
+    "unparallelize",
     "unsharded",
     "verify",
 ]

@@ -19,7 +19,6 @@ import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig, QwenImageTransformer2DModel
 
-import cp_kernels
 from cp_kernels.diagnostics import shared_gpu
 
 PATCHES = {"cuda": (32, 64), "cpu": (16, 16)}  # of an image; each is a token
@@ -147,7 +146,6 @@ def main() -> int:
         losses = []
         for index in range(arguments.steps):
             loss, output = step(model)
-            cp_kernels.reduce_gradients(model)
             if unsharded and index == 0:
                 passed &= unsharded.matches(name, model, output)
             optimizer.step()

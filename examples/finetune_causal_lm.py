@@ -86,8 +86,6 @@ def train(args: argparse.Namespace, device: torch.device) -> list[float]:
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
                 loss = model(input_ids=ids, labels=ids).loss  # every rank passes the whole sequence
             loss.backward()
-            if parallel:
-                cp_kernels.reduce_gradients(model)
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())

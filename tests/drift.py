@@ -58,14 +58,12 @@ def overlapping(layer, first, second):
         return first(), started[0].result()
 
 
-def train(model, steps, reduce=None):
+def train(model, steps):
     """The losses. Momentum and decay move a parameter whose gradient is zero, but not one that has none."""
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1), []
     for step in steps:
         loss = step()
         loss.backward()
-        if reduce:
-            reduce(model)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())

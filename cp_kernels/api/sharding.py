@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from cp_kernels.api.mask import Mask, read_documents, read_integers, read_mask
 from cp_kernels.api.validation import share_refusal
 from cp_kernels.parallel.mesh import Grid, MeshLike
+from cp_kernels.peers.address import Address, address_of, own_grid
 from cp_kernels.plan.runs import Layout, count, share
 from cp_kernels.runtime import layouts, redistribute
 from cp_kernels.runtime.layouts import read_length
@@ -19,7 +22,7 @@ from cp_kernels.runtime.library import grid_fields, refuse_tangent
 class Sharding:
     """The global positions that each rank of a mesh holds. Build one with a static method.
 
-    Building one sends nothing, and works inside compiled code. It holds no process group, so it can be deep-copied.
+    Building one sends nothing, and works inside compiled code. It can be copied, and sent to the mesh's other ranks.
 
     Attributes:
         length: The tokens of the whole sequence.
@@ -33,6 +36,9 @@ class Sharding:
     # The compiler cannot read the encoded layout, so the sizes that it needs stand beside it.
     _gathered_length: int = field(repr=False)  # the tokens of this rank's Ulysses group
     _shortest_length: int = field(repr=False)  # no rank has fewer tokens
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (vars(self), address_of(self.grid))
 
     @staticmethod
     def contiguous(length: int, mesh: MeshLike) -> "Sharding":
@@ -206,6 +212,20 @@ class Sharding:
             (local_length,) in int64, in the order that this rank holds the tokens.
         """
         return self.split(torch.arange(self.length, device=device), dim=0)
+
+
+def _unpickle(fields: dict[str, Any], address: Address | None) -> Sharding:
+    """A sharding that another rank of its mesh has sent becomes this rank's."""
+    sharding = Sharding(**fields)
+    if (
+        address is None
+        or not dist.is_initialized()
+        or (grid := own_grid(sharding.grid, address)) in (None, sharding.grid)
+    ):
+        return sharding
+    assert grid is not None
+    sizes = [count(runs) for runs in layouts.layout_of(sharding._encoded, grid.world)]
+    return _with_sizes(sizes, grid, sharding._encoded)
 
 
 def _with_sizes(sizes: list[int], grid: Grid, encoded: Tensor) -> Sharding:

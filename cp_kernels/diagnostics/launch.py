@@ -1,19 +1,17 @@
 """Running a job on ranks: torchrun's, or local ones of our own."""
 
-import multiprocessing
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from multiprocessing.connection import Connection, wait
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from cp_kernels.diagnostics import progress, shared_gpu
+from cp_kernels.diagnostics.processes import Rank, RankFailed, run_processes
 from cp_kernels.diagnostics.timing import explain
 
 _T = TypeVar("_T")
@@ -30,10 +28,6 @@ class RanksFailed(Exception):
     def __init__(self, doing: str, reason: str) -> None:
         super().__init__(f"{doing}: {reason}")
         self.doing, self.reason = doing, reason
-
-
-class _Raised(NamedTuple):
-    error: str
 
 
 def under_torchrun() -> bool:
@@ -70,46 +64,20 @@ def on_local_ranks(job: Job[_T], world: int, timeout: timedelta, share_gpu: bool
     Raises:
         RanksFailed: A rank raised or died, or the first one was silent for longer than the timeout.
     """
-    context = multiprocessing.get_context("spawn")
     progress.tell(doing := STARTING)
-    with tempfile.TemporaryDirectory() as folder:
-        readers, writers = zip(*(context.Pipe(duplex=False) for _ in range(world)), strict=True)
-        ranks = [
-            context.Process(target=_local_rank, args=(job, rank, world, timeout, share_gpu, Path(folder), writer))
-            for rank, writer in enumerate(writers)
-        ]
-        try:
-            for process, writer in zip(ranks, writers, strict=True):
-                process.start()
-                writer.close()
-            running = list(readers)
-            while running:
-                patience = _START_SECONDS if doing == STARTING else _PATIENCE * timeout.total_seconds()
-                if not (ready := wait(running, patience)):
-                    raise RanksFailed(doing, f"it hung, and was stopped after {patience:.0f} s")
-                # In rank order, so that all of the first rank's messages are read before another's failure.
-                rank = min(map(readers.index, ready))
-                try:
-                    message = readers[rank].recv()
-                except EOFError:
-                    ranks[rank].join(patience)
-                    if code := ranks[rank].exitcode:
-                        how = f"signal {-code}" if code < 0 else f"exit status {code}"
-                        raise RanksFailed(doing, f"rank {rank} died with {how}") from None
-                    running.remove(readers[rank])
-                    continue
-                if isinstance(message, _Raised):
-                    raise RanksFailed(doing, f"rank {rank}: {message.error}")
-                if isinstance(message, progress.Update):
-                    doing = message.doing
-                    progress.tell(*message)
-                else:
-                    yield message
-        finally:
-            for process in ranks:
-                if process.is_alive():
-                    process.kill()
-                    process.join()
+
+    def patience() -> float:
+        return _START_SECONDS if doing == STARTING else _PATIENCE * timeout.total_seconds()
+
+    try:
+        for _, message in run_processes(partial(_local_rank, job, timeout, share_gpu), world, "spawn", patience):
+            if isinstance(message, progress.Update):
+                doing = message.doing
+                progress.tell(*message)
+            else:
+                yield message
+    except RankFailed as error:
+        raise RanksFailed(doing, error.reason) from None
 
 
 def device_and_backend(local_rank: int, local_world: int, share_gpu: bool = False) -> tuple[torch.device, str]:
@@ -122,25 +90,18 @@ def device_and_backend(local_rank: int, local_world: int, share_gpu: bool = Fals
     return torch.device("cuda", local_rank % gpus), "nccl" if uses_nccl else "gloo"
 
 
-def _local_rank(
-    job: Job[object], rank: int, world: int, timeout: timedelta, share_gpu: bool, folder: Path, parent: Connection
-) -> None:
+def _local_rank(job: Job[object], timeout: timedelta, share_gpu: bool, rank: Rank) -> None:
     os.dup2(2, 1)  # libraries print banners, which would corrupt the JSON
-    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world))
+    os.environ.update(LOCAL_RANK=str(rank.number), LOCAL_WORLD_SIZE=str(rank.world))
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if share_gpu:
-        shared_gpu.pose_as_host(rank)
-    torch.set_num_threads(max(1, torch.get_num_threads() // world))
-    send = parent.send if rank == 0 else lambda _: None
-    group = {"store": dist.FileStore(str(folder / "store"), world), "rank": rank, "world_size": world}
-    try:
-        with progress.listening(send):
-            for result in _in_group(job, rank, world, timeout, share_gpu, **group):
-                send(result)
-    except Exception as error:
-        parent.send(_Raised(explain(error)))
-        sys.exit(1)
+        shared_gpu.pose_as_host(rank.number)
+    torch.set_num_threads(max(1, torch.get_num_threads() // rank.world))
+    send = rank.send if rank.number == 0 else lambda _: None
+    with progress.listening(send):
+        for result in _in_group(job, rank.number, rank.world, timeout, share_gpu, **rank.group):
+            send(result)
 
 
 def _in_group(

@@ -1,7 +1,7 @@
 """The process-wide choice of backend."""
 
 from cp_kernels.integrations import diffusers
-from cp_kernels.integrations.state import BACKEND
+from cp_kernels.model.state import BACKEND
 
 
 def set_attention_backend(name: str) -> None:

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from cp_kernels.integrations.state import BACKEND
+from cp_kernels.model.state import BACKEND
 
 _logger = logging.getLogger("cp_kernels")
 _failures: dict[str, str] = {}  # each library's first

@@ -19,6 +19,7 @@ COLLECTIVES = PrivateApi(
         "ProcessGroup._allgather_base",
         "ProcessGroup._reduce_scatter_base",
         "ReduceScatterOptions",
+        "_world.pg_group_ranks",
     ),
 )
 TIMEOUTS = PrivateApi(
@@ -35,6 +36,13 @@ def find_group(name: str) -> dist.ProcessGroup | None:
         return distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
     except RuntimeError:
         return None
+
+
+@COLLECTIVES.guard
+def group_names(ranks: list[int]) -> list[str]:
+    """The names of this rank's process groups that have just these ranks, oldest first."""
+    groups = distributed_c10d._world.pg_group_ranks
+    return [group.group_name for group, members in groups.items() if list(members) == ranks]
 
 
 @COLLECTIVES.guard

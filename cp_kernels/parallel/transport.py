@@ -5,14 +5,15 @@ buffers held until their batch is waited for. Tensors on a device that the backe
 it can, which is how several ranks share one GPU over gloo.
 """
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.dlpack import to_dlpack
 
 from cp_kernels.parallel import compat
@@ -22,6 +23,7 @@ Message = tuple[int, Tensor]  # (the peer's rank in the group, a contiguous tens
 
 _wires: WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, torch.device]] = WeakKeyDictionary()
 _gpus: WeakKeyDictionary[dist.ProcessGroup, torch.device] = WeakKeyDictionary()  # this rank's, in each group
+_side_streams: dict[torch.device, torch.cuda.Stream] = {}
 
 
 class Work(Protocol):
@@ -177,6 +179,46 @@ def all_reduce(tensor: Tensor, grid: Grid, op: dist.ReduceOp.RedOpType = dist.Re
     """Over all ranks, in place."""
     for group in _groups(grid, tensor):
         group.all_reduce(tensor, op)
+
+
+def start_all_reduce(flat: Tensor, grid: Grid) -> Transfer:
+    """Start to sum a contiguous 1-D tensor over all ranks, in place, while the current stream goes on.
+
+    A mesh of two dims sends as many bytes as one group would: the ring sums only this rank's part of Ulysses' sum.
+    """
+    first, *second = _groups(grid, flat)
+    if not second:
+        total = flat.to(first.wire)
+        return Transfer([dist.all_reduce(total, group=first.group, async_op=True)], [total], [(flat, total)])
+    with beside_current_stream(flat.device) as work:
+        padding = -len(flat) % first.size
+        part = first.reduce_scatter((pad(flat, (0, padding)) if padding else flat).view(first.size, -1))
+        second[0].all_reduce(part)
+        flat.copy_(first.all_gather(part).flatten()[: len(flat)])
+    return Transfer(work, [flat], [])
+
+
+@contextmanager
+def beside_current_stream(device: torch.device) -> Iterator[list[Work]]:
+    """On a GPU, the work inside follows the current stream's on a side stream. Yields what to wait for afterwards."""
+    if device.type != "cuda":
+        yield []
+        return
+    if device not in _side_streams:
+        _side_streams[device] = torch.cuda.Stream(device, priority=-1)
+    side, done = _side_streams[device], torch.cuda.Event()
+    side.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(side):
+        yield [_EventWork(done, device)]
+        done.record(side)
+
+
+class _EventWork(NamedTuple):
+    event: torch.cuda.Event
+    device: torch.device
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.device).wait_event(self.event)
 
 
 def all_gather(tensor: Tensor, grid: Grid) -> Tensor:

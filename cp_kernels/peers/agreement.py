@@ -1,39 +1,49 @@
 """Making sure that all ranks make the same call, before any of them sends a tensor."""
 
+import builtins
 import hashlib
 import json
 import os
 import struct
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 
-from cp_kernels.parallel import network, transport
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.network import has_peers
 from cp_kernels.peers import differences
-from cp_kernels.peers.channel import channel_of
-from cp_kernels.peers.history import History, history_of, thread_mark
+from cp_kernels.peers.differences import CALL
+from cp_kernels.peers.state import Peers, peers_of
+from cp_kernels.peers.waiting import Waiting
 
-_ERROR = "error"
+IN_STEP = (
+    "Every rank must make the same calls of the model, run the same layers, and run the same backward. For a call "
+    "that not all ranks make, use cp_kernels.unsharded(model)"
+)
+
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False, "": True}
+_REPORT_SECONDS = 2.0  # for which a rank that failed waits for the others to hear of it
+_COMPARE = "compare their arguments"
 
 
 class _Summary(NamedTuple):
     """What a rank sends for each comparison."""
 
     digest: bytes  # of its facts
-    first_number: int
-    second_number: int
+    numbers: bytes
     thread: int
+    has_error: bool
     failed: bool
     splits: int
     split_layouts: int
 
 
-_SUMMARY = struct.Struct("<8s2qI?2Q")
+_NUMBERS = struct.Struct("<4q")
+_SUMMARY = struct.Struct(f"<8s{_NUMBERS.size}sI2?2Q")
 
 
 def is_enabled() -> bool:
@@ -44,70 +54,132 @@ def is_enabled() -> bool:
 
 
 def checks(grid: Grid) -> bool:
-    """Whether calls on this grid compare their arguments. All of its ranks ask together, and get one answer."""
-    return grid.checked and can_check(grid)
+    """Whether calls on this grid compare all their arguments. A model's layers do not, since its root has."""
+    return grid.checked and has_peers(grid) and is_enabled()
 
 
-def can_check(grid: Grid) -> bool:
-    return network.has_peers(grid) and is_enabled() and channel_of(grid) is not None
+def keeps_step(peers: Peers) -> bool:
+    """Whether a model's layers wait for all hosts before they send. Ask under the lock.
+
+    A rank that has raised, or has taken another branch, is then noticed while no tensor is in flight.
+    """
+    return is_enabled() and peers.channel is not None
 
 
-def exclusive(grid: Grid) -> AbstractContextManager[object]:
-    """Inside, no other thread uses the mesh."""
-    return history_of(grid).lock if network.has_peers(grid) else nullcontext()
+@contextmanager
+def collective(
+    grid: Grid, call: str, facts: Mapping[str, object] | None = None, remedy: str = IN_STEP
+) -> Iterator[None]:
+    """Communicate inside. No other thread uses the mesh, and with checks on, all ranks have come to this `call`."""
+    if not has_peers(grid):
+        yield
+        return
+    peers = peers_of(grid)
+    with peers.lock:
+        if checks(grid) or keeps_step(peers):
+            require_agreement(grid, {CALL: call, **(facts or {})}, remedy)
+        with Waiting(f"its peers' tensors in {call}"):
+            yield
 
 
 def require_agreement(
-    grid: Grid, facts: Mapping[str, object], remedy: str, numbers: tuple[int, int] = (0, 0)
+    grid: Grid, facts: Mapping[str, object], remedy: str, numbers: Sequence[int] = (0, 0)
 ) -> list[list[int]]:
-    """Raise on every rank unless all have the same facts. Return each rank's `numbers`, which may differ.
+    """Raise on every rank unless all have the same facts. Return each rank's `numbers`, up to four, which may differ.
 
-    This costs one small exchange between the hosts, or without their channel a collective and a host sync. The facts
-    themselves travel only when their digests differ.
+    This costs one small exchange between the hosts. The facts themselves travel only when their digests differ.
     """
-    reports, all_numbers = _compare(grid, facts, numbers, differences.report_of)
-    if failures := [f"rank {rank}: {report[_ERROR]}" for rank, report in enumerate(reports) if _ERROR in report]:
-        raise ValueError("another rank was given a bad argument. " + "; ".join(failures))
-    if reports:
-        raise ValueError(f"the ranks disagree on {differences.describe(reports)}. {remedy}")
-    return all_numbers
+    if not has_peers(grid):
+        return [list(numbers)] * grid.world
+    peers = peers_of(grid)
+    digest = hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()
+    with peers.lock:
+        peers.refused = True
+        summaries = _exchange(peers, digest, _NUMBERS.pack(*numbers, *[0] * (4 - len(numbers))), has_error=False)
+        if len(set(summaries)) > 1:
+            _require_no_error(peers, summaries)
+            _require_same_thread(peers, summaries)
+            _require_same_failures(summaries)
+            differ = any(summary.digest != digest for summary in summaries)
+            _require_same_splits(peers, summaries, quietly=differ)
+            if differ:
+                reports = _gather_json(peers, differences.report_of(facts))
+                raise ValueError(f"the ranks disagree on {differences.describe(reports)}. {remedy}")
+        peers.refused = False
+    return [list(_NUMBERS.unpack(summary.numbers)[: len(numbers)]) for summary in summaries]
+
+
+def refusal(grid: Grid, message: str) -> ValueError:
+    """Return an error that all ranks are about to raise, so that none reports it to the others."""
+    if has_peers(grid):
+        peers_of(grid).refused = True
+    return ValueError(message)
 
 
 def report_failure(grid: Grid, error: Exception) -> None:
-    """Take this rank's part in the others' `require_agreement`, and make it raise."""
-    _compare(grid, {_ERROR: str(error)}, (0, 0), dict)
+    """Take this rank's part in the others' `require_agreement`, and make that raise a ValueError."""
+    if has_peers(grid):
+        peers = peers_of(grid)
+        with peers.lock:
+            _report(peers, ["ValueError", "was given a bad argument", str(error)])
 
 
-def _compare(
-    grid: Grid, facts: Mapping[str, object], numbers: tuple[int, int], report_of: Callable[[Any], object]
-) -> tuple[list[Any], list[list[int]]]:
-    """Every rank's report, or none if they are all the same; and every rank's numbers."""
-    if not network.has_peers(grid):
-        return [], [list(numbers)] * grid.world
-    digest, history = hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), history_of(grid)
-    with history.lock:
-        thread = thread_mark(threading.current_thread())
-        own = _Summary(digest, *numbers, thread, history.failed, history.splits, history.split_layouts % 2**64)
-        gathered = _all_gather(grid, packed := _SUMMARY.pack(*own))
-        history.comparisons, history.failed = history.comparisons + 1, False
-        if gathered == packed * grid.world:
-            return [], [list(numbers)] * grid.world
-        summaries = [_Summary(*fields) for fields in _SUMMARY.iter_unpack(gathered)]
-        _require_same_thread(grid, summaries)
-        _require_same_failures(summaries)
-        differ = any(summary.digest != digest for summary in summaries)
-        _require_same_splits(summaries, history, quietly=differ)
-        reports = _gather_json(grid, report_of(facts)) if differ else []
-    return reports, [[summary.first_number, summary.second_number] for summary in summaries]
+def report_abandoned(grid: Grid, error: BaseException | None) -> None:
+    """Make the others raise at their next step in a model's forward or backward, which this rank has left.
+
+    They get the error's type if it is Python's own or torch's OutOfMemoryError. A thread tells them, since they may be
+    waiting for this rank elsewhere, as in FSDP.
+    """
+    if not has_peers(grid):
+        return
+    peers = peers_of(grid)
+    with peers.lock:
+        if peers.refused or not keeps_step(peers):
+            return
+        text = "its backward raised; see its log" if error is None else f"{type(error).__name__}: {error}"
+
+        def report() -> None:
+            with suppress(RuntimeError):  # the others are gone
+                _report(peers, [type(error).__name__, "failed in the model", text])
+
+        peers.refused, peers.failed = True, False
+        peers.reporter = threading.Thread(target=report, name="cp_kernels reporter", daemon=True)
+        peers.reporter.start()
+        peers.reporter.join(_REPORT_SECONDS)
 
 
-def _require_same_thread(grid: Grid, summaries: Sequence[_Summary]) -> None:
+def _report(peers: Peers, error: list[str]) -> None:
+    peers.refused = True
+    _exchange(peers, b"", b"", has_error=True)
+    _gather_json(peers, error)
+
+
+def _exchange(peers: Peers, digest: bytes, numbers: bytes, has_error: bool) -> list[_Summary]:
+    thread = _thread_mark(threading.current_thread())
+    own = _SUMMARY.pack(digest, numbers, thread, has_error, peers.failed, peers.splits, peers.split_layouts % 2**64)
+    gathered = peers.all_gather_unlocked(own, _COMPARE)
+    peers.comparisons, peers.failed = peers.comparisons + 1, False
+    return [_Summary(*_SUMMARY.unpack(each)) for each in gathered]
+
+
+def _require_no_error(peers: Peers, summaries: Sequence[_Summary]) -> None:
+    if not any(summary.has_error for summary in summaries):
+        return
+    errors = {rank: error for rank, error in enumerate(_gather_json(peers, None)) if error}
+    name, what, _ = next(iter(errors.values()))
+    message = f"another rank {what}. " + "; ".join(f"rank {rank}: {text}" for rank, (*_, text) in errors.items())
+    kind = torch.OutOfMemoryError if name == "OutOfMemoryError" else getattr(builtins, name, RuntimeError)
+    takes_a_message = issubclass(kind, Exception) and not issubclass(kind, UnicodeError | ExceptionGroup)
+    raise (kind if takes_a_message else RuntimeError)(message)
+
+
+def _require_same_thread(peers: Peers, summaries: Sequence[_Summary]) -> None:
     """Names may differ, as when one rank runs a server. It is a race only if a rank also has another's caller."""
     if len(callers := {summary.thread for summary in summaries}) == 1:
         return
     current = threading.current_thread()
-    runs_other_caller = any(thread_mark(each) in callers - {0} for each in threading.enumerate() if each is not current)
-    names, races = zip(*_gather_json(grid, [current.name, runs_other_caller]), strict=True)
+    runs_other = any(_thread_mark(each) in callers - {0} for each in threading.enumerate() if each is not current)
+    names, races = zip(*_gather_json(peers, [current.name, runs_other]), strict=True)
     if any(races):
         raise ValueError(
             f"the ranks disagree on the thread ({differences.by_holder(names)}). Threads reach a mesh in any order: "
@@ -124,12 +196,12 @@ def _require_same_failures(summaries: Sequence[_Summary]) -> None:
         )
 
 
-def _require_same_splits(summaries: Sequence[_Summary], history: History, quietly: bool) -> None:
+def _require_same_splits(peers: Peers, summaries: Sequence[_Summary], quietly: bool) -> None:
     """Ranks that have split as often must have used the same layouts. A prefetching rank may be ahead."""
     if len({summary.splits for summary in summaries}) > 1:
         return
     if ranks := [rank for rank, each in enumerate(summaries) if each.split_layouts != summaries[0].split_layouts]:
-        history.splits = history.split_layouts = 0
+        peers.splits = peers.split_layouts = 0
         if not quietly:
             raise ValueError(
                 f"the ranks disagree on the sharding of an earlier split (ranks {ranks} against rank 0). "
@@ -137,14 +209,14 @@ def _require_same_splits(summaries: Sequence[_Summary], history: History, quietl
             )
 
 
-def _gather_json(grid: Grid, own: object) -> list[Any]:
+def _gather_json(peers: Peers, own: object) -> list[Any]:
     text = json.dumps(own).encode()
-    (size,) = max(struct.iter_unpack("<q", _all_gather(grid, struct.pack("<q", len(text)))))
-    texts = _all_gather(grid, text.ljust(size))
-    return [json.loads(texts[start : start + size]) for start in range(0, len(texts), size)]
+    size = max(map(int.from_bytes, peers.all_gather_unlocked(len(text).to_bytes(8), _COMPARE)))
+    return [json.loads(each) for each in peers.all_gather_unlocked(text.ljust(size), _COMPARE)]
 
 
-def _all_gather(grid: Grid, own: bytes) -> bytes:
-    if is_enabled() and (channel := channel_of(grid)):
-        return channel.all_gather(own, "the other ranks of its mesh to compare their arguments")
-    return transport.all_gather(torch.frombuffer(bytearray(own), dtype=torch.uint8), grid).numpy().tobytes()
+def _thread_mark(thread: threading.Thread) -> int:
+    """The same on all ranks for threads that a script starts alike. 0 for the main thread and for autograd's."""
+    if thread is threading.main_thread() or thread.name.startswith("Dummy-"):
+        return 0
+    return zlib.crc32(thread.name.encode()) or 1

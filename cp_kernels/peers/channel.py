@@ -3,25 +3,17 @@
 It is set up through the stores of the mesh's own groups, so no other rank takes part.
 """
 
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from cp_kernels.parallel.compat import timeout_of
-from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.transport import group_of
 from cp_kernels.peers.sockets import Link
 from cp_kernels.peers.waiting import Waiting
 
 _WITHOUT_A_STORE = ("fake", "mpi")
-
-# By a group, so that it ends with the group: names are used again after destroy_process_group.
-_channels: WeakKeyDictionary[dist.ProcessGroup, dict[str, "Channel | None"]] = WeakKeyDictionary()
-_opening: WeakKeyDictionary[dist.ProcessGroup, threading.Lock] = WeakKeyDictionary()
 
 
 class Channel:
@@ -46,20 +38,13 @@ class Channel:
         return own
 
 
-def channel_of(grid: Grid) -> Channel | None:
-    """None on all ranks, if any could not connect. All of the mesh's ranks make their first call together."""
-    group = group_of(grid.ring_group or grid.ulysses_group)
-    known = _channels.setdefault(group, {})
-    if grid.ulysses_group not in known:
-        with _opening.setdefault(group, threading.Lock()):
-            if grid.ulysses_group not in known:
-                with Waiting(f"the other {grid.world - 1} of its mesh's ranks to make their first call"):
-                    known[grid.ulysses_group] = _open(grid)
-    return known[grid.ulysses_group]
+def open_channel(groups: Sequence[dist.ProcessGroup]) -> Channel | None:
+    """Connect the hosts of a mesh's groups. All of its ranks call this, and all get None if any could not connect."""
+    with Waiting("the other ranks of its mesh to make their first call"):
+        return _open(groups)
 
 
-def _open(grid: Grid) -> Channel | None:
-    groups = [group_of(name) for name in (grid.ulysses_group, grid.ring_group) if name]
+def _open(groups: Sequence[dist.ProcessGroup]) -> Channel | None:
     if (backend := dist.get_backend(groups[0])) in _WITHOUT_A_STORE:
         reason = f"the backend is {backend}"
     else:
@@ -70,8 +55,8 @@ def _open(grid: Grid) -> Channel | None:
         else:
             return Channel([each.link for each in rendezvous])
     warnings.warn(
-        f"cp_kernels has no channel between the ranks' hosts ({reason}), so calls with a sharding do not check that "
-        "the ranks agree. Set GLOO_SOCKET_IFNAME to an interface that all can reach, or CP_KERNELS_CHECK=0.",
+        f"cp_kernels has no channel between the ranks' hosts ({reason}), so the ranks compare their calls over the "
+        "process group, which is slower. Set GLOO_SOCKET_IFNAME to an interface that all can reach.",
         RuntimeWarning,
         stacklevel=1,
     )

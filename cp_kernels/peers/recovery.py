@@ -17,7 +17,7 @@ from cp_kernels.ops import FusedOps
 from cp_kernels.parallel.runner import Gradients, Inputs, Results, Runner
 from cp_kernels.parallel.single_block import SingleBlock
 from cp_kernels.parallel.transport import Message, Transfer, Transport
-from cp_kernels.peers.history import History
+from cp_kernels.peers.state import Peers
 from cp_kernels.peers.waiting import Waiting
 from cp_kernels.plan.schedule import Schedule
 
@@ -27,8 +27,8 @@ _T = TypeVar("_T")
 class Recovery:
     """A pass's transfers that nothing has waited for yet, oldest first, and its kernel's error."""
 
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
         self._transfers: dict[object, Transfer] = {}
         self._error: Exception | None = None
 
@@ -58,7 +58,7 @@ class Recovery:
             if self._error is not None:
                 raise self._error
         except Exception as error:
-            self._history.failed = True
+            self._peers.failed = True
             # A buffer's size hardly depends on the rank, so all have posted the same messages. After any other error
             # a peer may be dead.
             if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "allocate memory" in str(error):

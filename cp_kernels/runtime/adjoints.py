@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers import agreement
 from cp_kernels.runtime.library import GRID_SCHEMA, define_gradient, define_op, grid_fields, grid_from, refuse_tangent
 
 
@@ -26,6 +27,11 @@ def scale_gradient(x: Tensor, factor: float) -> Tensor:
     return _ReducedGradient.apply(x, Grid(), factor)
 
 
+def ends_shares(node: Any) -> bool:
+    """Whether this autograd node is that of `sum_gradient`, behind which gradients are the same on all ranks."""
+    return isinstance(getattr(node, "grid", None), Grid) and hasattr(node, "factor") and node.grid.world > 1
+
+
 class _ReducedGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, grid: Grid, factor: float) -> Tensor:
@@ -40,7 +46,8 @@ class _ReducedGradient(torch.autograd.Function):
 
 def _sum(x: Tensor, *grid: Any) -> Tensor:
     total = x.to(transport.summing_dtype(x.dtype), memory_format=torch.contiguous_format, copy=True)
-    transport.all_reduce(total, grid_from(*grid))
+    with agreement.collective(grid_from(*grid), "a sum over the ranks"):
+        transport.all_reduce(total, grid_from(*grid))
     return total.to(x.dtype)
 
 

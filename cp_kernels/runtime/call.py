@@ -17,8 +17,8 @@ from cp_kernels.parallel.ring import Ring
 from cp_kernels.parallel.runner import Gradients, InnerRunner, Inputs, Kernels, Results, Runner
 from cp_kernels.parallel.single_block import SingleBlock
 from cp_kernels.parallel.ulysses import Ulysses, saved_like
-from cp_kernels.peers.history import history_of
 from cp_kernels.peers.recovery import GuardedBlock, GuardedKernel, Recovering, Recovery, TrackedTransport
+from cp_kernels.peers.state import peers_of
 from cp_kernels.plan.choice import choose_assignment, choose_staging
 from cp_kernels.plan.cost import Sizes
 from cp_kernels.plan.padding import UNMASKED
@@ -42,7 +42,7 @@ def prepare(spec: Spec, seed: int) -> Runner:
 
     network = connect(plan.grid, inputs.query.device)
     spec = with_tuned_schedule(spec, plan.work, network.profile)
-    recovery = Recovery(history_of(plan.grid)) if has_peers(plan.grid) else None
+    recovery = Recovery(peers_of(plan.grid)) if has_peers(plan.grid) else None
     if recovery is not None:
         ring, ulysses = (None if each is None else TrackedTransport(each, recovery) for each in network[:2])
         network = Network(ring, ulysses, network.hardware)

@@ -2,13 +2,12 @@
 
 from torch import Tensor
 
-from cp_kernels.parallel import network
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.parallel.transport import group_of
 from cp_kernels.peers import agreement
 from cp_kernels.peers.differences import CALL, Listed
-from cp_kernels.peers.history import history_of
+from cp_kernels.peers.state import peers_of
 from cp_kernels.plan.cache import sized_cache
 from cp_kernels.plan.expression import outline, parse
 from cp_kernels.plan.mask import UNBOUNDED
@@ -61,16 +60,16 @@ def sharding_facts(grid: Grid, queries: Tensor | None, keys: Tensor | None) -> d
 
 def note_split(grid: Grid, encoded: Tensor) -> None:
     """For the ranks' next comparison. A data loader's worker may have no process group."""
-    if not (grid.checked and network.has_peers(grid) and agreement.is_enabled() and _exists(grid)):
+    if not (agreement.checks(grid) and _exists(grid)):
         return
     if not _is_own(grid):
         raise ValueError(
             f"this sharding is that of rank {grid.rank} of its mesh, and was not built on this rank. "
             "Build it on every rank, from the same arguments, rather than sending it"
         )
-    history = history_of(grid)
-    history.splits += 1
-    history.split_layouts += _layout(layouts.as_bytes(encoded), grid.world).digest
+    peers = peers_of(grid)
+    peers.splits += 1
+    peers.split_layouts += _layout(layouts.as_bytes(encoded), grid.world).digest
 
 
 def _exists(grid: Grid) -> bool:

@@ -10,7 +10,6 @@ from cp_kernels.ops import FusedOps, select_ops
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.transport import GroupTransport
 from cp_kernels.peers import agreement
-from cp_kernels.peers.waiting import Waiting
 from cp_kernels.plan.head_exchange import Hop, SplitField, plan_hops, slot_of
 from cp_kernels.plan.heads import Heads, assign_heads
 from cp_kernels.plan.runs import Layout, count
@@ -56,7 +55,7 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hops: list[Hop], grid: Grid, ops: FusedOps, to_heads: bool, *tensors: Tensor) -> Any:
         ctx.adjoint = hops, grid, ops, not to_heads
-        with agreement.exclusive(grid), Waiting("its peers' tokens in a convolution or a recurrence"):
+        with agreement.collective(grid, "a convolution or a recurrence"):
             for hop in hops if to_heads else reversed(hops):
                 tensors = _all_to_all(tensors, hop, grid, ops, to_heads)
         return tensors

@@ -116,12 +116,11 @@ def _fake(rows: int) -> Tensor:
     return torch.empty(rows, 3, dtype=torch.int64, device="cpu")
 
 
-# Three ops keep the names that they were released with, which end in "table".
 contiguous_layout = define_op(
-    "contiguous_table(SymInt length, int world) -> Tensor", _contiguous, lambda length, world: _fake(world)
+    "contiguous_layout(SymInt length, int world) -> Tensor", _contiguous, lambda length, world: _fake(world)
 )
 balanced_layout = define_op(
-    f"balanced_table(SymInt length, int ring, int ulysses, {schema_of(MaskSpec)}) -> Tensor",
+    f"balanced_layout(SymInt length, int ring, int ulysses, {schema_of(MaskSpec)}) -> Tensor",
     _balanced,
     lambda length, ring, ulysses, *mask: _fake(balance.most_balanced_runs(ring, ulysses)),
 )
@@ -136,7 +135,7 @@ layout_from_positions = define_op(
     lambda parts, compact: _fake(sum(part.shape[0] for part in parts)),
 )
 concatenated_layout = define_op(
-    "concatenated_table(Tensor[] parts, SymInt[] offsets) -> Tensor",
+    "concatenated_layout(Tensor[] parts, SymInt[] offsets) -> Tensor",
     _concatenated,
     lambda parts, offsets: _fake(sum(encoded.shape[0] for encoded in parts)),
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 from cp_kernels.ops import select_ops
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.peers.waiting import Waiting
+from cp_kernels.peers import agreement
 from cp_kernels.plan.pieces import MAX_TERMS
 from cp_kernels.runtime.options import read_option
 
@@ -21,7 +21,7 @@ def merge_ranks(out: Tensor, lse: Tensor, grid: Grid, ops: str | None) -> Tensor
 class _Merge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, out: Tensor, lse: Tensor, grid: Grid, ops: str) -> Tensor:
-        with Waiting("its peers' attention to their share of the cache"):
+        with agreement.collective(grid, "attention to a sharded cache"):
             gathered = transport.all_gather(torch.cat([out.flatten().float(), lse.flatten()]), grid)
         outs = list(gathered[:, : out.numel()].unflatten(1, out.shape))
         lses = list(gathered[:, out.numel() :].unflatten(1, lse.shape))

@@ -14,8 +14,8 @@ from torch import Tensor
 from cp_kernels.blocks.contract import HIDDEN_BELOW
 from cp_kernels.ops.indices import indices
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.peers import agreement
-from cp_kernels.peers.channel import channel_of
+from cp_kernels.parallel.network import has_peers
+from cp_kernels.peers.state import peers_of
 from cp_kernels.plan.padding import CHUNKS, FEWEST_KEYS, HIDDEN, MIXED, VISIBLE, Padding, chunk_size, plan_padding
 from cp_kernels.plan.runs import Runs
 from cp_kernels.runtime import compat, layouts
@@ -36,6 +36,11 @@ class PaddedMask(NamedTuple):
     states: Tensor
 
 
+def asks_for_padding(spec: Spec) -> bool:
+    """Whether the ranks may tell each other where a key mask's padding is. A model's layers know it beforehand."""
+    return spec.inputs.key_mask is not None and spec.inputs.key_mask.is_cpu and spec.placement.grid.checked
+
+
 def padding_of(spec: Spec) -> Padding | None:
     """For a call with a key mask. All ranks ask together, once they have compared their arguments."""
     (_, key, _, _, mask, bias), placement = spec.inputs, spec.placement
@@ -51,7 +56,7 @@ def padding_of(spec: Spec) -> Padding | None:
     rows_may_part = not is_auto_on_gpu or keys**2 >= _FEWEST_PAIRS_A_ROW * grid.world
     if spec.key_states is not None:
         return plan_padding(layouts.as_bytes(spec.key_states), keys, rows_may_part)
-    if not mask.is_cpu or (grid.world > 1 and not agreement.checks(grid)):
+    if not mask.is_cpu or (grid.world > 1 and not (has_peers(grid) and asks_for_padding(spec))):
         return None
     return plan_padding(_of_all_ranks(_states(mask, layout[grid.rank], keys), grid).tobytes(), keys, rows_may_part)
 
@@ -85,17 +90,14 @@ def _states(mask: Tensor, positions: Runs, keys: int) -> np.ndarray:
 def _of_all_ranks(own: np.ndarray, grid: Grid) -> np.ndarray:
     if grid.world == 1:
         return own
-    channel = channel_of(grid)
-    assert channel is not None
-    gathered = channel.all_gather(own.tobytes(), "the other ranks of its mesh to say where their padding is")
+    gathered = b"".join(peers_of(grid).all_gather(own.tobytes(), "say where their padding is"))
     return np.bitwise_or.reduce(np.frombuffer(gathered, dtype=np.uint8).reshape(grid.world, *own.shape))
 
 
 def _read(mask: Tensor) -> Tensor:
-    """From a whole (batch, keys) mask. It waits for the device, so it is for a model's root, whose check just has."""
+    """From a whole (batch, keys) mask. It waits for the device, so it is for a model's root, once in a call."""
     keys = mask.shape[1]
-    can_wait = agreement.is_enabled() and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
-    if keys < FEWEST_KEYS or not can_wait:
+    if keys < FEWEST_KEYS or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         return unknown_states(mask.shape[0])
     return torch.from_numpy(_states(mask.cpu()[:, None], ((0, keys),), keys))
 

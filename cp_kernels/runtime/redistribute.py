@@ -16,8 +16,6 @@ from cp_kernels.ops.indices import indices
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.peers import agreement
-from cp_kernels.peers.differences import CALL
-from cp_kernels.peers.waiting import Waiting
 from cp_kernels.plan.runs import Layout, Runs, count, with_rows
 from cp_kernels.runtime import facts
 from cp_kernels.runtime.layouts import layout_of
@@ -88,10 +86,10 @@ def _resized(x: Tensor, dim: int, size: int, *_: Any) -> Tensor:
     return x.new_empty(_shape(x, dim, size))
 
 
-def _agree(call: str, x: Tensor, dim: int, encoded: Tensor, grid: Grid) -> None:
+def _facts(x: Tensor, dim: int, encoded: Tensor, grid: Grid) -> dict[str, object]:
     sizes = (*x.shape[:dim], *x.shape[dim + 1 :])
-    shared = {CALL: call, "dim": dim, "the other sizes": sizes, "dtype": x.dtype, "device": x.device.type}
-    agreement.require_agreement(grid, shared | facts.sharding_facts(grid, encoded, None), facts.REMEDY)
+    shared = {"dim": dim, "the other sizes": sizes, "dtype": x.dtype, "device": x.device.type}
+    return shared | facts.sharding_facts(grid, encoded, None)
 
 
 def _define(name: str, move: Callable[[Tensor, int, int, Layout, Grid], Tensor], communicates: bool = False) -> Any:
@@ -101,11 +99,9 @@ def _define(name: str, move: Callable[[Tensor, int, int, Layout, Grid], Tensor],
             if move is _take:
                 facts.note_split(grid, encoded)
             return move(x, dim, size, layout_of(encoded, grid.world), grid)
-        with agreement.exclusive(grid):
-            if agreement.checks(grid):
-                _agree("gather" if move is _gather else "gather's backward", x, dim, encoded, grid)
-            with Waiting("its peers' tensors in gather"):
-                return move(x, dim, size, layout_of(encoded, grid.world), grid)
+        compared = (_facts(x, dim, encoded, grid), facts.REMEDY) if agreement.checks(grid) else ()
+        with agreement.collective(grid, "gather" if move is _gather else "gather's backward", *compared):
+            return move(x, dim, size, layout_of(encoded, grid.world), grid)
 
     schema = f"{name}(Tensor x, int dim, SymInt size, Tensor encoded, {GRID_SCHEMA}) -> Tensor"
     return define_op(schema, run, _resized, communicates=communicates)

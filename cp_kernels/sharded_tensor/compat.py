@@ -1,15 +1,14 @@
 """The sharded tensor's use of torch's private API."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, overrides
 from torch.autograd import Function
 
+from cp_kernels.patches import Patches
 from cp_kernels.private_api import PrivateApi, names_in
 
 _FEATURE, _INSTEAD = "sharded tensors", "call the model inside cp_kernels.unsharded"
@@ -44,30 +43,20 @@ _DeviceContext = FUNCTION_MODES.lookup("torch.utils._device:DeviceContext")
 
 
 @SUBCLASS.guard
-def wrap_function_apply(wrapper: Callable[..., Any]) -> None:
-    """`Function.apply` then calls `wrapper(function, apply, args, kwargs)`, even if it was looked up earlier."""
+def wrap_function_apply(patches: Patches, wrapper: Callable[..., Any]) -> None:
+    """Make `Function.apply` call `wrapper(function, apply, args, kwargs)`.
+
+    Before torch 2.16 it ends in `super().apply`, so this reaches an alias such as `norm = Norm.apply` too.
+    """
     stock = vars(Function)["apply"]
-    is_builtin = not isinstance(stock, classmethod)  # as in torch 2.16. Before, it ends in `super().apply`
+    is_builtin = not isinstance(stock, classmethod)
     owner: Any = Function if is_builtin else torch.autograd.function._SingleLevelFunction
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         inner = stock.__get__(None, function) if is_builtin else super(owner, function).apply
         return wrapper(function, inner, args, kwargs)
 
-    owner.apply = classmethod(apply)
-    if is_builtin:
-        _rebind_aliases(apply)
-
-
-def _rebind_aliases(apply: Callable[..., Any]) -> None:
-    """A module's `norm = Norm.apply` holds the builtin. One held elsewhere stays, and is refused in training."""
-    for module in list(sys.modules.values()):
-        # Not `vars`, which would load a lazy module.
-        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        for name, value in list(names.items()):
-            is_apply = type(value) is BuiltinMethodType and value.__name__ == "apply"
-            if is_apply and isinstance(value.__self__, type(Function)):
-                names[name] = MethodType(apply, value.__self__)
+    patches.set(owner, "apply", classmethod(apply))
 
 
 @SUBCLASS.guard

@@ -4,12 +4,12 @@ Nothing is known about their backward, which need not even be linear. So it gets
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
+from cp_kernels import patches
 from cp_kernels.compat import tree_leaves
 from cp_kernels.runtime.adjoints import sum_ranks
 from cp_kernels.sharded_tensor import compat
@@ -18,10 +18,13 @@ from cp_kernels.sharded_tensor.ownership import Domain
 from cp_kernels.sharded_tensor.tensor import Wrapper
 
 
-@cache
-def gather_for_custom_functions() -> None:
-    """From now on. They do not go through `__torch_function__`, so this is the only way to see them."""
-    compat.wrap_function_apply(_apply)
+def gather_for_custom_functions(user: object) -> None:
+    """Until `user` is released. They do not go through `__torch_function__`, so this is the only way to see them."""
+    patches.install(_patch_apply, user)
+
+
+def _patch_apply(installed: patches.Patches) -> None:
+    compat.wrap_function_apply(installed, _apply)
 
 
 def _apply(function: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ from cp_kernels.parallel.buffers import ReceiveBuffers
 from cp_kernels.peers import sockets, waiting
 from tests.cases import Case, check_case, run_case
 from tests.choices import Choice
+from tests.drift import by_rank
 from tests.ranks import make_mesh, run_ranks
 from tests.traffic import recording
 
@@ -59,7 +61,7 @@ def check_shardings():
             use(local)
         assert traffic == []
 
-    dist.broadcast_object_list(copied := [sharding])
+    copied = [replace(sharding, grid=by_rank(sharding.grid)[0])]  # as if it could not find its place
     for use in (lambda: attend(copied[0]), lambda: copied[0].gather(torch.ones(2, 4))):
         with pytest.raises(ValueError, match="built on this rank"):
             use()

@@ -13,6 +13,7 @@ from bench.prediction import predict, with_rates
 from bench.problem import Shape
 from bench.results import TIME, UNAVAILABLE, Report
 from bench.settings import Rates
+from bench.suites import gradients
 from cp_kernels.plan.hardware import CPU
 
 ROOT = Path(__file__).parents[2]
@@ -85,6 +86,14 @@ def test_a_wrong_kernel_is_a_failed_row_and_a_failed_run(monkeypatch, capsys):
     monkeypatch.setattr("cp_kernels.ops.torch_ops.TorchOps.accumulate", lambda *_: None)
     assert main(["kernels", "--tokens", "8", "--heads", "4", *QUICK]) == 1
     assert "ops=torch: failed for accumulate: Inexact" in capsys.readouterr().out
+
+
+@pytest.mark.extended
+def test_gradients_take_ddps_bytes(bench):
+    pytest.importorskip("transformers")
+    rows = values(bench("gradients --tokens 8 --heads 1")["gradients-2"])
+    ours, ddp, floor = (rows["step", name] for name in (gradients.OURS, gradients.DDP, gradients.FLOOR))
+    assert floor[step.SENT] < ours[step.SENT] == ddp[step.SENT] and ours[gradients.EXTRA] <= 2
 
 
 @pytest.mark.extended

@@ -1,5 +1,6 @@
 """Padding costs only the keys that it can hide: counted in the stand-ins' calls, and exact for every row."""
 
+import os
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -46,7 +47,8 @@ def check_share(case, mask, mesh):
     assert 0 < masked_pairs(calls) <= 0.12 * pairs, (case, mesh)
 
 
-def check_direct_calls():
+def check_direct_calls(checks):
+    os.environ["CP_KERNELS_CHECK"] = checks
     right, left = valid_between(512, (0, 401), (0, 3)), valid_between(512, (3, 512), (300, 512))
     text = valid_between(592, (0, 5), (0, 13)) | valid_between(592, (16, 592))
     for mesh in (make_mesh(2, 1), make_mesh(1, 2)):
@@ -55,8 +57,9 @@ def check_direct_calls():
         check_share(LM.but(length=592, causal=False, layout="cat"), text, mesh)
 
 
-def test_a_mask_on_the_host_is_read_in_the_call():
-    run_ranks(2, check_direct_calls)
+@pytest.mark.parametrize("checks", ["1", "0"])
+def test_a_mask_on_the_host_is_read_in_the_call(checks):
+    run_ranks(2, check_direct_calls, checks)
 
 
 def check_a_mode_on_one_rank():

@@ -4,8 +4,8 @@ import diffusers
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import cp_kernels
 from tests.diffusers_models.zoo import build
+from tests.shares import sum_shares
 from tests.tolerance import rounding_floor
 
 # Touching one model imports them all. Done here, it is paid once rather than by every rank.
@@ -46,7 +46,7 @@ def gradients_of(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def train_once(model, inputs, call=None, reduce=True):
+def train_once(model, inputs, call=None):
     """The outputs, and the gradients of the parameters and of the hidden states."""
     inputs = {
         name: tree_map_only(torch.Tensor, lambda x: x.clone().requires_grad_(), value) if _is_state(name) else value
@@ -55,8 +55,7 @@ def train_once(model, inputs, call=None, reduce=True):
     model.zero_grad()
     outputs = (model if call is None else call)(**inputs)
     loss_of(outputs).backward()
-    if reduce:
-        cp_kernels.reduce_gradients(model)
+    sum_shares(model)
     states = [x for name, value in inputs.items() if _is_state(name) for x in tree_leaves(value)]
     named = {f"output {i}": x for i, x in enumerate(tree_leaves(outputs))}
     return named | {f"input {i}": x.grad for i, x in enumerate(states) if x.grad is not None} | gradients_of(model)
@@ -73,7 +72,7 @@ def assert_same(got, expected, tolerance=TOLERANCE):
 
 
 def assert_trains_alike(model, twin, inputs, call=None):
-    assert_same(train_once(model, inputs, call), train_once(twin, inputs, reduce=False))
+    assert_same(train_once(model, inputs, call), train_once(twin, inputs))
 
 
 @torch.no_grad()

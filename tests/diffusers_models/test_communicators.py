@@ -10,7 +10,7 @@ from diffusers import FluxTransformer2DModel, ParallelConfig, attention_backend
 
 import cp_kernels
 from cp_kernels.integrations.diffusers import compat
-from cp_kernels.integrations.state import parallelism_of
+from cp_kernels.model.state import parallelism_of
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.peers.communicators import build_mesh
 from tests.attention.test_communicators import group_count

@@ -77,7 +77,6 @@ def _lora_dropout():
                 right = twin(**inputs).sample
             assert_same(output, right)
             (output.square().mean() + right.square().mean()).backward()
-            cp_kernels.reduce_gradients(model)
             assert_same(gradients_of(model), gradients_of(twin))
             for optimizer in optimizers:
                 optimizer.step()
@@ -220,9 +219,9 @@ def unseeded(name=QWEN):
 
 
 def _unseeded_weights():
-    def losses(model, reduce):
+    def losses(model):
         batches = [inputs_for(QWEN, seed=step) for step in range(3)]
-        return train(model, [lambda batch=batch: model(**batch).sample.square().mean() for batch in batches], reduce)
+        return train(model, [lambda batch=batch: model(**batch).sample.square().mean() for batch in batches])
 
     model, twin = enable(unseeded(), ring=2), plain(build(QWEN, **SMALL))
     before = copy.deepcopy(model.state_dict())
@@ -230,9 +229,9 @@ def _unseeded_weights():
     assert not report.ok and "the ranks' weights differ" in str(report)
     assert_same(model.state_dict(), before, tolerance=0)
     with pytest.warns(UserWarning, match=r"weights differ.*first rank's") as caught:
-        got = losses(model, cp_kernels.reduce_gradients)
+        got = losses(model)
     assert sum("weights differ" in str(warning.message) for warning in caught) == 1
-    assert got == pytest.approx(losses(twin, None), rel=1e-4)
+    assert got == pytest.approx(losses(twin), rel=1e-4)
 
     torch.manual_seed(dist.get_rank())
     model.add_adapter(LoraConfig(r=2, target_modules=["to_q"]))

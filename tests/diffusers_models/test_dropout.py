@@ -25,7 +25,7 @@ def _with_dropout(name):
 def _assert_as_unsharded(model, inputs):
     sharded = train_once(model, inputs)
     with cp_kernels.unsharded(model):
-        assert_same(sharded, train_once(model, inputs, reduce=False))
+        assert_same(sharded, train_once(model, inputs))
     return sharded["output 0"]
 
 

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cp_kernels
 from cp_kernels.integrations.diffusers.models import MODELS, REFUSED
-from cp_kernels.integrations.state import parallelism_of
+from cp_kernels.model.state import parallelism_of
 from cp_kernels.runtime import attention_op
 from tests.diffusers_models.catalog import CONTROLNETS, TRANSFORMERS, build, inputs_for, kind_of, long_inputs_for
 from tests.diffusers_models.compare import assert_same, config, gradients_of, loss_of
@@ -50,8 +50,6 @@ def _run(model, inputs):
     outputs = [x for x in tree_leaves(model(**inputs | {first: latents})) if isinstance(x, torch.Tensor)]
     assert outputs and all(type(x) is torch.Tensor for x in outputs)
     loss_of(outputs).backward()
-    if parallelism_of(model):
-        cp_kernels.reduce_gradients(model)
     named = {f"output {i}": x for i, x in enumerate(outputs)}
     named |= {f"input {i}": x.grad for i, x in enumerate(tree_leaves(latents)) if x.grad is not None}
     return named | gradients_of(model)

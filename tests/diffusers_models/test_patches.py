@@ -8,8 +8,8 @@ import torch
 from diffusers import ModelMixin, attention_backend
 
 import cp_kernels
-from cp_kernels.integrations.diffusers.call import Checkpoint
-from cp_kernels.integrations.state import parallelism_of
+from cp_kernels.model.checkpoints import Checkpoint
+from cp_kernels.model.state import parallelism_of
 from tests.diffusers_models.compare import assert_trains_alike, config, enable, pair
 from tests.diffusers_models.zoo import FLUX, build, inputs_for
 from tests.ranks import make_mesh, run_ranks
@@ -55,11 +55,10 @@ def _copies():
     model, twin = pair(FLUX, ring=2)
     for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         duplicate.enable_gradient_checkpointing()
-        assert isinstance(duplicate._gradient_checkpointing_func, Checkpoint)
         assert not model.is_gradient_checkpointing
         assert_trains_alike(duplicate, twin, inputs_for(FLUX))
+        assert isinstance(duplicate._gradient_checkpointing_func, Checkpoint)
     duplicate.set_attention_backend("native")
-    duplicate.enable_gradient_checkpointing()
     assert not isinstance(duplicate._gradient_checkpointing_func, Checkpoint)
     reference = weakref.ref(model)
     del model

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import cp_kernels
-from cp_kernels.integrations.state import parallelism_of
+from cp_kernels.model.state import parallelism_of
 from tests.diffusers_models import catalog
 from tests.diffusers_models.compare import assert_same
 from tests.diffusers_models.test_without_a_plan import SD3
@@ -36,9 +36,16 @@ def _generate(pipe, seed, **options):
     return pipe(**prompt, **control, **options, guidance_scale=1.0, num_inference_steps=2, output_type="pt").images
 
 
+def _generate_plain(pipe, seed):
+    pipe.set_progress_bar_config(disable=True)
+    prompt = {"prompt_embeds": torch.ones(1, 7, 32), "pooled_prompt_embeds": torch.ones(1, 64)}
+    torch.manual_seed(seed)
+    return pipe(**prompt, height=8, width=8, guidance_scale=1.0, num_inference_steps=1, output_type="pt").images
+
+
 def _whole_pipeline():
     rank, twin, pipe = dist.get_rank(), _pipeline(), _pipeline()
-    signature = inspect.signature(pipe.__call__)
+    signature, stock_call = inspect.signature(pipe.__call__), PIPELINE.__call__
     assert cp_kernels.parallelize(pipe, ulysses=2) is pipe and inspect.signature(pipe.__call__) == signature
     assert all(map(parallelism_of, (pipe.transformer, *pipe.controlnet.nets))) and not parallelism_of(pipe.vae)
 
@@ -50,11 +57,16 @@ def _whole_pipeline():
     assert torch.rand(1) == next_draw
 
     assert_same(*(_generate(each, seed=10, generator=torch.Generator().manual_seed(3)) for each in (pipe, twin)))
+    derived = diffusers.StableDiffusion3Pipeline.from_pipe(pipe), diffusers.StableDiffusion3Pipeline.from_pipe(twin)
+    assert_same(*(_generate_plain(each, seed) for each, seed in zip(derived, (10 + rank, 10), strict=True)))
     pipe.enable_model_cpu_offload(device="cpu")
     assert_same(_generate(pipe, seed=10 + rank), expected)
     if rank:
         with cp_kernels.unsharded(pipe):
             assert_same(_generate(pipe, seed=11), _generate(twin, seed=11))
+
+    assert cp_kernels.unparallelize(pipe) is pipe and PIPELINE.__call__ is stock_call
+    assert_same(_generate(pipe, seed=10 + rank), _generate(twin, seed=10 + rank))
 
     unet = diffusers.UNet2DModel(block_out_channels=(4,) * 4, norm_num_groups=1, attention_head_dim=4)
     with pytest.raises(ValueError, match="DDPMPipeline has no transformer"):

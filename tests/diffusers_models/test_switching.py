@@ -10,7 +10,7 @@ from diffusers import FluxTransformer2DModel, PyramidAttentionBroadcastConfig, a
 from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
 
 import cp_kernels
-from cp_kernels.integrations.state import parallelism_of
+from cp_kernels.model.state import parallelism_of
 from cp_kernels.parallel import transport
 from tests.diffusers_models.compare import (
     assert_infers_alike,
@@ -40,16 +40,16 @@ def torch_hooks(model):
 
 def test_without_parallelism(caplog):
     model, inputs = build(QWEN), inputs_for(QWEN)
-    expected = train_once(plain(build(QWEN)), inputs, reduce=False)
+    expected = train_once(plain(build(QWEN)), inputs)
     with caplog.at_level("DEBUG", "cp_kernels"), attention_backend("native"):  # which undoes 0.38's global switch
         model(**inputs)
         assert not caplog.records
         with attention_backend("cp_triton"):
-            assert_same(train_once(model, inputs, reduce=False), expected)
+            assert_same(train_once(model, inputs), expected)
         assert caplog.records
         caplog.clear()
         model.set_attention_backend("cp_triton")
-        assert_same(train_once(pickle.loads(pickle.dumps(model)), inputs, reduce=False), expected)
+        assert_same(train_once(pickle.loads(pickle.dumps(model)), inputs), expected)
         assert caplog.records
 
 
@@ -111,10 +111,10 @@ def _switching_away():
     model = enable(build(FLUX, num_attention_heads=2), ulysses=2)
     model.set_attention_backend("native")
     parallelized = cp_kernels.parallelize(build(FLUX, num_attention_heads=2), ulysses=2)
-    with pytest.warns(UserWarning, match="must be summed"):
-        parallelized.reset_attention_backend()
+    parallelized.reset_attention_backend()
+    assert not torch_hooks(model) and len(torch_hooks(parallelized)) == 1  # which refuses a backward
     for switched in (model, parallelized):
-        assert (stock_hooks(switched), torch_hooks(switched), parallelism_of(switched)) == (expected_hooks, [], None)
+        assert (stock_hooks(switched), parallelism_of(switched)) == (expected_hooks, None)
         assert torch.equal(switched(**even)[0], expected)
 
     model.set_attention_backend("cp_triton")

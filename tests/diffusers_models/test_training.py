@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 import weakref
 from functools import partial
 
@@ -33,30 +32,14 @@ from tests.ranks import run_ranks
 from tests.tolerance import rounding_floor
 
 
-def _summed_by_hand():
-    model, twin = pair(QWEN, ring=2)
-    got = train_once(model, inputs_for(QWEN), reduce=False)
-    for gradient in gradients_of(model).values():
-        dist.all_reduce(gradient)
-    assert_same(got, train_once(twin, inputs_for(QWEN), reduce=False))
-
-
-def test_enable_parallelism_keeps_diffusers_sum():
-    run_ranks(2, _summed_by_hand)
-
-
 def _ddp():
     inputs = inputs_for(FLUX)
-    expected = train_once(plain(build(FLUX)), inputs, reduce=False)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*averages gradients")
-        model = cp_kernels.parallelize(build(FLUX), ring=2)
-        assert_same(train_once(model, inputs, DistributedDataParallel(model), reduce=False), expected)
-    with pytest.warns(UserWarning, match="DDP averages gradients.*parallelize"):
-        DistributedDataParallel(enable(build(FLUX), ring=2))(**inputs)
+    expected = train_once(plain(build(FLUX)), inputs)
+    for model in (cp_kernels.parallelize(build(FLUX), ring=2), enable(build(FLUX), ring=2)):
+        assert_same(train_once(model, inputs, DistributedDataParallel(model)), expected)
 
 
-def test_ddp_is_exact_after_parallelize_and_warns_after_enable_parallelism():
+def test_ddp_after_parallelize_and_after_enable_parallelism():
     run_ranks(2, _ddp)
 
 
@@ -97,7 +80,6 @@ def _two_lengths_one_backward(name, turn_on):
     for module in (model, twin):
         turn_on(module)
         sum(loss_of(module(**batch)) for batch in batches).backward()
-    cp_kernels.reduce_gradients(model)
     assert_same(gradients_of(model), gradients_of(twin))
 
 
@@ -127,7 +109,6 @@ def _two_models():
     for loss in losses:
         loss.backward()
     for model, twin in models:
-        cp_kernels.reduce_gradients(model)
         assert_same(gradients_of(model), gradients_of(twin))
 
 
@@ -143,7 +124,7 @@ def _chains():
     for grad_reduction in ("mean", "sum"):
         model, twin = cp_kernels.parallelize(build(QWEN), ring=3, grad_reduction=grad_reduction), plain(build(QWEN))
         got = train_once(model, inputs_for(QWEN), partial(_chained, model))
-        assert_same(got, train_once(twin, inputs_for(QWEN), partial(_chained, twin), reduce=False))
+        assert_same(got, train_once(twin, inputs_for(QWEN), partial(_chained, twin)))
 
 
 def test_one_calls_output_feeds_the_next():
@@ -181,8 +162,8 @@ def test_lora_on_all_linear_layers_before_or_after():
 def _autocast():
     model, twin = pair(FLUX, ring=2)
     inputs = inputs_for(FLUX)
-    exact = train_once(twin, inputs, reduce=False)
-    plain_bf16 = train_once(twin, inputs, torch.autocast("cpu", torch.bfloat16)(twin), reduce=False)
+    exact = train_once(twin, inputs)
+    plain_bf16 = train_once(twin, inputs, torch.autocast("cpu", torch.bfloat16)(twin))
     got = train_once(model, inputs, torch.autocast("cpu", torch.bfloat16)(model))
     assert got["output 0"].dtype == torch.bfloat16
     floor = rounding_floor(exact.values())
@@ -235,7 +216,7 @@ def test_state_dict_and_save_pretrained_are_unchanged(tmp_path):
     run_ranks(2, _saved_files, tmp_path)
 
 
-def _loss_curve(model, reduce):
+def _loss_curve(model):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)  # Adam would hide a wrong scale
     losses = []
     for step in range(30):
@@ -243,7 +224,6 @@ def _loss_curve(model, reduce):
         loss = torch.nn.functional.mse_loss(model(**inputs).sample, -inputs["hidden_states"])
         optimizer.zero_grad()
         loss.backward()
-        reduce(model)
         optimizer.step()
         losses.append(loss.item())
     return losses
@@ -251,8 +231,8 @@ def _loss_curve(model, reduce):
 
 def _thirty_steps():
     model, twin = pair(QWEN, ring=2)
-    losses = _loss_curve(model, cp_kernels.reduce_gradients)
-    assert losses == pytest.approx(_loss_curve(twin, lambda _: None), rel=1e-4)
+    losses = _loss_curve(model)
+    assert losses == pytest.approx(_loss_curve(twin), rel=1e-4)
     assert losses[-1] < losses[0] / 2
 
 

@@ -124,7 +124,6 @@ def _flux_plan():
         module.zero_grad()
         module.enable_gradient_checkpointing()
         sum(loss_of(module(**inputs_for(FLUX, text=text))) for text in (5, 6)).backward()
-    cp_kernels.reduce_gradients(model)
     assert_same(gradients_of(model), gradients_of(twin))
 
 

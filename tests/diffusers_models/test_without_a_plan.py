@@ -74,7 +74,7 @@ def _ways_in(folder):
     with pytest.raises(ValueError, match='only "cp_triton" can split SD3'):
         models[0].set_attention_backend("native")
     with pytest.raises(RuntimeError, match="outside a call of the model"):  # its gradients would be counted twice
-        models[0].forward(**sd3_inputs())
+        cp_kernels.parallelize(catalog.build(SD3), grad_reduction="sum").forward(**sd3_inputs())
 
 
 def _a_unet(folder):
@@ -102,11 +102,11 @@ def _ddp_lora_and_autocast(folder):
         module.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_k", "to_out.0"], init_lora_weights=False))
         module.enable_gradient_checkpointing()
     inputs = sd3_inputs()
-    expected = train_once(twin, inputs, reduce=False)
-    assert_same(train_once(model, inputs, DistributedDataParallel(model), reduce=False), expected)
+    expected = train_once(twin, inputs)
+    assert_same(train_once(model, inputs, DistributedDataParallel(model)), expected)
 
     def error_under_autocast(module):
-        got = train_once(module, inputs, torch.autocast("cpu", torch.bfloat16)(module), reduce=module is model)
+        got = train_once(module, inputs, torch.autocast("cpu", torch.bfloat16)(module))
         assert got["output 0"].dtype == torch.bfloat16
         return sum((got[name] - x).norm() / x.norm() for name, x in expected.items())
 
@@ -127,7 +127,6 @@ def _checkpoints(folder):
         for module in (model, twin):
             turn_on(module)
             sum(loss_of(module(**sd3_inputs(height))) for height in (3, 4)).backward()
-        cp_kernels.reduce_gradients(model)
         assert_same(gradients_of(model), gradients_of(twin))
 
 

@@ -50,6 +50,7 @@ UNCHECKED = {
     ),
     "without it, the head runs on all tokens": ("_loss_function",),
     "only offloaded modules have it, and without it their weights stay unreadable": ("_old_forward",),
+    "marks of FSDP1's, without which a parameter is reduced as any other": ("_fsdp_flattened", "_is_flat_param"),
     "a cache that exists only after an evaluation": ("_eval_dataloaders",),
 }
 

@@ -36,7 +36,8 @@ class Incremented(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: 2 * gradient)
 
 
-scaled = Scaled.apply  # as libraries do when they are imported
+# As libraries do when they are imported. In torch 2.16 such an alias is a builtin, which nothing can intercept.
+scaled = Scaled.apply if torch.__version__ < "2.16" else lambda *args: Scaled.apply(*args)
 
 
 def _custom_functions(x, domain, gathers):
@@ -156,7 +157,7 @@ def _compiled(x, domain, gathers):
 
 
 def _all_cases():
-    gather_for_custom_functions()
+    gather_for_custom_functions(Scaled)
     grid = Grid.of(make_mesh(ring=3))
     cases = [_nothing_is_gathered, _writes, _lost_gradients, _an_operand_as_long_as_a_share, _printing_on_one_rank]
     for case in (*cases, _custom_functions, _dropout, _attention_dropout, _compiled):

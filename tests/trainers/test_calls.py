@@ -74,10 +74,42 @@ def _loops():
     assert accelerate.Accelerator(cpu=True).num_processes == 2  # other instances are as they were
 
 
+def _items_of_each_rank():
+    accelerator, rank = accelerate.Accelerator(cpu=True), dist.get_rank()
+    model = cp_kernels.parallelize(build(), accelerator=accelerator)
+    for ids in accelerator.prepare(DataLoader(tokens(2))):
+        assert accelerator.gather(ids).shape == (1, 19)
+        model(ids)
+        with accelerator.split_between_processes(list(range(6))) as items:
+            assert len(items) == 3
+        assert accelerator.gather_for_metrics(items) == list(range(6))
+        assert accelerator.gather_for_metrics(torch.tensor(items)).tolist() == list(range(6))
+        assert accelerator.reduce(torch.tensor(len(items))) == 6
+    model(ids)
+    assert accelerator.reduce(torch.tensor(3)) == 3 and accelerator.is_last_process == (rank == 1)
+
+    for setter in (None, 0, None, 1):
+        if rank == setter:
+            accelerator.set_trigger()
+        assert accelerator.check_trigger() == (setter is not None)
+
+
+def _unparallelized_trainer(folder):
+    trainer = _trainer(folder)
+    stock = sorted(vars(trainer)), type(trainer.accelerator), sorted(vars(trainer.accelerator))
+    assert cp_kernels.parallelize(trainer).accelerator.num_processes == 1
+    assert cp_kernels.unparallelize(trainer).accelerator.num_processes == 2
+    assert set(vars(trainer)) <= set(stock[0])
+    assert (type(trainer.accelerator), sorted(vars(trainer.accelerator))) == stock[1:]
+    trainer.model(tokens(seed=dist.get_rank()))  # which a parallel model would refuse
+
+
 def _refusals(folder):
     as_under_torchrun()
     _refused_trainers(folder)
+    _unparallelized_trainer(folder)
     _loops()
+    _items_of_each_rank()
 
 
 def test_refusals_and_a_script_with_no_seed(tmp_path):

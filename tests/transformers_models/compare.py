@@ -2,7 +2,7 @@
 
 import torch
 
-import cp_kernels
+from tests.shares import sum_shares
 from tests.transformers_models.zoo import project
 
 
@@ -11,10 +11,9 @@ def compare_outputs(result, right, name):
     assert result.shape == right.shape and error < 1e-4, f"{name} are off by {error:.1e}"
 
 
-def compare_gradients(model, reference, reduce=True):
+def compare_gradients(model, reference):
     """Within `verify`'s tolerance. Small gradients round at the size of the others."""
-    if reduce:
-        cp_kernels.reduce_gradients(model)
+    sum_shares(model)
     sizes = [x.grad.square().mean().sqrt() for x in reference.parameters() if x.grad is not None]
     typical = torch.stack(sizes).median()
     for (name, result), right in zip(model.named_parameters(), reference.parameters(), strict=True):
@@ -31,14 +30,14 @@ def compare_gradients(model, reference, reduce=True):
     reference.zero_grad()
 
 
-def compare_step(model, reference, reduce=True, **inputs):
+def compare_step(model, reference, **inputs):
     """Logits and every gradient. What a padding token computes is unspecified."""
     length = inputs["input_ids"].shape[1]
     valid = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
     logits = [each(**inputs, use_cache=False).logits[:, -length:] for each in (model, reference)]
     compare_outputs(*(x[valid] for x in logits), "the logits")
     sum(project(x, valid) for x in logits).backward()
-    compare_gradients(model, reference, reduce)
+    compare_gradients(model, reference)
 
 
 def padding(length, left=0, right=0):

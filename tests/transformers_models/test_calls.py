@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import cp_kernels
-from cp_kernels.integrations.state import parallelism_of
+from cp_kernels.model.state import parallelism_of
 from tests.ranks import run_ranks
 from tests.transformers_models.zoo import (
     FAMILIES,

@@ -1,8 +1,9 @@
 """Whole scripts in which the ranks used to drift apart. The cases of one test share their ranks."""
 
 import copy
+import itertools
 import logging
-from concurrent.futures import ThreadPoolExecutor
+import os
 from functools import partial
 from unittest import mock
 
@@ -17,8 +18,10 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor.experimental import context_parallel
 
 import cp_kernels
-from cp_kernels.peers import agreement, waiting
+from cp_kernels.peers import waiting
+from cp_kernels.peers.state import peers_of
 from tests.drift import assert_ranks_agree, by_rank, overlapping, recording_masks, run_cases, train
+from tests.model.scripts import mixture
 from tests.ranks import make_mesh
 from tests.transformers_models.zoo import (
     assert_close,
@@ -53,7 +56,7 @@ def _dropout():
             assert len(torch.stack(seen).unique(dim=0)) == 4
             return loss + project(logits) / 100
 
-        results.append(train(model, [step] * 3, cp_kernels.reduce_gradients))
+        results.append(train(model, [step] * 3))
         assert_ranks_agree(torch.get_rng_state())
     assert results[1] == pytest.approx(results[0], rel=1e-5) and results[2] == pytest.approx(results[0], rel=1e-5)
     before = torch.get_rng_state()
@@ -203,40 +206,20 @@ def _validation_on_the_main_process():
         assert dist.get_rank() or "cp_kernels.unsharded" in warning.call_args.args[0]
 
 
-def _comparisons_by_depth():
-    counts = []
-    for layers in (1, 3):
+def _exchanges_by_depth():
+    counts = {}
+    for switch, layers in itertools.product("10", (1, 3)):
         model, _ = build_pair(num_hidden_layers=layers)
-        with mock.patch.object(agreement, "_compare", wraps=agreement._compare) as compare:
+        with mock.patch.dict(os.environ, CP_KERNELS_CHECK=switch):
+            peers = peers_of(model._cp_parallelism.grid)
+            before = peers.comparisons
             model(tokens(), labels=tokens()).loss.backward()
-        counts.append(compare.call_count)
-    assert 0 < counts[0] == counts[1]
+        counts[switch, layers] = peers.comparisons - before
+    assert counts["1", 3] - counts["1", 1] == 2 * 2 and counts["0", 3] == counts["0", 1]
 
 
-def test_the_root_waits_aloud_and_the_layers_compare_nothing():
-    run_cases(2, _validation_on_the_main_process, _comparisons_by_depth)
-
-
-class Experts(nn.Module):
-    """Runs only the experts that have tokens."""
-
-    def __init__(self):
-        super().__init__()
-        self.router, self.experts = nn.Linear(24, 8), nn.ModuleList(nn.Linear(24, 24) for _ in range(8))
-
-    def forward(self, x):
-        weight, choice = self.router(x).softmax(-1).max(-1)
-        out = torch.zeros_like(x)
-        for index in choice.unique().tolist():
-            out[choice == index] = self.experts[index](x[choice == index])
-        return out * weight[..., None]
-
-
-def mixture():
-    model = build()
-    for layer in model.model.layers:
-        layer.mlp = Experts()
-    return model
+def test_the_root_waits_aloud_and_a_layer_takes_one_exchange_each_way():
+    run_cases(2, _validation_on_the_main_process, _exchanges_by_depth)
 
 
 def sharded_mixture(mesh, /, **options):
@@ -293,7 +276,6 @@ def _pipeline():
     for step in range(2):
         ids, target = tokens(4, 7, seed=step), torch.randn(4, 7, 24)
         schedule.step(target=target) if index else schedule.step(ids)
-        cp_kernels.reduce_gradients(module)
         nn.functional.mse_loss(references(ids), target).backward()
         assert_same_gradients(module, references[index])
 
@@ -325,13 +307,10 @@ def _two_threads():
     other, _ = build_pair(parallel={"mesh": model._cp_parallelism.grid})
     other(tokens())
 
-    def intrude(*_):
-        with ThreadPoolExecutor(1, "second") as pool, pytest.raises(ValueError, match="one call at a time"):
-            pool.submit(other, tokens()).result()
-
-    with model.model.layers[0].register_forward_hook(intrude):
-        check_logits(model, reference, input_ids=tokens())
+    results = overlapping(model.model.layers[0], partial(model, batches[0]), partial(other, batches[1]))
+    for result, ids in zip(results, batches, strict=True):
+        assert_close(result.logits, reference(ids).logits)
 
 
-def test_two_threads_take_turns_in_a_model_and_are_refused_on_one_mesh():
+def test_two_threads_take_turns_on_a_mesh():
     run_cases(2, _two_threads)

@@ -17,7 +17,6 @@ def _step(model, **inputs):
     with mock.patch.object(call, "prepare", wraps=call.prepare) as prepare:
         loss = model(**inputs).loss
     loss.backward()
-    cp_kernels.reduce_gradients(model)
     return loss, [arguments[1] for arguments, _ in prepare.call_args_list]
 
 

@@ -16,8 +16,6 @@ def _results(model, inputs):
     logits = model(**inputs, use_cache=False).logits.float()
     valid = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
     project(logits, valid).backward()
-    if model.config._attn_implementation == "cp_triton":
-        cp_kernels.reduce_gradients(model)
     return {"logits": logits[valid.bool()], **{name: p.grad.float() for name, p in model.named_parameters()}}
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from importlib import import_module
 from unittest import mock
 
 import peft
@@ -19,6 +20,9 @@ import cp_kernels
 from cp_kernels.integrations.transformers.head.cross_entropy import chunked_cross_entropy
 from cp_kernels.parallel import transport
 from tests.ranks import run_ranks
+from tests.shares import sum_shares
+from tests.transformers_models.compare import compare_gradients, compare_outputs
+from tests.transformers_models.tiny import text_inputs, tiny_pair
 from tests.transformers_models.zoo import (
     VOCABULARY,
     assert_close,
@@ -61,13 +65,13 @@ def right_log_probs(reference, labels, **inputs):
     return -torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels[:, 1:], reduction="none")
 
 
-def check_log_probs(model, reference, reduce=cp_kernels.reduce_gradients, **inputs):
+def check_log_probs(model, reference, **inputs):
     result, right = cp_kernels.log_probs(model, **inputs), right_log_probs(reference, **inputs)
     assert_close(result, right)
     assert not result[inputs["labels"][:, 1:] == -100].any()
     project(result).backward()
     project(right).backward()
-    reduce(model)
+    sum_shares(model)
     assert_same_gradients(model, reference)
 
 
@@ -129,13 +133,13 @@ def _inputs():
 
 def _wrappers():
     model, reference = build_pair()
-    check_both(DistributedDataParallel(model, find_unused_parameters=True), reference, reduce=lambda _: None)
+    check_both(DistributedDataParallel(model, find_unused_parameters=True), reference)
     mesh = init_device_mesh("cpu", (2,))
     for units in (lambda model: [], lambda model: [model.lm_head], lambda model: [[model.model.norm, model.lm_head]]):
         model, reference = build_pair()
         for unit in (*model.model.layers, *units(model), model):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-        check_both(model, reference, reduce=lambda _: None)
+        check_both(model, reference)
 
     model, reference = build_pair()
     for unit in (model.lm_head, model):
@@ -191,8 +195,14 @@ def _mixed_precision():
     assert (result - right).norm() <= 2 * (right_log_probs(plain, LABELS, input_ids=IDS) - right).norm()
 
 
+def _deterministic():
+    torch.use_deterministic_algorithms(True)
+    check_both(*build_pair())
+    torch.use_deterministic_algorithms(False)
+
+
 def _all_cases():
-    for case in (_heads, _mixed_precision, _inputs, _wrappers, _kept, _memory):
+    for case in (_deterministic, _heads, _mixed_precision, _inputs, _wrappers, _kept, _memory):
         case()
 
 
@@ -230,7 +240,6 @@ def _trl():
             torch.testing.assert_close(dict(output), dict(right), rtol=1e-4, atol=1e-4)
             for each in (output, right):
                 (each.loss + project(each.log_probs) + project(each.entropy)).backward()
-            cp_kernels.reduce_gradients(pair[0])
             assert_same_gradients(*pair)
 
 
@@ -249,6 +258,16 @@ def _liger():
         check_loss(model, reference, input_ids=ids, labels=ids)
     assert fused.call_args.kwargs["hidden_states"].shape[1] == 5 - dist.get_rank()
     check_both(model.eval(), reference.eval())
+
+    for name, extra in (("qwen3_moe", {"output_router_logits": True}), ("falcon_h1", {})):
+        settings = {"num_hidden_layers": 1} | ({"router_aux_loss_coef": 1.0} if extra else {})
+        model, reference = (each.train() for each in tiny_pair(name, **settings))
+        model.forward = import_module(f"liger_kernel.transformers.model.{name}").lce_forward.__get__(model)
+        ids = text_inputs(9)["input_ids"]
+        losses = [each(input_ids=ids, labels=ids, use_cache=False, **extra).loss for each in (model, reference)]
+        compare_outputs(*losses, f"{name}'s losses")
+        sum(losses).backward()
+        compare_gradients(model, reference)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")

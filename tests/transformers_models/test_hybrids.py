@@ -151,7 +151,7 @@ def _training():
                 sum(losses).backward()
                 for optimizer in optimizers:
                     optimizer.step()
-                compare_gradients(model, reference, reduce=False)
+                compare_gradients(model, reference)
 
 
 @pytest.mark.extended

@@ -1,13 +1,16 @@
 """Model code that reads the number of tokens gets the whole sequence's."""
 
+import copy
+
 import pytest
 import torch
 
-from cp_kernels.integrations.state import parallelism_of
+import cp_kernels
+from cp_kernels.model.state import parallelism_of
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_outputs, compare_step, padding
 from tests.transformers_models.tiny import preload, text_inputs, tiny_model, tiny_pair
-from tests.transformers_models.zoo import build_pair, packed_positions, tokens, transformers
+from tests.transformers_models.zoo import build, build_pair, packed_positions, tokens, transformers
 
 preload("llama4_text", "gemma4_text", "opt")
 INPUTS = text_inputs()
@@ -87,6 +90,25 @@ def _scale_by_place(module, args, output):
 
 def test_neftune_and_other_hooks_on_the_embedding():
     run_ranks(2, _neftune)
+
+
+def _number(x):
+    return x * (1 + torch.arange(x.shape[1]) / 8)[:, None]
+
+
+class Numbering(transformers.models.llama.modeling_llama.LlamaAttention):
+    def forward(self, hidden_states, **kwargs):
+        return super().forward(_number(hidden_states), **kwargs)
+
+
+def _own_attention():
+    reference = build()
+    reference.model.layers[1].self_attn.__class__ = Numbering
+    compare_step(cp_kernels.parallelize(copy.deepcopy(reference)), reference, input_ids=tokens())
+
+
+def test_an_attention_of_ones_own_may_number_its_tokens():
+    run_ranks(2, _own_attention)
 
 
 def _own_positions():

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 import cp_kernels
-from cp_kernels.integrations.state import parallelized_in
+from cp_kernels.model.state import parallelized_in
 from tests.diagnostics.profiles import SHAPE, in_environment, made
 from tests.ranks import run_ranks
 from tests.transformers_models.zoo import build, check_loss, tokens

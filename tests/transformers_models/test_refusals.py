@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import cp_kernels
-from cp_kernels.integrations.inputs import require_same_inputs
+from cp_kernels.model.inputs import require_same_inputs
 from cp_kernels.parallel.mesh import Grid
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.zoo import build, build_pair, check_logits, tokens, transformers

@@ -50,7 +50,6 @@ def _own_loss_function():
     loss, right = (each(ids, labels=ids).loss for each in (model, reference))
     torch.testing.assert_close(loss, right)
     (loss + right).backward()
-    cp_kernels.reduce_gradients(model)
     assert_same_gradients(model, reference)
 
 
@@ -88,7 +87,6 @@ def _checkpointing():
         enable({"use_reentrant": reentrant})
         for each in (model, reference):
             sum(each(ids, labels=ids).loss for ids in (tokens(2, 19), tokens(1, 12))).backward()
-        cp_kernels.reduce_gradients(model)
         assert_same_gradients(model, reference)
 
 
@@ -102,7 +100,6 @@ def _two_models():
     for loss in [each(ids, labels=ids).loss for pair, ids in zip(pairs, batches, strict=True) for each in pair]:
         loss.backward()
     for model, reference in pairs:
-        cp_kernels.reduce_gradients(model)
         assert_same_gradients(model, reference)
 
 
@@ -193,7 +190,6 @@ def _lora():
         loss, right = (each(input_ids=ids, labels=ids).loss for each in (model, reference))
         torch.testing.assert_close(loss, right)
         (loss + right).backward()
-        cp_kernels.reduce_gradients(model)
         assert_same_gradients(model, reference)
         check_logits(model, reference, input_ids=ids)
 

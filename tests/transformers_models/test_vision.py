@@ -23,14 +23,14 @@ def _tokens_in_layers(model):
     return seen
 
 
-def _compare_loss(model, reference, inputs, reduce=True):
+def _compare_loss(model, reference, inputs):
     output, right = (each(**inputs, labels=inputs["input_ids"], use_cache=False) for each in (model, reference))
     assert output.logits is None
     compare_outputs(output.loss, right.loss, "the losses")
     (output.loss + right.loss).backward()
     tower = [x.grad for name, x in reference.named_parameters() if "vis" in name and x.grad is not None]
     assert any(grad.any() for grad in tower)
-    compare_gradients(model, reference, reduce)
+    compare_gradients(model, reference)
 
 
 def _exact(ring, ulysses, model_types):
@@ -106,7 +106,7 @@ def _in_step():
     for module in (*architecture.layers(model), model):
         fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
     for _ in range(2):
-        _compare_loss(model, reference, inputs, reduce=False)
+        _compare_loss(model, reference, inputs)
 
 
 def test_the_tower_is_kept_in_step_and_trains_under_fsdp():

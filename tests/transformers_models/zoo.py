@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cp_kernels
+from tests.shares import sum_shares
 from tests.tolerance import rounding_floor
 
 transformers = pytest.importorskip("transformers")
@@ -103,15 +104,15 @@ def check_logits(model, reference, **inputs):
     assert_close(*(x if valid is None else x[valid.bool()] for x in (logits, right)), "logits")
     for x in (logits, right):
         project(x, valid).backward()
-    cp_kernels.reduce_gradients(model)
+    sum_shares(model)
     assert_same_gradients(model, reference)
 
 
-def check_loss(model, reference, reduce=cp_kernels.reduce_gradients, **inputs):
+def check_loss(model, reference, **inputs):
     output, right = model(**inputs), reference(**inputs, use_cache=False)
     assert output.logits is None
     torch.testing.assert_close(output.loss, right.loss)
     output.loss.backward()
     right.loss.backward()
-    reduce(model)
+    sum_shares(model)
     assert_same_gradients(model, reference)

@@ -1,7 +1,7 @@
 """accelerate: each context-parallel group gets one batch, and counts as one process."""
 
+import os
 import random
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,13 +11,16 @@ from torch import nn
 
 from cp_kernels.integrations.accelerate import compat
 from cp_kernels.integrations.accelerate.groups import Groups, groups_of, share_batches
-from cp_kernels.integrations.broadcast import broadcast
-from cp_kernels.integrations.parallelize import Settings
-from cp_kernels.integrations.state import parallelized_in
+from cp_kernels.model.broadcast import broadcast
+from cp_kernels.model.hosts import Settings
+from cp_kernels.model.parallelize import apply_to_groups
+from cp_kernels.model.state import parallelized_in
+from cp_kernels.patches import Patches
 
 
-def parallelize_loop(model: nn.Module, accelerator: Any, settings: Settings) -> None:
+def parallelize_loop(model: nn.Module, settings: Settings) -> None:
     """For a training loop of the user's own."""
+    accelerator = settings.accelerator
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"accelerator is a {type(accelerator).__name__}; it must be accelerate's Accelerator")
     if not check_accelerator(accelerator, settings):
@@ -27,8 +30,8 @@ def parallelize_loop(model: nn.Module, accelerator: Any, settings: Settings) -> 
             "the accelerator has already prepared a data loader or a scheduler, for one batch on each rank; call "
             "parallelize before accelerator.prepare"
         )
-    settings.apply(model)
-    join_groups(accelerator, model)
+    apply_to_groups(model, settings)
+    join_groups(accelerator, model, Patches())
 
 
 def check_accelerator(accelerator: Accelerator, settings: Settings) -> bool:
@@ -46,7 +49,8 @@ def check_accelerator(accelerator: Accelerator, settings: Settings) -> bool:
             raise NotImplementedError(f"parallelize cannot be combined with accelerate's {name}; leave it at 1")
     if accelerator.state.num_processes > 1:
         return True
-    if settings.needs_peers() or (dist.is_initialized() and dist.get_world_size() > 1):
+    wants_peers = {settings.ring, settings.ulysses} - {None, 1} or int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if wants_peers or (dist.is_initialized() and dist.get_world_size() > 1):
         raise RuntimeError(
             "accelerate runs in one process, which leaves no ranks to split over: start the script with torchrun. "
             "On CPUs, also pass use_cpu=True to the training arguments, or cpu=True to Accelerator"
@@ -54,14 +58,14 @@ def check_accelerator(accelerator: Accelerator, settings: Settings) -> bool:
     return False
 
 
-def join_groups(accelerator: Accelerator, model: nn.Module) -> Groups:
+def join_groups(accelerator: Accelerator, model: nn.Module, patches: Patches) -> Groups:
     """From now on the accelerator treats the ranks that share the parallelized model's sequence as one process."""
-    first = broadcast(model, dist.get_rank())
+    first, grid = broadcast(model, dist.get_rank()), parallelized_in(model, "parallelize")[0][1].grid
     by_rank = torch.empty(dist.get_world_size(), dtype=torch.int64, device=accelerator.device)
     dist.all_gather(list(by_rank.split(1)), by_rank.new_full((1,), first))
-    groups = Groups(tuple(by_rank.unique().tolist()), first, parallelized_in(model, "parallelize")[0][1].grid.world)
+    groups = Groups(tuple(by_rank.unique().tolist()), first, grid.world)
     if (existing := groups_of(accelerator)) is None:
-        share_batches(accelerator, groups)
+        share_batches(accelerator, groups, grid, patches)
         _share_generators(model, accelerator.device)
     elif existing != groups:
         raise ValueError("this accelerator already has a model on other groups of ranks; give both the same degrees")

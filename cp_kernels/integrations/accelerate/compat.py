@@ -6,13 +6,22 @@ from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import recursively_apply
 
+from cp_kernels.patches import Patches
 from cp_kernels.private_api import PrivateApi
 
 ACCELERATOR = PrivateApi("accelerate", "giving each group of ranks one batch")
 ONE_CYCLE = PrivateApi("torch", "stepping a scheduler that has total_steps")
+
+_SHARD_FUNCTIONS = ("save_fsdp_model", "load_fsdp_model", "save_fsdp_optimizer", "load_fsdp_optimizer")
+_SHARD_FUNCTIONS_HOMES = (
+    "accelerate.utils.fsdp_utils",
+    "accelerate.utils",
+    "accelerate.accelerator",
+    "transformers.trainer",
+)
 
 
 def check_private_api(accelerator: Accelerator) -> None:
@@ -23,9 +32,36 @@ def has_prepared_data(accelerator: Accelerator) -> bool:
     return bool(accelerator._dataloaders or accelerator._schedulers)
 
 
-def caller_needs_ranks() -> bool:
-    """Whether accelerate itself is reading the property that calls this. It saves and loads a shard for each rank."""
-    return (sys._getframe(2).f_globals.get("__name__") or "").startswith("accelerate.")
+def by_rank(accelerator: Accelerator) -> Any:
+    """Return a view of the accelerator that counts ranks."""
+    return _View(
+        accelerator, num_processes=accelerator.state.num_processes, process_index=accelerator.state.process_index
+    )
+
+
+def save_shards_by_rank(patches: Patches) -> None:
+    """These functions take an accelerator, and name a file after each process."""
+
+    def call(function: Callable[..., Any], fsdp_plugin: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        return function(fsdp_plugin, by_rank(accelerator), *args, **kwargs)
+
+    for home in filter(None, map(sys.modules.get, _SHARD_FUNCTIONS_HOMES)):
+        for name in _SHARD_FUNCTIONS:
+            if name in vars(home):
+                patches.wrap(home, name, call)
+
+
+def before_each_batch(loader: Any, callback: Callable[[], None]) -> Any:
+    """Make a prepared loader call `callback` before it yields a batch, and return it."""
+    if isinstance(loader, DataLoaderShard | DataLoaderDispatcher):
+        ACCELERATOR.require_on(loader, "_update_state_dict")
+        loader._update_state_dict = partial(_then, callback, loader._update_state_dict)
+    return loader
+
+
+def _then(first: Callable[[], None], second: Callable[[], None]) -> None:
+    first()
+    second()
 
 
 def holds_only_tensors(data: Any) -> bool:

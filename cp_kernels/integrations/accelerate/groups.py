@@ -5,6 +5,7 @@ DDP and FSDP still average over all ranks, and a group's mean is its batch's gra
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,11 @@ from accelerate import Accelerator
 from accelerate.utils import recursively_apply
 from torch import Tensor
 
+from cp_kernels import patches
 from cp_kernels.integrations.accelerate import compat
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.patches import Patches
+from cp_kernels.peers.state import peers_of
 
 _ROWS = (list, tuple, Tensor, np.ndarray)
 
@@ -38,34 +43,89 @@ def groups_of(accelerator: Accelerator) -> Groups | None:
     return vars(accelerator).get("_cp_groups")
 
 
-def share_batches(accelerator: Accelerator, groups: Groups) -> None:
+def share_batches(accelerator: Accelerator, groups: Groups, grid: Grid, own: Patches) -> None:
     """Only this instance changes. It needs a class of its own, since `num_processes` is a property."""
-    accelerator._cp_groups = groups
-    accelerator.__class__ = type(type(accelerator).__name__, (_Grouped, type(accelerator)), {})
+    stock = type(accelerator)
+    own.set(accelerator, "_cp_groups", groups)
+    own.set(accelerator, "_cp_items", _Items(grid))
+    accelerator.__class__ = type(stock.__name__, (_Grouped, stock), {})
+    own.on_undo(partial(setattr, accelerator, "__class__", stock))
+    patches.install(compat.save_shards_by_rank, accelerator)
+    own.on_undo(partial(patches.release, accelerator))
+
+
+class _Items:
+    """Whether the ranks of a group are working on items of their own.
+
+    They are from `split_between_processes` until their next batch from a prepared loader, or their next sharded call.
+    """
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._since: int | None = None
+
+    def split(self) -> None:
+        self._since = self._calls()
+
+    def share(self) -> None:
+        self._since = None
+
+    @property
+    def are_split(self) -> bool:
+        return self._since is not None and self._since == self._calls()
+
+    def _calls(self) -> int:
+        return peers_of(self._grid).comparisons if self._grid.world > 1 else 0
 
 
 class _Grouped(Accelerator):
     _cp_groups: Groups
+    _cp_items: _Items
 
     @property
     def num_processes(self) -> int:
-        return self.state.num_processes if compat.caller_needs_ranks() else self._cp_groups.count
+        return self._cp_groups.count
 
     @property
     def process_index(self) -> int:
-        return self.state.process_index if compat.caller_needs_ranks() else self._cp_groups.index
+        return self._cp_groups.index
+
+    @property
+    def is_last_process(self) -> bool:
+        return self.state.process_index == self.state.num_processes - 1
+
+    def profile(self, *args: Any, **kwargs: Any) -> Any:
+        return Accelerator.profile(compat.by_rank(self), *args, **kwargs)  # which writes a file for each process
+
+    def check_trigger(self) -> bool:
+        """Any rank may have set it."""
+        own = torch.tensor(0, device=self.device) if self.flag_tensor is None else self.flag_tensor  # type: ignore[has-type]
+        self.flag_tensor = super().reduce(own, "sum")
+        return super().check_trigger()
+
+    def split_between_processes(self, *args: Any, **kwargs: Any) -> Any:
+        self._cp_items.split()
+        return super().split_between_processes(*args, **kwargs)
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
         groups = self._cp_groups
-        return compat.prepare_loader(super().prepare_data_loader, groups.count, groups.index, *args, **kwargs)
+        loader = compat.prepare_loader(super().prepare_data_loader, groups.count, groups.index, *args, **kwargs)
+        return compat.before_each_batch(loader, self._cp_items.share)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        return compat.dispatch_as(super().skip_first_batches(dataloader, num_batches), dataloader)
+        return self.follow_copy(super().skip_first_batches(dataloader, num_batches), dataloader)
+
+    def follow_copy(self, copy: Any, loader: Any) -> Any:
+        """Return a prepared loader's copy by `skip_first_batches`, which now serves the groups as the loader does."""
+        return compat.before_each_batch(compat.dispatch_as(copy, loader), self._cp_items.share)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         return compat.step_for_each(super().prepare_scheduler(scheduler), self._cp_groups.count)
 
     def gather(self, tensor: Any) -> Any:
+        if self._cp_items.are_split:
+            return super().gather(tensor)
+
         def once_for_each_group(x: Tensor) -> Tensor:
             parts = x.tensor_split(dist.get_world_size())
             return torch.cat([parts[first] for first in self._cp_groups.firsts])
@@ -73,8 +133,8 @@ class _Grouped(Accelerator):
         return recursively_apply(once_for_each_group, super().gather(tensor))
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        if not use_gather_object and compat.holds_only_tensors(input_data):
-            return super().gather_for_metrics(input_data)  # which calls `gather`
+        if self._cp_items.are_split or (not use_gather_object and compat.holds_only_tensors(input_data)):
+            return super().gather_for_metrics(input_data, use_gather_object)  # which calls `gather` for tensors
         if self._cp_groups.count == 1:  # one process keeps the object's type, and drops only the last batch's excess
             state = self.gradient_state
             has_excess = state.end_of_dataloader and state.remainder > 0
@@ -82,7 +142,7 @@ class _Grouped(Accelerator):
         return super().gather_for_metrics(input_data if self._is_first() else [], use_gather_object=True)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        if reduction == "sum" and not self._is_first():
+        if reduction == "sum" and not (self._is_first() or self._cp_items.are_split):
             tensor = recursively_apply(torch.zeros_like, tensor)
         return super().reduce(tensor, reduction, scale)
 

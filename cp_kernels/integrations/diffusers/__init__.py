@@ -1,29 +1,52 @@
 """diffusers. This file imports none of it, and waits for the user to."""
 
 import os
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 
-from cp_kernels.integrations.diffusers import compat
+from cp_kernels import patches
+from cp_kernels.integrations.diffusers import compat, pipelines
 from cp_kernels.integrations.on_import import when_imported, why_not_registered
-from cp_kernels.integrations.state import BACKEND, Parallelism
+from cp_kernels.model.hosts import Host, Settings, is_instance
+from cp_kernels.model.state import BACKEND
+from cp_kernels.patches import Patches
+
+
+class Diffusers(Host):
+    def parallelize(self, target: Any, settings: Settings) -> bool:
+        models = self.models_of(target)
+        if models is None and not is_instance(target, compat.MODELS_MODULE, "ModelMixin"):
+            return False
+        if reason := _why_not_parallel():
+            raise RuntimeError(reason)
+        from cp_kernels.integrations.diffusers import switch
+
+        for model in [target] if models is None else models.children():
+            switch.parallelize_model(model, settings)
+        if models is not None:
+            pipelines.share_random_state(target)
+        return True
+
+    def unparallelize(self, target: Any) -> None:
+        if is_instance(target, compat.MODELS_MODULE, "ModelMixin") and _why_not_parallel() is None:
+            from cp_kernels.integrations.diffusers import switch
+
+            switch.unparallelize_model(target)
+            if (mark := vars(target).pop(pipelines.MARK, None)) is not None:
+                patches.release(mark)
+
+    def models_of(self, target: Any) -> nn.Module | None:
+        return pipelines.models_of(target) if pipelines.is_pipeline(target) else None
 
 
 def register() -> None:
     when_imported(compat.CONSTANTS_MODULE, lambda: compat.hide_default_backend(BACKEND))
-    when_imported(compat.DISPATCH_MODULE, _add_the_backend)
-    when_imported(compat.MODELS_MODULE, _patch_models)
-
-
-def parallelize_model(model: nn.Module, parallelism: Parallelism, mesh: DeviceMesh) -> None:
-    if reason := _why_not_parallel():
-        raise RuntimeError(reason)
-    from cp_kernels.integrations.diffusers import switch
-
-    switch.parallelize_model(model, parallelism, mesh)
+    for module, installer in ((compat.DISPATCH_MODULE, _add_the_backend), (compat.MODELS_MODULE, _patch_models)):
+        when_imported(module, partial(patches.install, installer, sys.modules[__name__]))
 
 
 def set_default_backend(name: str) -> None:
@@ -34,18 +57,18 @@ def _why_not_parallel() -> str | None:
     return compat.why_not_parallel() or why_not_registered("diffusers")
 
 
-def _add_the_backend() -> None:
+def _add_the_backend(installed: Patches) -> None:
     from cp_kernels.integrations.diffusers.backend import cp_triton_attention
 
-    compat.add_backend(BACKEND, cp_triton_attention)
+    compat.add_backend(installed, BACKEND, cp_triton_attention)
     if os.environ.get("DIFFUSERS_ATTN_BACKEND") == BACKEND:
         compat.set_default_backend(BACKEND)
 
 
-def _patch_models() -> None:
+def _patch_models(installed: Patches) -> None:
     """Only what a user can reach before asking this package for anything. `switch` patches the rest on first use."""
-    compat.wrap_model_method("enable_parallelism", _enable_parallelism)
-    compat.let_from_pretrained_take_a_bare_config()
+    installed.wrap(sys.modules[compat.MODELS_MODULE].ModelMixin, "enable_parallelism", _enable_parallelism)
+    compat.let_from_pretrained_take_a_bare_config(installed)
 
 
 def _enable_parallelism(method: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cp_kernels.integrations.diffusers.masks import as_sdpas
 from cp_kernels.sharded_tensor import Wrapper
 from cp_kernels.sharded_tensor.compat import below_other_modes
 from cp_kernels.sharded_tensor.rules.attention import attend
@@ -19,8 +20,7 @@ def call_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, re
             f'"cp_triton" takes a tensor as the mask, and got a {type(mask).__name__}; turn the model\'s sparse '
             "attention off, or use another backend without parallelism"
         )
-    if mask is not None and mask.ndim == 2 and mask.shape[0] == query.shape[0] and mask.shape[1] == key.shape[1]:
-        mask = mask[:, None, None]
+    mask = None if mask is None else as_sdpas(mask, query.shape[0], key.shape[1])
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if return_lse:
         given = {"dropout": options["dropout_p"], "causal": options["is_causal"], "scale": options["scale"]}

@@ -10,11 +10,12 @@ from torch import Tensor
 from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.diffusers import as_sdpa, masks
-from cp_kernels.integrations.diffusers.call import RUNNING, Context
+from cp_kernels.integrations.diffusers.call import Context
 from cp_kernels.integrations.diffusers.models import Route
 from cp_kernels.integrations.diffusers.standalone import attend_without_a_model
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
-from cp_kernels.integrations.lost_sharding import refuse_torch_context_parallel
+from cp_kernels.model.lost_sharding import refuse_torch_context_parallel, take_keys
+from cp_kernels.model.state import THREAD
 from cp_kernels.sharded_tensor.compat import has_function_modes, shares_memory
 
 
@@ -46,18 +47,19 @@ def cp_triton_attention(
         backend = partial(cp_triton_attention, _parallel_config=_parallel_config)
         out = as_sdpa.call_past_modes(backend, query, key, value, attn_mask, **given)
         if isinstance(_parallel_config, Site) and shares_memory(out, value):  # skipped scores need no other rank
-            _parallel_config.context.keys.take()
+            take_keys()
         return out
     options: dict[str, Any] = {"causal": is_causal, "scale": scale, "dropout": dropout_p, "return_lse": return_lse}
-    options.update(RUNNING.options)
+    if THREAD.running.call is not None:  # processors drop the parallel configuration for whole keys
+        options.update(THREAD.running.call.parallelism.options)
     queries = keys = None
     masks_only_text = False
     if isinstance(_parallel_config, Site):
-        _parallel_config.context.keys.take()
+        take_keys()
         options.update(_parallel_config.context.parallelism.options)
         queries, keys = _tokens_at(_parallel_config)
-        masks_only_text = _parallel_config.context.masks_only_text
         call = _parallel_config.context.sharded_call()
+        masks_only_text = call is not None and call.has_text_mask
         # Whole queries must give one result on all ranks, and a shard's own positions are not the global ones.
         if call is not None and not call.tracked and (is_causal or dropout_p) and (queries is None or keys is None):
             kind = "causal attention" if is_causal else "attention with dropout"
@@ -78,7 +80,7 @@ def _tokens_at(site: Site) -> tuple[LocalTokens | None, LocalTokens | None]:
     call = context.sharded_call()
     if call is None or call.tracked or route is None:
         return None, None
-    return context.tokens(call, route.queries) if route.queries else None, context.tokens(call, route.keys)
+    return call.tokens(route.queries) if route.queries else None, call.tokens(route.keys)
 
 
 def _across_ranks(

@@ -1,52 +1,29 @@
-"""The state of one call of a model, and how a checkpoint's recomputation gets it back."""
+"""One call of a diffusers model: where its tokens are split and gathered."""
 
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cp_kernels.compat import tree_leaves, tree_map_only
 from cp_kernels.integrations.diffusers.plan import CpPlan
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
-from cp_kernels.integrations.lost_sharding import KeyWatch
-from cp_kernels.integrations.state import Parallelism
-from cp_kernels.sharded_tensor import Domain, unwrap
+from cp_kernels.model.call import Arguments, ShardedCall
+from cp_kernels.model.compat import is_compiled
+from cp_kernels.model.state import Parallelism, running
+from cp_kernels.runtime.adjoints import scale_gradient
+from cp_kernels.sharded_tensor import Domain, Wrapper, own_share, whole
 from cp_kernels.sharded_tensor.compat import without_compiler
+from cp_kernels.sharded_tensor.custom_functions import gather_for_custom_functions
 
-
-class _Running(threading.local):
-    """The options of the model that this thread is in. Processors drop the parallel configuration for whole keys."""
-
-    def __init__(self) -> None:
-        self.options: dict[str, Any] = {}
-
-
-RUNNING = _Running()
-
-
-@dataclass
-class ModelCall:
-    """Every field but the seed is the same on all ranks, so it can decide whether they communicate."""
-
-    sharded: bool
-    tracked: bool = False  # its shards are sharded tensors, where a trusted plan's are plain ones
-    shapes: tuple[Any, ...] = ()  # of the model's inputs
-    # An empty tensor as long as each sequence split so far. A compiled block would be recompiled for each int.
-    length_carriers: dict[str, Tensor] = field(default_factory=dict)
-    visits: dict[str, int] = field(default_factory=dict)  # how often each dropout has been passed
-    has_text_mask: bool = False  # the plan's `text_mask` was given
-    identity: Tensor | None = None  # of a sharded call, for its backward's check
-    # For `dropout.py`, and left unset by compiled code.
-    seed: int | None = None
-    split_lengths: frozenset[int] = frozenset()
-
-    def measure(self, name: str, x: Tensor, dim: int) -> None:
-        self.length_carriers[name] = torch.empty(x.shape[dim], 0, device=x.device)
-
-    def copy(self) -> "ModelCall":
-        return replace(self, length_carriers=dict(self.length_carriers), visits=dict(self.visits))
+_EAGER = (
+    "it runs on sharded tensors, which torch.compile cannot trace. Only a model that follows its built-in plan, with "
+    "diffusers' processors and no cache that decides from values, is compiled"
+)
 
 
 @dataclass(eq=False)
@@ -56,96 +33,117 @@ class Context:
     parallelism: Parallelism
     plan: CpPlan
     domain: Domain
-    call: ModelCall | None = None
-    keys: KeyWatch = field(default_factory=KeyWatch)
-    removed: bool = False
-    outer_options: dict[str, Any] = field(default_factory=dict)  # `RUNNING`'s, before the call in progress
+    names: tuple[str, ...]  # of the forward's positional arguments
+    adds_losses: bool  # as in diffusers, the losses that the ranks make of their shards of the output add up
 
     @property
-    def masks_only_text(self) -> bool:
-        return self.call is not None and self.call.has_text_mask
+    def call(self) -> "ModelCall | None":
+        return running(self.parallelism)
 
-    def sharded_call(self) -> ModelCall | None:
+    def sharded_call(self) -> "ModelCall | None":
         """The call in progress, or None if each rank runs the whole sequence."""
-        if self.call is None and self.parallelism.active and not self._may_run_whole():
+        call, parallelism = self.call, self.parallelism
+        if call is None and parallelism.active and parallelism.transient.is_connected and not self._may_run_whole():
             raise RuntimeError(
                 "part of a parallel model ran outside a call of the model. Call model(...) rather than "
                 "model.forward(...) or a block, and checkpoint with enable_gradient_checkpointing or checkpoint_wrapper"
             )
-        return self.call if self.call is not None and self.call.sharded else None
+        return call if call is not None and call.sharded else None
 
     def _may_run_whole(self) -> bool:
         """With no plan, a part that is called by itself is exact on each rank, unless gradients are to be summed."""
         return self.plan.is_empty and (self.parallelism.grad_reduction == "mean" or not torch.is_grad_enabled())
 
-    def tokens(self, call: ModelCall, sequences: tuple[str, ...]) -> LocalTokens:
-        return LocalTokens(
-            tuple([call.length_carriers[name].shape[0] for name in sequences]), self.parallelism.layer_grid
-        )
+
+class ModelCall(ShardedCall):
+    """A call on plain tensors of this rank's tokens. Every field is the same on all ranks."""
+
+    tracked = False
+
+    def __init__(self, context: Context, root: nn.Module, sharded: bool, split_inputs: Any) -> None:
+        super().__init__(context.parallelism, root, sharded)
+        self.context, self._split_inputs = context, split_inputs
+        self.shapes: tuple[Any, ...] = ()  # of the model's inputs
+        # An empty tensor as long as each sequence split so far. A compiled block would be recompiled for each int.
+        self._length_carriers: dict[str, Tensor] = {}
+        self.has_text_mask = False  # the plan's `text_mask` was given
+
+    def compared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
+        names = self.context.names
+        return dict(zip(names[: len(args)], args[: len(names)], strict=True)) | kwargs
+
+    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        if not self.sharded:
+            return args, kwargs
+        inputs, known = self.compared(args, kwargs), self.context.plan.known
+        self.shapes = tuple([x.shape for x in tree_leaves(inputs) if isinstance(x, Tensor)])
+        self.has_text_mask = inputs.get(known.text_mask or "") is not None
+        if not self.tracked:
+            for name in known.refused:
+                if inputs.get(name) or module.config.get(name):
+                    raise ValueError(
+                        f"{name} picks tokens by their place in the whole sequence, so it cannot be exact on a shard. "
+                        "Leave it off, or call the model inside cp_kernels.unsharded(model)"
+                    )
+            self.use_own_stream(module)
+        if torch.compiler.is_compiling():
+            zero = self.zero
+            args, kwargs = tree_map_only(Tensor, lambda x: x + zero if x.is_floating_point() else x, (args, kwargs))
+        return self._split_inputs(module, args, kwargs)
+
+    def leave(self, module: nn.Module, output: Any) -> Any:
+        return output
+
+    def final_output(self, x: Tensor) -> Tensor:
+        if self.context.plan.gives_whole_outputs:
+            return super().final_output(x)
+        if self.context.adds_losses and x.requires_grad:
+            x = scale_gradient(x, self.parallelism.grid.world)
+        return self.watch(x)
+
+    def measure(self, name: str, x: Tensor, dim: int) -> None:
+        self._length_carriers[name] = torch.empty(x.shape[dim], 0, device=x.device)
+
+    def tokens(self, sequences: tuple[str, ...]) -> LocalTokens:
+        lengths = tuple([self._length_carriers[name].shape[0] for name in sequences])
+        return LocalTokens(lengths, self.parallelism.layer_grid)
 
 
-@dataclass(eq=False)
-class Checkpoint:
-    """Stands in for a checkpoint function, whose recomputation may come after a call of another length."""
+class TrackedCall(ModelCall):
+    """A call on sharded tensors. Their dropout derives each rank's mask itself, so it stays on the shared stream."""
 
-    context: Context
-    function: Callable[..., Any]
+    tracked = True
+    _eager: ExitStack | None = None
 
-    def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        call = self.context.call
-        if call is None:
-            return self.function(module, *args, **kwargs)
-        if call.tracked:
-            return self._on_plain_tensors(module, call, args, kwargs)
-        return self.function(_Replay(module, self.context, call, call.copy()), *args, **kwargs)
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return self._begin(args, kwargs, torch.compiler.is_compiling())
 
-    def _on_plain_tensors(self, module: nn.Module, call: ModelCall, args: Any, kwargs: Any) -> Any:
-        """A checkpoint saves, offloads or detaches its inputs below the level at which sharded tensors work."""
-        (args, kwargs), wrap_inputs = unwrap((args, kwargs))
-        inner = _Rewrapped(module, self.context.domain, wrap_inputs)
-        outputs = self.function(_Replay(inner, self.context, call, call.copy()), *args, **kwargs)
-        return inner.wrap_outputs(outputs)
+    @torch.compiler.disable(reason=_EAGER)
+    def _begin(self, args: Any, kwargs: Any, compiling: bool) -> Arguments:
+        parallelism = self.parallelism
+        if compiling or any(is_compiled(module) for module in self.root.modules() if module is not self.root):
+            warnings.warn(f"{type(self.root).__name__} is not compiled: {_EAGER}", stacklevel=1)
+        # Attention reads a mask's strides, and those of an input may differ between the ranks.
+        if any(isinstance(x, Tensor) and _repeats_a_row(x) for x in tree_leaves((args, kwargs))):
+            args, kwargs = tree_map_only(Tensor, lambda x: x.contiguous() if _repeats_a_row(x) else x, (args, kwargs))
+        arguments = super().begin(args, kwargs)
+        self.domain = domain = self.context.domain
+        domain.grid, domain.options = parallelism.layer_grid, parallelism.options
+        domain.grad_reduction, domain.training = parallelism.grad_reduction, torch.is_grad_enabled()
+        gather_for_custom_functions(parallelism)
+        self._eager = ExitStack()
+        self._eager.enter_context(without_compiler())
+        return arguments
 
+    @torch.compiler.disable(reason=_EAGER)
+    def leave(self, module: nn.Module, output: Any) -> Any:
+        return tree_map_only(Wrapper, whole if self.context.plan.gives_whole_outputs else own_share, output)
 
-class _Rewrapped:
-    """A module that takes and gives plain tensors, and works on sharded ones."""
-
-    def __init__(self, module: nn.Module, domain: Domain, wrap_inputs: Callable[[Any], Any]) -> None:
-        self._module, self._domain, self._wrap_inputs = module, domain, wrap_inputs
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._wrap_inputs((args, kwargs))
-        # A reentrant checkpoint first runs inside an autograd function, and gets its gradients from a second run.
-        training, self._domain.training = self._domain.training, torch.is_grad_enabled()
-        try:
-            with without_compiler():  # a recomputation comes after the model's call
-                outputs, self.wrap_outputs = unwrap(self._module(*args, **kwargs))
-        finally:
-            self._domain.training = training
-        return outputs
+    @torch.compiler.disable(reason=_EAGER)
+    def close(self) -> None:
+        if self._eager is not None:
+            self._eager.close()
 
 
-class _Replay:
-    """A module that always runs in the state of the call that checkpointed it."""
-
-    def __init__(self, module: Any, context: Context, call: ModelCall, start: ModelCall) -> None:
-        self._replayed = module, context, call, start
-
-    def __getattr__(self, name: str) -> Any:  # a user's checkpoint function may look at the module
-        return getattr(self._replayed[0], name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, context, call, start = self._replayed
-        if context.call is call:
-            return module(*args, **kwargs)
-        if context.removed:
-            raise RuntimeError('the model left "cp_triton" between forward and backward; switch after the backward')
-        current, context.call = context.call, start.copy()
-        outer_options, RUNNING.options = RUNNING.options, context.parallelism.options
-        try:
-            return module(*args, **kwargs)
-        finally:
-            context.call, RUNNING.options = current, outer_options
+def _repeats_a_row(x: Tensor) -> bool:
+    return x.ndim > 1 and x.shape[-2] > 1 and x.stride(-2) == 0

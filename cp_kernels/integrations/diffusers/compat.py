@@ -3,24 +3,22 @@
 diffusers is imported inside the functions, since some of them run while it is only partly imported.
 """
 
-import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from cp_kernels.patches import Patches
 from cp_kernels.private_api import PrivateApi, names_in, refusal
 
 CONSTANTS_MODULE = "diffusers.utils.constants"
 DISPATCH_MODULE = "diffusers.models.attention_dispatch"
 MODELS_MODULE = "diffusers.models.modeling_utils"
-CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # diffusers', and checkpoint_wrapper's
 
 BACKENDS = PrivateApi(
     "diffusers",
@@ -38,7 +36,7 @@ MODELS = PrivateApi(
     "a parallel model",
     (
         *names_in(MODELS_MODULE, "ModelMixin._cp_plan", "ModelMixin._parallel_config"),
-        *names_in(MODELS_MODULE, "ModelMixin.enable_parallelism", "ModelMixin._set_gradient_checkpointing"),
+        f"{MODELS_MODULE}:ModelMixin.enable_parallelism",
         *names_in("diffusers.models._modeling_parallel", "ContextParallelInput", "ContextParallelOutput"),
         "diffusers.models._modeling_parallel:ContextParallelConfig._mesh",
         *names_in("diffusers.hooks.context_parallel", "ContextParallelSplitHook", "ContextParallelGatherHook"),
@@ -51,19 +49,13 @@ MODELS = PrivateApi(
     ),
 )
 PIPELINES = PrivateApi("diffusers", "a parallel pipeline", instead="parallelize its transformer")
-MODULES = PrivateApi(
-    "torch",
-    "a parallel diffusers model",
-    names_in("torch.nn", "Module()._modules", "Module._call_impl", "Module._compiled_call_impl"),
-)
+MODULES = PrivateApi("torch", "a parallel diffusers model", ("torch.nn:Module()._modules",))
 ASSERTIONS = PrivateApi("torch", "a parallel diffusers model's text mask", ("torch:_assert_async",))
 CPU_DEVICE = PrivateApi(
     "torch", "enable_parallelism on a CPU", ("torch._C:_get_accelerator",), instead="call cp_kernels.parallelize"
 )
 
 assert_async = ASSERTIONS.lookup("torch:_assert_async")
-
-_stock_methods: dict[str, Callable[..., None]] = {}  # those of `ModelMixin` that are wrapped
 
 
 def why_not_parallel() -> str | None:
@@ -88,7 +80,7 @@ def hide_default_backend(name: str) -> None:
         constants.DIFFUSERS_ATTN_BACKEND = "native"
 
 
-def add_backend(name: str, function: Callable[..., Any]) -> None:
+def add_backend(patches: Patches, name: str, function: Callable[..., Any]) -> None:
     """The names are a closed enum, so the member goes straight into its tables, once nothing else can fail."""
     BACKENDS.require()
     names = sys.modules[DISPATCH_MODULE].AttentionBackendName
@@ -98,6 +90,13 @@ def add_backend(name: str, function: Callable[..., Any]) -> None:
     type.__setattr__(names, member._name_, member)
     names._member_map_[member._name_] = names._value2member_map_[name] = member
     names._member_names_.append(member._name_)
+
+    def remove() -> None:
+        del names._member_map_[member._name_], names._value2member_map_[name]
+        names._member_names_.remove(member._name_)
+        type.__delattr__(names, member._name_)
+
+    patches.on_undo(remove)
 
 
 def refuse_backend(name: str, reason: str) -> None:
@@ -130,61 +129,30 @@ def _registry() -> Any:
 # Patches
 
 
-def wrap_model_method(name: str, wrapper: Callable[..., None]) -> None:
-    """From now on `model.name(...)` calls `wrapper(diffusers' method, model, ...)`, for every model."""
-    from diffusers.models.modeling_utils import ModelMixin
-
-    method = _stock_methods[name] = getattr(ModelMixin, name)
-
-    @functools.wraps(method)
-    def patched(self: Any, *args: Any, **kwargs: Any) -> None:
-        wrapper(method, self, *args, **kwargs)
-
-    setattr(ModelMixin, name, patched)
-
-
-def override_set_checkpointing(model: nn.Module, override: Callable[..., None]) -> None:
-    """On this model only, enabling or disabling gradient checkpointing calls `override`."""
-    model.__dict__["_set_gradient_checkpointing"] = override
-
-
-def restore_set_checkpointing(model: nn.Module) -> None:
-    model.__dict__.pop("_set_gradient_checkpointing", None)
-
-
-def stock_set_checkpointing(model: Any, /, *args: Any, **kwargs: Any) -> None:
-    type(model)._set_gradient_checkpointing(model, *args, **kwargs)
-
-
-def after_default_backend_changes(callback: Callable[[], None]) -> None:
-    set_default = _registry().set_active_backend
-
-    def set_active_backend(backend: str) -> None:
+def after_default_backend_changes(patches: Patches, callback: Callable[[], None]) -> None:
+    def set_active_backend(set_default: Callable[[str], None], backend: str) -> None:
         set_default(backend)
         callback()
 
-    _registry().set_active_backend = staticmethod(set_active_backend)
+    patches.wrap(_registry(), "set_active_backend", set_active_backend)
 
 
-def let_from_pretrained_take_a_bare_config() -> None:
+def let_from_pretrained_take_a_bare_config(patches: Patches) -> None:
     """Where diffusers has tensor parallelism, `from_pretrained` reads a field that only a `ParallelConfig` has."""
     from diffusers.models._modeling_parallel import ContextParallelConfig, ParallelConfig
 
     if hasattr(ParallelConfig, "tensor_parallel_config"):
-        ContextParallelConfig.tensor_parallel_config = None
+        patches.set(ContextParallelConfig, "tensor_parallel_config", None)
 
 
 @contextmanager
 def cpu_counts_as_a_device() -> Iterator[None]:
     """diffusers takes the rank modulo the number of accelerators, which is a division by zero without one."""
-    if torch.accelerator.is_available():
-        yield
-        return
-    CPU_DEVICE.require()
-    with (
-        patch.object(torch._C, "_get_accelerator", lambda *_: torch.device("cpu")),
-        patch.object(torch.accelerator, "device_count", lambda: 1),
-    ):
+    with Patches() as patches:
+        if not torch.accelerator.is_available():
+            CPU_DEVICE.require()
+            patches.set(torch._C, "_get_accelerator", lambda *_: torch.device("cpu"))
+            patches.set(torch.accelerator, "device_count", lambda: 1)
         yield
 
 
@@ -214,7 +182,7 @@ def parallel_config(model: Any) -> Any:
 
 
 def forget_parallel_config(model: Any) -> None:
-    model._parallel_config = None
+    vars(model).pop("_parallel_config", None)
 
 
 def configure_without_hooks(model: Any, ring: int, ulysses: int, mesh: DeviceMesh) -> None:
@@ -223,7 +191,7 @@ def configure_without_hooks(model: Any, ring: int, ulysses: int, mesh: DeviceMes
 
     config = ContextParallelConfig(ring_degree=ring, ulysses_degree=ulysses, mesh=mesh)
     with cpu_counts_as_a_device():
-        _stock_methods["enable_parallelism"](model, config=config, cp_plan={})
+        inspect.unwrap(type(model).enable_parallelism)(model, config=config, cp_plan={})
 
 
 def mesh_of(model: Any) -> DeviceMesh:
@@ -257,6 +225,13 @@ def bind_processor(processor: Any, backend: object, config: object) -> None:
     if getattr(processor, "_parallel_config", None) is not config:
         processor._parallel_config = config
     if getattr(processor, "_attention_backend", None) is not backend:
+        processor._attention_backend = backend
+
+
+def unbind_processor(processor: Any, backend: object) -> None:
+    for name in ("_parallel_config", "_attention_backend"):
+        vars(processor).pop(name, None)
+    if backend is not None:
         processor._attention_backend = backend
 
 
@@ -312,16 +287,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
     if type(module).__name__ == "CheckpointWrapper":
         MODULES.require_on(module, "_checkpoint_wrapped_module")
     return module
-
-
-def is_compiled(module: object) -> bool:
-    """By `module.compile()`, as `compile_repeated_blocks` does it, or inside `torch.compile`'s wrapper."""
-    return isinstance(module, nn.Module) and (module._compiled_call_impl is not None or "_orig_mod" in module._modules)
-
-
-def called_module(frame: FrameType) -> nn.Module | None:
-    """The module, if this is the frame that runs its hooks and its forward."""
-    return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
 
 
 def _remove(module: nn.Module, registry: Any, name: str) -> None:

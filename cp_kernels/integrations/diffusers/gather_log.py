@@ -10,9 +10,10 @@ from types import FrameType
 import torch
 from torch import nn
 
-from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.automatic import is_attention
-from cp_kernels.integrations.state import Parallelism
+from cp_kernels.model import compat
+from cp_kernels.model.state import Parallelism
+from cp_kernels.patches import Ref
 
 _LOGGER = logging.getLogger("cp_kernels")
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])  # their lines are not the model's
@@ -28,11 +29,11 @@ class GatherLog:
     """It reads the stack, which is slow but rare. Hooks on the blocks would cost time in every call."""
 
     parallelism: Parallelism
-    blocks: set[nn.Module] = field(default_factory=set)
+    blocks: list[Ref[nn.Module]] = field(default_factory=list)
 
     def __call__(self, op: str) -> None:
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-        if not any(compat.called_module(frame) in self.blocks for frame in frames):
+        if {block() for block in self.blocks}.isdisjoint(filter(None, map(compat.called_module, frames))):
             return
         source = next(filter(_is_the_models, frames))
         place = f"{op} at {source.f_code.co_filename}:{source.f_lineno}"

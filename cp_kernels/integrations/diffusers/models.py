@@ -30,6 +30,7 @@ class Model:
     refused: tuple[str, ...] = ()  # arguments and configuration fields that cannot be exact on a shard
     # The argument that its key masks are made from, if they then hide only keys of a route's first sequence.
     text_mask: str | None = None
+    replicated: tuple[str, ...] = ()  # the modules whose sequences every rank holds whole, and keeps so
 
 
 def _among(*sequences: str) -> Route:
@@ -44,7 +45,29 @@ _FLUX_ROUTES = {"transformer_blocks.*.attn": _JOINT, "single_transformer_blocks.
 _FLUX_IDS = {"img_ids": _ROWS, "txt_ids": _ROWS}
 # LTX's text is short and only ever a key. Left whole, its attention sends nothing and takes masks of every form.
 _LTX_INPUTS = {"timestep": _TOKENS, "encoder_hidden_states": None, "encoder_attention_mask": None}
-_WAN = Model(("WanAttnProcessor",), {"blocks.*.attn1": _among("rope[0]")}, "rope[0]", {"": {"timestep": _TOKENS}})
+_WAN_TEXT = (
+    *(f"condition_embedder.{name}_embedder" for name in ("text", "image")),
+    *(f"blocks.*.attn2.{name}" for name in ("to_k", "to_v", "to_kv", "add_k_proj", "add_v_proj", "to_added_kv")),
+)
+_WAN = Model(
+    ("WanAttnProcessor",),
+    {"blocks.*.attn1": _among("rope[0]")},
+    "rope[0]",
+    {"": {"timestep": _TOKENS}},
+    replicated=_WAN_TEXT,
+)
+_LTX_TEXT = ("caption_projection", "transformer_blocks.*.attn2.to_k", "transformer_blocks.*.attn2.to_v")
+_LTX2_AUDIO = (
+    *(f"audio_{name}" for name in ("caption_projection", "proj_in", "proj_out")),
+    *(f"transformer_blocks.*.audio_{name}" for name in ("attn1", "attn2", "ff")),
+    *(f"transformer_blocks.*.audio_to_video_attn.to_{name}" for name in ("k", "v")),
+    *(f"transformer_blocks.*.video_to_audio_attn.to_{name}" for name in ("q", "out", "gate_logits")),
+)
+_MINIMAX: dict[str, Any] = {
+    "routes": {"transformer_blocks.*.attn": _among("rope[0]")},
+    "output": "rope[0]",
+    "replicated": ("context_embedder", "token_refiner"),
+}
 
 _FLEX = "its attention is FlexAttention with a BlockMask, which cannot be split"
 REFUSED = dict.fromkeys(
@@ -84,6 +107,7 @@ MODELS = {
         {"transformer_blocks.*.attn1": _among("hidden_states")},
         "hidden_states",
         {"": _LTX_INPUTS},
+        replicated=_LTX_TEXT,
     ),
     "LTX2VideoTransformer3DModel": Model(
         ("LTX2AudioVideoAttnProcessor", "LTX2PerturbedAttnProcessor"),
@@ -97,6 +121,7 @@ MODELS = {
             "rope": _ROPE,
             "cross_attn_rope": _ROPE,
         },
+        replicated=(*_LTX_TEXT, *_LTX2_AUDIO),
     ),
     "HeliosTransformer3DModel": Model(
         ("HeliosAttnProcessor",),
@@ -104,6 +129,15 @@ MODELS = {
         "hidden_states",
         gathers={f"blocks.*.{name}": ContextParallelOutput(gather_dim=1) for name in ("attn1", "attn2", "ffn")},
         refused=("is_amplify_history",),
+        replicated=(
+            "condition_embedder",
+            *_WAN_TEXT,
+            "patch_embedding",
+            "patch_short",
+            "patch_mid",
+            "patch_long",
+            "proj_out",
+        ),
     ),
     "PAN2Transformer3DModel": Model(
         ("PAN2AttnProcessor",),
@@ -113,10 +147,6 @@ MODELS = {
         },
         "rope[0]",
     ),
-    "MiniMaxH3Transformer3DModel": Model(
-        ("MiniMaxH3AttnProcessor",), {"transformer_blocks.*.attn": _among("rope[0]")}, "rope[0]"
-    ),
-    "MiniMaxH3ImageTransformer2DModel": Model(
-        ("MiniMaxH3ImageAttnProcessor",), {"transformer_blocks.*.attn": _among("rope[0]")}, "rope[0]"
-    ),
+    "MiniMaxH3Transformer3DModel": Model(("MiniMaxH3AttnProcessor",), **_MINIMAX),
+    "MiniMaxH3ImageTransformer2DModel": Model(("MiniMaxH3ImageAttnProcessor",), **_MINIMAX),
 }

@@ -1,27 +1,25 @@
 """A pipeline's models, and one random state for all of its ranks."""
 
 import functools
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 
+from cp_kernels import patches
 from cp_kernels.integrations.diffusers import compat
-from cp_kernels.integrations.first_rank import first_ranks_random_state
-from cp_kernels.integrations.state import parallelism_of
+from cp_kernels.model.hosts import is_instance
+from cp_kernels.model.state import parallelism_of
+from cp_kernels.model.streams import first_ranks_random_state
+from cp_kernels.patches import Installer, Patches
 
-# Where each is defined. One that was never imported has no instances.
-_PIPELINES = {
-    "diffusers.pipelines.pipeline_utils": "DiffusionPipeline",
-    "diffusers.modular_pipelines.modular_pipeline": "ModularPipeline",
-}
-_MARK = "_cp_shares_random_state"
+MARK = "_cp_pipelines"
 
 
 def is_pipeline(value: object) -> bool:
-    return any(isinstance(value, getattr(sys.modules.get(place), name, ())) for place, name in _PIPELINES.items())
+    return is_instance(value, "diffusers.pipelines.pipeline_utils", "DiffusionPipeline") or is_instance(
+        value, "diffusers.modular_pipelines.modular_pipeline", "ModularPipeline"
+    )
 
 
 def models_of(pipeline: Any) -> nn.ModuleList:
@@ -47,29 +45,55 @@ def models_of(pipeline: Any) -> nn.ModuleList:
     return nn.ModuleList(dict.fromkeys(transformers + controlnets))
 
 
+class Pipelines:
+    """Marks a parallelized pipeline's model. Every pipeline that holds that model shares the first rank's random state.
+
+    Python looks `__call__` up on the class, so each such pipeline's class is patched. Other instances are as before.
+    """
+
+    def __init__(self) -> None:
+        self._classes: list[type] = []
+
+    def add(self, kind: type) -> None:
+        self._classes += [kind] * (kind not in self._classes)
+        patches.install(_watch_new_pipelines, self)
+        patches.install(_patch_of(kind), self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._classes = []
+        for kind in state["_classes"]:
+            self.add(kind)
+
+
 def share_random_state(pipeline: Any) -> None:
-    """Python looks `__call__` up on the class, so that is wrapped. Its other instances behave as before."""
-    vars(pipeline)[_MARK] = True
-    call = type(pipeline).__call__
-    if hasattr(call, _MARK):
-        return
-
-    @functools.wraps(call)
-    def shared_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _MARK not in vars(self):
-            return call(self, *args, **kwargs)
-        with _first_ranks_state(self):
-            return call(self, *args, **kwargs)
-
-    setattr(shared_call, _MARK, True)
-    type(pipeline).__call__ = shared_call
+    for model in models_of(pipeline):
+        vars(model).setdefault(MARK, Pipelines()).add(type(pipeline))
 
 
-@contextmanager
-def _first_ranks_state(pipeline: Any) -> Iterator[None]:
-    model = next((m for m in models_of(pipeline) if (found := parallelism_of(m)) and found.active), None)
+def _marked(components: Iterable[Any]) -> list[nn.Module]:
+    return [part for each in components if isinstance(each, nn.Module) for part in each.modules() if MARK in vars(part)]
+
+
+def _watch_new_pipelines(patches: Patches) -> None:
+    """Every constructor registers its components, also under `from_pipe`."""
+    from diffusers import DiffusionPipeline
+
+    def register_modules(register: Callable[..., None], pipeline: Any, /, **components: Any) -> None:
+        register(pipeline, **components)
+        for model in _marked(components.values()):
+            vars(model)[MARK].add(type(pipeline))
+
+    patches.wrap(DiffusionPipeline, "register_modules", register_modules)
+
+
+@functools.cache
+def _patch_of(kind: type) -> Installer:
+    return lambda patches: patches.wrap(kind, "__call__", _call)
+
+
+def _call(call: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+    model = next((m for m in _marked(vars(pipeline).values()) if (found := parallelism_of(m)) and found.active), None)
     if model is None:
-        yield
-        return
+        return call(pipeline, *args, **kwargs)
     with first_ranks_random_state(model, compat.execution_device(pipeline)):
-        yield
+        return call(pipeline, *args, **kwargs)

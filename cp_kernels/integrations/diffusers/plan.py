@@ -23,6 +23,11 @@ class CpPlan:
     def is_empty(self) -> bool:
         return not (self.splits or self.gathers)
 
+    @property
+    def gives_whole_outputs(self) -> bool:
+        """A user's plan that gathers nothing asks for shards."""
+        return self.is_empty or len(self.gathers) > 0
+
 
 def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> CpPlan:
     for kind in filter(_is_diffusers, type(model).__mro__):

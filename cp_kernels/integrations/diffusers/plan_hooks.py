@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from cp_kernels.integrations.diffusers import compat, tokens
 from cp_kernels.integrations.diffusers.backend import Site
 from cp_kernels.integrations.diffusers.call import Context, ModelCall
 from cp_kernels.integrations.diffusers.plan import each
-from cp_kernels.integrations.state import BACKEND
+from cp_kernels.model.call import Arguments
+from cp_kernels.model.lost_sharding import take_keys
+from cp_kernels.model.state import BACKEND
+from cp_kernels.model.streams import shared_dropout
 from cp_kernels.sharded_tensor import ShardedTensor, split, whole
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _BACKEND = compat.backend_named(BACKEND)
 
@@ -65,8 +65,6 @@ class Split:
             return value if isinstance(value, ShardedTensor) else split(value, how.split_dim, self.context.domain)
         if name in self.measured:
             call.measure(name, value, how.split_dim)
-        if not torch.compiler.is_compiling():
-            call.split_lengths |= {value.shape[how.split_dim]}
         return tokens.split(value, how.split_dim, self.context.parallelism.layer_grid)
 
 
@@ -89,8 +87,24 @@ class Gather:
     def _gather(self, call: ModelCall, x: Tensor, dim: int) -> Tensor:
         if call.tracked:
             return whole(x)
-        held = self.context.tokens(call, (self.context.plan.known.output,))
+        held = call.tokens((self.context.plan.known.output,))
         return held.sharding().gather(held.drop_dummy_rows(x, dim), dim)
+
+
+@dataclass(eq=False)
+class WholeDropout:
+    """A dropout's hook. A tensor that every rank holds whole would stop being so with each rank's own mask."""
+
+    context: Context
+    name: str
+    is_replicated: bool  # as `models.py` says. So is a tensor with no dim for tokens, such as a timestep's embedding.
+
+    def __call__(self, module: nn.Dropout, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        call = self.context.call
+        if call is None or not call.sharded or call.tracked or not (module.training and args):
+            return output
+        is_whole = self.is_replicated or args[0].ndim < 3
+        return shared_dropout(args[0], module.p, call.identity, self.name) if is_whole else output
 
 
 @dataclass(eq=False)
@@ -104,7 +118,7 @@ class Attend:
     def check(self, module: Any, *_: Any) -> None:
         """Refuse a processor that attended within its shard."""
         assert self.site is not None
-        call, bypassed = self.site.context.sharded_call(), self.site.context.keys.take()
+        call, bypassed = self.site.context.sharded_call(), take_keys()
         if call is None or call.tracked:
             return
         if bypassed or not compat.is_bound(module.processor, _BACKEND, self.site):

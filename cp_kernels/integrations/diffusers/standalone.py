@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from cp_kernels.api.attention import attention
+from cp_kernels.api.sdpa_mask import translate
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.diffusers import compat
-from cp_kernels.integrations.diffusers.live import LIVE_MODELS
+from cp_kernels.integrations.diffusers.masks import as_sdpas
+from cp_kernels.integrations.diffusers.setup import parallel_models
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.peers.agreement import require_agreement
 from cp_kernels.peers.communicators import build_mesh
@@ -18,7 +20,7 @@ from cp_kernels.plan.balance import in_rank_order
 def attend_without_a_model(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, config: Any, options: dict[str, Any]
 ) -> Any:
-    if any(compat.parallel_config(model) is config for model in LIVE_MODELS):  # its shards are in no known order
+    if any(compat.parallel_config(model) is config for model in parallel_models()):  # its shards are in no known order
         raise RuntimeError(
             '"cp_triton" was reached through diffusers\' own context-parallel hooks. '
             'Choose it for the whole model, with model.set_attention_backend("cp_triton")'
@@ -26,8 +28,7 @@ def attend_without_a_model(
     grid = _grid_of(compat.context_config(config))
     if mask is None:
         return attention(query, key, value, mesh=grid, **options)
-    if mask.ndim == 2 and mask.shape[0] == query.shape[0]:  # as diffusers reads it
-        mask = mask[:, None, None]
+    mask = as_sdpas(mask, query.shape[0], mask.shape[-1])
     return attention(query, key, value, mesh=grid, **options, **_read_mask(mask, query, key, grid))
 
 
@@ -55,8 +56,6 @@ def _read_mask(mask: Tensor, query: Tensor, key: Tensor, grid: Grid) -> dict[str
         return next(filter(forms.get, forms)), Sharding._from_layout(in_rank_order(list(lengths)), grid)
 
     (rows, queries), (columns, keys) = form(mask.shape[2], query.shape[1]), form(mask.shape[3], key.shape[1])
-    if rows == "one":
-        return {"key_mask": keys.split(mask, 3) if columns == "whole" else mask.expand(-1, -1, -1, key.shape[1])}
-    if columns != "whole":
+    if rows != "one" and columns != "whole":
         raise ValueError(f"the attention mask is {tuple(mask.shape)}; it needs a column for each of {keys.length} keys")
-    return {"bias": queries.split(mask, 2) if rows == "whole" else mask}
+    return translate(mask.expand(-1, -1, -1, keys.length) if columns == "one" else mask, queries, keys, rows == "one")

@@ -1,68 +1,75 @@
 """Keeping a parallel model on the right hooks: ours under "cp_triton", and diffusers' under any other backend."""
 
-import functools
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from diffusers import ModelMixin
+from torch import Tensor
 
+from cp_kernels import patches
+from cp_kernels.compat import tree_leaves
 from cp_kernels.integrations.diffusers import compat
-from cp_kernels.integrations.diffusers.hooks import Hooks, attention_modules
-from cp_kernels.integrations.diffusers.live import LIVE_MODELS
+from cp_kernels.integrations.diffusers.adapter import DiffusersAdapter, attention_modules
 from cp_kernels.integrations.diffusers.plan import read_plan
-from cp_kernels.integrations.state import BACKEND, Parallelism, attach, detach
+from cp_kernels.integrations.diffusers.setup import ATTRIBUTE, Setup, parallel_models, setup_of
+from cp_kernels.model.adapter import attach, detach
+from cp_kernels.model.hosts import Settings
+from cp_kernels.model.parallelize import plan
+from cp_kernels.model.state import BACKEND, Parallelism, parallelism_of
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.patches import Patches, Ref
 from cp_kernels.peers.communicators import build_mesh
-
-_SETUP = "_cp_setup"
 
 Method = Callable[..., None]  # diffusers' own, unbound
 
 
-@dataclass
-class _Setup:
-    """What the user asked of a model."""
-
-    parallelism: Parallelism
-    mesh: DeviceMesh
-    cp_plan: dict[str, Any] | None
-    backend: str | None  # None follows diffusers' default
-    on_diffusers_mesh: bool = False  # diffusers built `mesh`, so ours replaces it under "cp_triton"
-    hooks: Hooks | None = None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        _watch_backend_choices()  # a process may get its first parallel model from a pickle
-
-
-@functools.cache
-def _watch_backend_choices() -> None:
+def _watch_backend_choices(installed: Patches) -> None:
     """Patched on the class, since the backend may be chosen on any model that contains a parallel one."""
-    compat.wrap_model_method("set_attention_backend", _set_attention_backend)
-    compat.wrap_model_method("reset_attention_backend", _reset_attention_backend)
-    compat.after_default_backend_changes(_follow_default)
+    installed.wrap(ModelMixin, "set_attention_backend", _set_attention_backend)
+    installed.wrap(ModelMixin, "reset_attention_backend", _reset_attention_backend)
+    compat.after_default_backend_changes(installed, _follow_default)
 
 
-def parallelize_model(model: Any, parallelism: Parallelism, mesh: DeviceMesh) -> None:
+def parallelize_model(model: Any, settings: Settings) -> None:
     if getattr(compat.parallel_config(model), "tensor_parallel_config", None) is not None:
         raise ValueError("this model is tensor-parallel, which diffusers does not combine with context parallelism")
-    earlier = model.__dict__.get(_SETUP)
-    setup = _Setup(parallelism, mesh, earlier and earlier.cp_plan, BACKEND)
-    _use_our_hooks(model, setup)
-    _watch_backend_choices()
-    compat.forget_parallel_config(model)  # an earlier enable_parallelism's, which may be for another mesh
+    config, earlier = getattr(model, "config", None), setup_of(model)
+    heads = getattr(config, "num_attention_heads", None) or 1  # a ring suits any model
+    parallelism, mesh = plan(settings, heads, getattr(config, "num_key_value_heads", None) or heads)
+    cp_plan = None if earlier is None else earlier.cp_plan
+    read_plan(model, cp_plan)  # refuse a bad plan while the model is untouched
+    unparallelize_model(model)
+    stock_backend = _chosen_backend(model)
+    vars(model)[ATTRIBUTE] = Setup(
+        Ref(model), parallelism, mesh, cp_plan, BACKEND, stock_backend, True, _watch_backend_choices
+    )
+    _follow_backend(model)
+
+
+def unparallelize_model(model: Any) -> None:
+    if (setup := vars(model).pop(ATTRIBUTE, None)) is None:
+        return
+    detach(model)
+    setup.off_backend.undo()
+    compat.remove_stock_hooks(model)
+    compat.forget_parallel_config(model)
+    for module in attention_modules(model).values():
+        compat.unbind_processor(module.processor, setup.stock_backend and compat.backend_named(setup.stock_backend))
+    patches.release(setup)
+
+
+def _chosen_backend(model: Any) -> str | None:
+    chosen = (compat.processor_backend(module.processor) for module in attention_modules(model).values())
+    return next(filter(None, chosen), None)
 
 
 def enable_parallelism(method: Method, model: Any, *, config: Any, cp_plan: dict[str, Any] | None = None) -> None:
-    if _SETUP in model.__dict__:
+    if setup_of(model) is not None:
         raise RuntimeError(f"Parallelism is already applied to this {type(model).__name__}; it cannot be enabled twice")
-    chosen = (compat.processor_backend(module.processor) for module in attention_modules(model).values())
-    backend = next(filter(None, chosen), None)
+    backend = _chosen_backend(model)
     context_config = compat.context_config(config)
     ours = context_config is not None and _is_ours(model, backend, cp_plan)
     if ours or (context_config is not None and _only_we_can_split(model, cp_plan)):
@@ -72,11 +79,11 @@ def enable_parallelism(method: Method, model: Any, *, config: Any, cp_plan: dict
         method(model, config=config, cp_plan={} if ours else cp_plan)
     if context_config is not None:
         mesh = compat.mesh_of(model)
-        model.__dict__[_SETUP] = _Setup(
-            Parallelism(Grid.of(mesh), "sum"), mesh, cp_plan, backend, on_diffusers_mesh=ours_to_build and not ours
+        parallelism = Parallelism(Grid.of(mesh))
+        parallelism.needs_own_mesh = ours_to_build and not ours  # one rank alone may choose "cp_triton" later
+        vars(model)[ATTRIBUTE] = Setup(
+            Ref(model), parallelism, mesh, cp_plan, backend, backend, False, _watch_backend_choices
         )
-        LIVE_MODELS.add(model)
-        _watch_backend_choices()
         _follow_backend(model)
 
 
@@ -104,9 +111,8 @@ def _reset_attention_backend(method: Method, model: Any) -> None:
 
 
 def _choose(outer: Any, backend: str | None, tell_processors: Callable[[], None]) -> None:
-    models = [module for module in outer.modules() if _SETUP in module.__dict__]
-    for model in models:
-        setup = model.__dict__[_SETUP]
+    models = {module: setup for module in outer.modules() if (setup := setup_of(module)) is not None}
+    for model, setup in models.items():
         fits = {"ring", "ulysses"} <= set(setup.mesh.mesh_dim_names or ()) and setup.parallelism.grid.world > 1
         if backend not in (None, BACKEND) and _only_we_can_split(model, setup.cp_plan):
             raise ValueError(
@@ -119,14 +125,14 @@ def _choose(outer: Any, backend: str | None, tell_processors: Callable[[], None]
                 '"ulysses". For an unsharded call, use cp_kernels.unsharded(model)'
             )
     tell_processors()
-    for model in models:
-        model.__dict__[_SETUP].backend = backend
+    for model, setup in models.items():
+        setup.backend = setup.stock_backend = backend
         _follow_backend(model)
 
 
 def _follow_default() -> None:
     if not torch.compiler.is_compiling():
-        for model in [model for model in LIVE_MODELS if _SETUP in model.__dict__]:
+        for model in parallel_models():
             _follow_backend(model)
 
 
@@ -144,38 +150,37 @@ def _only_we_can_split(model: Any, cp_plan: dict[str, Any] | None) -> bool:
 
 
 def _follow_backend(model: Any) -> None:
-    setup = model.__dict__[_SETUP]
-    ours = _is_ours(model, setup.backend, setup.cp_plan)
-    if ours and setup.hooks is None:
-        _use_our_hooks(model, setup)
-    elif not ours and setup.hooks is not None:
+    setup = vars(model)[ATTRIBUTE]
+    ours, is_attached = _is_ours(model, setup.backend, setup.cp_plan), parallelism_of(model) is not None
+    if ours and not is_attached:
+        cp_plan = read_plan(model, setup.cp_plan)
+        setup.off_backend.undo()
+        compat.remove_stock_hooks(model)
+        attach(model, setup.parallelism, DiffusersAdapter(model, setup.parallelism, cp_plan, not setup.by_parallelize))
+    elif is_attached and not ours:
         _use_stock_hooks(model, setup)
 
 
-def _use_our_hooks(model: Any, setup: _Setup) -> None:
-    plan = read_plan(model, setup.cp_plan)
-    if (earlier := model.__dict__.get(_SETUP)) and earlier.hooks:
-        earlier.hooks.remove()
-    compat.remove_stock_hooks(model)
-    setup.hooks = Hooks(model, setup.parallelism, plan, replace_mesh=setup.on_diffusers_mesh)
-    model.__dict__[_SETUP] = setup
-    attach(model, setup.parallelism)
-
-
-def _use_stock_hooks(model: Any, setup: _Setup) -> None:
-    assert setup.hooks is not None
-    setup.hooks.remove()
-    setup.hooks = None
+def _use_stock_hooks(model: Any, setup: Setup) -> None:
     detach(model)
     backend = setup.backend and compat.backend_named(setup.backend)
     for module in attention_modules(model).values():
         compat.bind_processor(module.processor, backend, compat.parallel_config(model))
-    if compat.parallel_config(model) is None:  # it came through `parallelize`
+    if compat.parallel_config(model) is None:
         grid = setup.parallelism.grid
         compat.configure_without_hooks(model, grid.ring, grid.ulysses, setup.mesh)
     compat.add_stock_hooks(model, setup.cp_plan)
-    if setup.parallelism.grad_reduction == "mean":
-        warnings.warn(
-            f'off "{BACKEND}", the ranks\' gradients must be summed, as in diffusers, and no longer averaged',
-            stacklevel=2,
+    if setup.by_parallelize and setup.parallelism.grad_reduction == "mean":
+        setup.off_backend.add_hooks(model.register_forward_hook(_refuse_backward))
+
+
+def _refuse_backward(model: Any, args: Any, output: Any) -> None:
+    def refuse(_: Tensor) -> None:
+        raise RuntimeError(
+            f'off "{BACKEND}", diffusers leaves each rank only its share of the gradients. To train, call '
+            f'model.set_attention_backend("{BACKEND}"), or cp_kernels.unparallelize(model)'
         )
+
+    for x in tree_leaves(output):
+        if isinstance(x, Tensor) and x.requires_grad:
+            x.register_hook(refuse)

@@ -1,6 +1,6 @@
 """Everything that relies on torch's private API.
 
-A function that returns patches changes nothing until they are given to `apply`.
+A function that returns patches changes nothing itself.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend
 from torch.utils import checkpoint
 
-from cp_kernels.integrations import compat
+from cp_kernels.model import compat
 from cp_kernels.private_api import PrivateApi, names_in
 
 _PACKAGE = "torch.distributed.tensor.experimental"
@@ -64,14 +64,6 @@ def load() -> None:
     CONTEXT_PARALLEL.require()
     _loaded.module = import_module(_MODULE)
     _loaded.options = _loaded.module._cp_options
-
-
-def apply(patches: list[Patch]) -> list[Patch]:
-    """Apply all of them or none, and return the patches that undo them."""
-    originals = [(owner, name, vars(owner)[name]) for owner, name, _ in patches]
-    for owner, name, value in patches:
-        setattr(owner, name, value)
-    return originals
 
 
 def replace_sdpa(function: Function) -> Function:

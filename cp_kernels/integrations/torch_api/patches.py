@@ -11,17 +11,18 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import sdpa_kernel
 
+from cp_kernels import patches
 from cp_kernels.integrations.torch_api import compat
 from cp_kernels.integrations.torch_api.layout import BufferLayout
 from cp_kernels.integrations.torch_api.scope import Scope, open_scopes
 from cp_kernels.parallel.mesh import Grid
 
 
-@dataclass
+@dataclass(eq=False)
 class _State:
     layout: BufferLayout = field(default_factory=BufferLayout)  # of the buffers that were last laid out
     is_unused: bool = False  # no scope has opened since
-    originals: list[compat.Patch] = field(default_factory=list)  # empty when "native"
+    is_installed: bool = False
     warned_of_flex: bool = False
 
 
@@ -29,24 +30,28 @@ _state = _State()
 
 
 def install() -> None:
-    if _state.originals:
-        return
+    patches.install(_patch, _state)
+    _state.is_installed = True
+
+
+def _patch(installed: patches.Patches) -> None:
     compat.load()
-    _state.originals = compat.apply(
+    for patch in (
         compat.balancer_patches(_note_balancer)
         + compat.context_patches(_enter_context, _leave_context)
         + compat.ring_patches(_refuse_torchs_ring)
         + compat.checkpoint_patches(_as_now)
         + compat.style_patches(_add_module_hooks)
         + compat.flex_patches(_warn_of_flex)
-    )
+    ):
+        installed.set(*patch)
 
 
 def uninstall() -> None:
     if open_scopes:
         raise RuntimeError("the attention backend cannot change inside context_parallel(); change it outside")
-    compat.apply(_state.originals)
-    _state.originals = []
+    patches.release(_state)
+    _state.is_installed = False
 
 
 def _note_balancer(mesh: DeviceMesh, indices: torch.Tensor | None) -> None:
@@ -88,7 +93,7 @@ def _use_layout() -> BufferLayout | None:
 
 
 def _enter_module(style: Any, mesh: DeviceMesh, grid: Grid, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if not _state.originals:
+    if not _state.is_installed:
         return compat.stock_input_hook(style, mesh, module, args, kwargs)
     Scope(grid, _use_layout(), module).open()
     return None

@@ -4,7 +4,7 @@
 import torch
 import torchtitan  # noqa: F401  # so that without it, the error is Python's own
 
-from cp_kernels.integrations.compat import calling_modules
+from cp_kernels.model.compat import calling_modules
 from cp_kernels.private_api import PrivateApi, names_in
 
 _ATTENTION = "torchtitan.models.common.attention"

@@ -11,16 +11,20 @@ from transformers import Trainer
 from cp_kernels.integrations import trl
 from cp_kernels.integrations.accelerate import check_accelerator, join_groups
 from cp_kernels.integrations.accelerate.groups import Groups
-from cp_kernels.integrations.parallelize import Settings
 from cp_kernels.integrations.trainer import compat
-from cp_kernels.integrations.transformers.hooks import returning_logits
+from cp_kernels.integrations.transformers.adapter import returning_logits
+from cp_kernels.model.hosts import Settings
+from cp_kernels.model.parallelize import apply_to_groups
+from cp_kernels.patches import Patches
 
 
 def parallelize_trainer(trainer: Trainer, settings: Settings) -> None:
     compat.check_private_api(trainer)
     takes_turns = trl.takes_turns(trainer)
-    if vars(trainer).get("_cp_parallelized"):
-        raise ValueError("this trainer is parallelized already; for other degrees, build a new one")
+    if "_cp_patches" in vars(trainer):
+        raise ValueError(
+            "this trainer is parallelized already; for other degrees, call cp_kernels.unparallelize on it first"
+        )
     if getattr(trainer.args, "train_sampling_strategy", None) == "batch_rebalance":
         raise NotImplementedError(
             'train_sampling_strategy="batch_rebalance" gives each rank its own batch; use another'
@@ -29,31 +33,38 @@ def parallelize_trainer(trainer: Trainer, settings: Settings) -> None:
         raise NotImplementedError("parallelize does not support a trainer's tensor parallelism; leave tp_plan out")
     if not check_accelerator(trainer.accelerator, settings):
         return
+    patches = Patches()
     if takes_turns:
         from cp_kernels.integrations.trl.rollouts import take_turns
 
-        take_turns(trainer, settings)
+        take_turns(trainer, settings, patches)
     else:
         for model in trl.models_of(trainer):
-            settings.apply(model)
-        _count_groups(trainer, join_groups(trainer.accelerator, trainer.model))
-        _return_logits_where_read(trainer)
-        compat.wrap(trainer, "call_model_init", lambda build, *args, **kwargs: settings.apply(build(*args, **kwargs)))
-    trainer._cp_parallelized = True
+            apply_to_groups(model, settings)
+        _count_groups(trainer, join_groups(trainer.accelerator, trainer.model, patches), patches)
+        _return_logits_where_read(trainer, patches)
+        patches.wrap(trainer, "call_model_init", lambda build, *a, **k: apply_to_groups(build(*a, **k), settings))
+    patches.set(trainer, "_cp_patches", patches)
 
 
-def _count_groups(trainer: Trainer, groups: Groups) -> None:
+def unparallelize_trainer(trainer: Trainer) -> None:
+    if (patches := vars(trainer).get("_cp_patches")) is not None:
+        patches.undo()
+        compat.forget_accelerator(trainer)
+
+
+def _count_groups(trainer: Trainer, groups: Groups, patches: Patches) -> None:
     """Where Trainer counts ranks without asking its accelerator."""
     accelerator = trainer.accelerator
-    compat.wrap(trainer, "get_total_train_batch_size", lambda total, args: total(args) // groups.size)
-    compat.wrap(trainer, "floating_point_ops", lambda count, inputs: count(inputs) / groups.size)
+    patches.wrap(trainer, "get_total_train_batch_size", lambda total, args: total(args) // groups.size)
+    patches.wrap(trainer, "floating_point_ops", lambda count, inputs: count(inputs) / groups.size)
     if hasattr(trainer, "get_resumed_dataloader"):
-        compat.wrap(trainer, "get_resumed_dataloader", compat.resume_loader)
-    compat.wrap(accelerator, "prepare_data_loader", partial(compat.seed_workers_by_group, groups.index))
-    compat.forget_ungrouped(trainer)
+        patches.wrap(trainer, "get_resumed_dataloader", partial(compat.resume_loader, accelerator))
+    patches.wrap(accelerator, "prepare_data_loader", partial(compat.seed_workers_by_group, groups.index))
+    compat.forget_accelerator(trainer)
 
 
-def _return_logits_where_read(trainer: Trainer) -> None:
+def _return_logits_where_read(trainer: Trainer, patches: Patches) -> None:
     """A call with labels otherwise returns none."""
 
     def prediction_step(
@@ -66,11 +77,11 @@ def _return_logits_where_read(trainer: Trainer) -> None:
         with returning_logits(trainer.model):
             return compute(*args, **kwargs)
 
-    compat.wrap(trainer, "prediction_step", prediction_step)
+    patches.wrap(trainer, "prediction_step", prediction_step)
     if compat.own_loss_reads_logits(trainer):
-        compat.wrap(trainer, "compute_loss", compute_loss)
+        patches.wrap(trainer, "compute_loss", compute_loss)
         warnings.warn(
             f"{type(trainer).__name__}.compute_loss reads logits, so every rank will hold those of all tokens. "
             "cp_kernels.log_probs needs far less memory",
-            stacklevel=4,
+            stacklevel=7,
         )

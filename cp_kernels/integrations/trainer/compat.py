@@ -2,12 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 from transformers import Trainer
 
-from cp_kernels.integrations.accelerate.compat import dispatch_as
 from cp_kernels.private_api import PrivateApi
 
 TRAINER = PrivateApi("transformers", "parallelizing a Trainer")
@@ -18,26 +17,20 @@ def check_private_api(trainer: Trainer) -> None:
     TRAINER.require_on(trainer, *names)
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on `owner.name(...)` calls `wrapper(its own method, ...)`, on this instance only."""
-    method = getattr(owner, name)
-    setattr(owner, name, update_wrapper(partial(wrapper, method), method))
-
-
 def is_tensor_parallel(trainer: Trainer) -> bool:
     return (getattr(trainer.model, "tp_size", None) or 1) > 1
 
 
-def forget_ungrouped(trainer: Trainer) -> None:
-    """Drop what it took from its accelerator while that counted ranks."""
+def forget_accelerator(trainer: Trainer) -> None:
+    """Drop what it took from its accelerator, which now counts in another way."""
     trainer.gather_function = partial(
         trainer.accelerator.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
     )
     vars(trainer).pop("_eval_dataloaders", None)
 
 
-def resume_loader(skip: Callable[..., Any], dataloader: Any, num_batches: int) -> Any:
-    return dispatch_as(skip(dataloader, num_batches), dataloader)
+def resume_loader(accelerator: Any, skip: Callable[..., Any], dataloader: Any, num_batches: int) -> Any:
+    return accelerator.follow_copy(skip(dataloader, num_batches), dataloader)
 
 
 def seed_workers_by_group(index: int, prepare: Callable[..., Any], data_loader: Any, *args: Any, **kwargs: Any) -> Any:

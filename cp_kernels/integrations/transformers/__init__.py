@@ -1,11 +1,23 @@
 """transformers: the "cp_triton" attention implementation, and causal language models over several ranks."""
 
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from typing import Any
 
 from cp_kernels.integrations.on_import import when_imported, why_not_registered
-from cp_kernels.integrations.state import BACKEND, Parallelism
 from cp_kernels.integrations.transformers.interface import attend, build_mask
+from cp_kernels.model.hosts import Host, Settings, is_instance
+from cp_kernels.model.state import BACKEND
+
+
+class Transformers(Host):
+    def parallelize(self, target: Any, settings: Settings) -> bool:
+        if not is_instance(target, "transformers.modeling_utils", "PreTrainedModel"):
+            return False
+        if reason := why_not_registered("transformers"):
+            raise RuntimeError(reason)
+        from cp_kernels.integrations.transformers import adapter  # imports transformers
+
+        adapter.parallelize_model(target, settings)
+        return True
 
 
 def register() -> None:
@@ -19,11 +31,3 @@ def _add_the_attention() -> None:
     # First, since without a mask builder of the same name, transformers drops the padding mask and says nothing.
     AttentionMaskInterface.register(BACKEND, build_mask)
     AttentionInterface.register(BACKEND, attend)
-
-
-def parallelize_model(model: nn.Module, parallelism: Parallelism, mesh: DeviceMesh) -> None:
-    if reason := why_not_registered("transformers"):
-        raise RuntimeError(reason)
-    from cp_kernels.integrations.transformers import hooks  # imports transformers
-
-    hooks.install(model, parallelism)

@@ -10,6 +10,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 CONVOLUTIONS = ("causal_conv1d_forward", "causal_conv1d_fn")  # transformers' shared functions
+_COUNTING = ("Llama4TextAttention", "MiniMaxM3VLAttention")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Architecture:
             or getattr(decoder, "pooler", None) is not None
             or not takes_positions
             or "chunked_attention" in layer_types(decoder.config)
-            or any(map(counts_tokens, attentions(decoder)))
+            or (any(map(counts_tokens, attentions(decoder))) and bool(layers(decoder)))
             or any(map(_makes_positions, decoder.modules()))
         )
         is_causal = is_causal or isinstance(model, GenerationMixin)  # its masks say so, if its attentions do not
@@ -48,10 +49,19 @@ def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
     return [model, *(each for each in models if type(each.config) is text)][-1]
 
 
-def models_around(model: PreTrainedModel, decoder: PreTrainedModel) -> list[PreTrainedModel]:
+def models_around(model: nn.Module, decoder: nn.Module) -> list[nn.Module]:
     """Those whose forward calls the decoder's."""
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not decoder]
     return [each for each in models if decoder in each.modules()]
+
+
+def fewest_heads(config: Any) -> tuple[int, int]:
+    """Return the fewest query and K/V heads of any layer. Without either, 1: a ring suits any model."""
+    config = config.get_text_config()
+    each = list(getattr(config, "per_layer_config", None) or [config])
+    heads = [getattr(layer, "num_attention_heads", None) or 1 for layer in each]
+    kv_heads = [getattr(layer, "num_key_value_heads", None) or own for layer, own in zip(each, heads, strict=True)]
+    return min(zip(heads, kv_heads, strict=True), key=lambda pair: pair[1])
 
 
 def layers(decoder: nn.Module) -> list[nn.Module]:
@@ -89,9 +99,17 @@ def rotary_embeddings(decoder: nn.Module, *, in_layers: bool) -> list[nn.Module]
     return [rotary for rotary in rotaries if (rotary in inside) == in_layers]
 
 
+def dynamic_rotaries(decoder: nn.Module) -> list[nn.Module]:
+    """Those that keep a table for the longest sequence that they have seen."""
+    return [
+        each for each in rotary_embeddings(decoder, in_layers=False) if "dynamic" in f"{getattr(each, 'rope_type', '')}"
+    ]
+
+
 def counts_tokens(attention: nn.Module) -> bool:
-    """Whether it numbers the tokens that it is given, as Llama 4's does to scale its queries."""
-    return "arange" in names_used_by(attention)
+    """Whether it may number the tokens that it is given, as Llama 4's does. Any that is not transformers' own may."""
+    is_stock = type(attention).forward.__module__.startswith("transformers.")
+    return not is_stock or any(kind.__name__ in _COUNTING for kind in type(attention).__mro__)
 
 
 def names_used_by(module: nn.Module) -> frozenset[str]:

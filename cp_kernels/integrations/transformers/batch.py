@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from cp_kernels.api.mask import Mask
 from cp_kernels.api.sharding import Sharding
-from cp_kernels.integrations.call_check import check_backward
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
 from cp_kernels.plan.runs import Layout
 from cp_kernels.runtime.layouts import layout_of
@@ -25,7 +24,6 @@ class Batch:
     length: int
     flattened: bool  # the rows lie end to end in one, since each may be packed differently
     sharding: Sharding
-    identity: Tensor  # of the call
     padding: Tensor | None  # whole: bool (rows or 1, length)
     documents: Tensor | None  # `cu_seqlens` of one row for all, or of the rows end to end
     options: dict[str, Any]  # as given to `parallelize`
@@ -60,10 +58,6 @@ class Batch:
         if isinstance(x, DTensor):  # tensor parallelism may have split this rank's tokens further
             return DTensor.from_local(self.gather(x.full_tensor()), x.device_mesh, [Replicate()] * x.device_mesh.ndim)
         return self.sharding.gather(x).reshape(self.rows, self.length, *x.shape[2:])
-
-    def output(self, x: Tensor) -> Tensor:
-        """A whole result. Its backward compares the ranks before any layer's sends something."""
-        return check_backward(x, self.identity, self.sharding.grid)
 
     def gather_flat(self, x: Tensor) -> Tensor:
         """The same for (rows x tokens, features), as routers give their logits."""

@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
-from cp_kernels.private_api import PrivateApi, names_in
+from cp_kernels.patches import Patches
+from cp_kernels.private_api import PrivateApi
 
 MODELS = PrivateApi(
     "transformers",
@@ -15,10 +15,6 @@ MODELS = PrivateApi(
         "transformers.configuration_utils:PreTrainedConfig._attn_implementation",
         "transformers.modeling_utils:PreTrainedModel._can_set_attn_implementation",
     ),
-)
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-HOOKS = PrivateApi(
-    "torch", "parallelizing transformers' models", names_in("torch.nn", *(f"Module().{name}" for name in _HOOK_TABLES))
 )
 
 
@@ -35,9 +31,8 @@ def assigned_loss_function(model: Any) -> Callable[..., Any] | None:
     return getattr(model, "_loss_function", None)
 
 
-def wrap_generate(model: Any, wrapper: Callable[..., Any]) -> None:
-    """From now on `model.generate(...)` calls `wrapper(model, its own generate, ...)`, on this model only."""
-    model.generate = partial(wrapper, model, model.generate)
+def set_loss_function(model: Any, patches: Patches, function: Callable[..., Any]) -> None:
+    patches.set(model, "_loss_function", function)
 
 
 def mask_function_parts(function: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
@@ -85,13 +80,3 @@ def set_tokens_seen(layer: Any, tokens: int) -> None:
     """A mixer's cache layer counts the tokens that its convolution's state was given, in newer releases."""
     if hasattr(layer, "cumulative_length_linear"):
         layer.cumulative_length_linear.fill_(tokens)
-
-
-def hooks_on(module: Any) -> list[Callable[..., Any]]:
-    """Those that run around a call of this very module."""
-    return [hook for name in _HOOK_TABLES for hook in getattr(module, name).values()]
-
-
-def module_of(hook: Callable[..., Any]) -> str:
-    """The name of the Python module that defines it."""
-    return getattr(hook.func if isinstance(hook, partial) else hook, "__module__", None) or ""

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from cp_kernels.api.mask import Mask
 from cp_kernels.api.sharding import Sharding
-from cp_kernels.integrations.state import Parallelism
 from cp_kernels.integrations.transformers.architecture import Architecture
 from cp_kernels.integrations.transformers.batch import Batch, find_documents
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
+from cp_kernels.model.state import Parallelism
 from cp_kernels.runtime.padding import PaddedMask, read_states
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "per_layer_inputs", "visual_pos_masks")
@@ -65,7 +65,7 @@ def read_tokens(inputs: dict[str, Any]) -> Tokens:
 
 
 def plan_batch(
-    tokens: Tokens, identity: Tensor, parallelism: Parallelism, architecture: Architecture, config: Any, cached: bool
+    tokens: Tokens, parallelism: Parallelism, architecture: Architecture, config: Any, cached: bool
 ) -> Batch:
     """Equal work for the ranks. With `cached`, also equal shares of a sliding window's keys."""
     grid, length = parallelism.layer_grid, tokens.length
@@ -84,7 +84,7 @@ def plan_batch(
     else:
         total = tokens.rows * length if flattened else length
         sharding = Sharding.balanced(total, grid, window=window, cu_seqlens=boundaries)
-    batch = Batch(tokens.rows, length, flattened, sharding, identity, tokens.padding, documents, parallelism.options)
+    batch = Batch(tokens.rows, length, flattened, sharding, tokens.padding, documents, parallelism.options)
     # A model that builds its masks itself may leave documents to flash-attn.
     means_documents = tokens.has_boundaries or (architecture.is_causal and architecture.takes_positions)
     if (tokens.has_masks or architecture.splits_at_layers) and documents is not None and means_documents:

@@ -7,17 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from cp_kernels.api.attention import attention
-from cp_kernels.integrations.lost_sharding import refuse_torch_context_parallel
-from cp_kernels.integrations.transformers.guard import guard_of
+from cp_kernels.api.sdpa_mask import Whole, translate
+from cp_kernels.integrations.transformers import guard
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
-from cp_kernels.integrations.transformers.options import options_of
+from cp_kernels.integrations.transformers.state import current_call
+from cp_kernels.model.lost_sharding import refuse_torch_context_parallel
 from cp_kernels.runtime.padding import PaddedMask, read_states
 from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut, shard
 
 # Tensors with which some models steer their attention, and that `attention` has no argument for.
 _UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")
-
-awaiting_split: list[Any] = []  # the `MaskBuilders` of the models that are running
 
 
 def build_mask(**request: Any) -> LayerMask | Tensor:
@@ -44,7 +43,7 @@ def build_mask(**request: Any) -> LayerMask | Tensor:
 
     length, offsets = request["q_length"], (request.get("q_offset", 0), request.get("kv_offset", 0))
     aligned = length == request["kv_length"] and all(not isinstance(at, Tensor) and at == 0 for at in offsets)
-    will_be_split = bool(awaiting_split) and any(each.builds_for(config) for each in awaiting_split)
+    will_be_split = _is_for_splitting(config)
     if (plain or will_be_split) and aligned and (given is None or given.shape[1:] == (length,)):
         rows = request["batch_size"]
         key_mask = PaddedMask(given, read_states(given)) if will_be_split and given is not None else given
@@ -58,6 +57,16 @@ def build_mask(**request: Any) -> LayerMask | Tensor:
     from transformers.masking_utils import sdpa_mask
 
     return sdpa_mask(**{**request, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+
+
+def _is_for_splitting(config: Any) -> bool:
+    """Whether a mask for this configuration is made for the whole sequence, and then split."""
+    call = current_call()
+    if call is None or not call.sharded or config is not call.adapter.decoder_config:
+        return False
+    return call.adapter.architecture.splits_at_layers or (
+        call.starts_outside and call.adapter.architecture.is_composite
+    )
 
 
 def attend(
@@ -87,29 +96,23 @@ def attend(
                 "use another attn_implementation, without parallelize"
             )
     is_sharded = isinstance(attention_mask, LayerMask) and attention_mask.sharding is not None
-    if (guard := guard_of(module)) is not None:
-        guard.attending(module, is_sharded)
+    guard.attending(module, is_sharded)
     if not is_sharded:
         refuse_torch_context_parallel()
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout, **options_of(module)}
-    if guard is not None and guard.decoding is not None:
-        return guard.decoding.attend(query, key, value, attention_mask, options), None
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
+    if (call := current_call()) is not None:
+        options |= call.parallelism.options
+        if call.decoding is not None:
+            return call.decoding.attend(query, key, value, attention_mask, options), None
     if isinstance(attention_mask, LayerMask):
         return _attend_by(attention_mask, module, query, key, value, options), None
     if attention_mask is not None:
-        options |= dense_options(attention_mask[..., : key.shape[1]], query)
+        options |= translate(attention_mask[..., : key.shape[1]], Whole(query.shape[1]), Whole(key.shape[1]))
     else:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         options["causal"] = bool(causal and query.shape[1] > 1)  # one query is a decoding step, and sees its cache
     return attention(query, key, value, **options), None
-
-
-def dense_options(mask: Tensor, query: Tensor) -> dict[str, Any]:
-    """From a bool or additive (batch, 1 or heads, 1 or queries, keys)."""
-    if mask.shape[2] == 1:
-        return {"key_mask": mask[:, :, 0]}
-    return {"bias": torch.where(mask, query.new_zeros(()), -torch.inf) if mask.dtype == torch.bool else mask}
 
 
 def _attend_by(

@@ -4,33 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cp_kernels.integrations.state import Parallelism
 from cp_kernels.integrations.transformers.batch import KEYWORD, Batch
-from cp_kernels.integrations.transformers.interface import awaiting_split
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
-
-
-class MaskBuilders:
-    """Tells `build_mask` when a module runs whose masks, made for the whole sequence, will be split."""
-
-    def __init__(self, parallelism: Parallelism, config: Any) -> None:
-        self._parallelism, self._config = parallelism, config
-
-    def place(self, modules: list[nn.Module]) -> None:
-        for module in modules:
-            module.register_forward_pre_hook(self._enter)
-            module.register_forward_hook(self._leave, always_call=True)
-
-    def _enter(self, *_: Any) -> None:
-        if self._parallelism.active:
-            awaiting_split.append(self)
-
-    def _leave(self, *_: Any) -> None:
-        if self in awaiting_split:
-            awaiting_split.remove(self)
-
-    def builds_for(self, config: Any) -> bool:
-        return config is self._config
 
 
 def enter_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

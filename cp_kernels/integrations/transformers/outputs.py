@@ -6,22 +6,23 @@ from torch import Tensor, nn
 
 from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.transformers.batch import Batch
-from cp_kernels.integrations.transformers.call import ModelCall
 from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES
 from cp_kernels.integrations.transformers.head.kept import gather_kept
 from cp_kernels.integrations.transformers.head.loss import label_log_probs
+from cp_kernels.integrations.transformers.state import CallState
 
 
-def decoder_output(name: str, value: Any, call: ModelCall) -> Any:
+def decoder_output(name: str, value: Any, call: CallState) -> Any:
+    """A hook on the decoder may make the loss of what this returns, so that is watched as the model's outputs are."""
     batch = call.batch
     if name == "last_hidden_state" and call.kept is not None:
-        return gather_kept(value, call.kept, batch)
+        return call.watch(gather_kept(value, call.kept, batch))
     if batch is None or name in CACHE_NAMES or (isinstance(value, tuple) and not value):
         return value
     if name == "last_hidden_state":
-        return value if call.local_head else batch.output(batch.gather(value))
+        return value if call.local_head else call.watch(batch.gather(value))
     if name == "pooler_output" and call.pooled:
-        return batch.output(value)
+        return call.watch(value)
     if name in ("hidden_states", "router_logits"):  # with whole router logits, the balancing loss is exact too
         return tree_map_only(Tensor, lambda x: _whole(x, batch), value)
     raise NotImplementedError(
@@ -29,7 +30,7 @@ def decoder_output(name: str, value: Any, call: ModelCall) -> Any:
     )
 
 
-def model_outputs(model: nn.Module, fields: dict[str, Any], call: ModelCall) -> dict[str, Any]:
+def model_outputs(model: nn.Module, fields: dict[str, Any], call: CallState) -> dict[str, Any]:
     if call.reached_decoder and call.wants_log_probs:
         assert call.labels is not None
         return {"logits": label_log_probs(fields["logits"], call.labels, call.batch)}
@@ -37,8 +38,8 @@ def model_outputs(model: nn.Module, fields: dict[str, Any], call: ModelCall) -> 
         return call.fused.whole_outputs({name: x for name, x in fields.items() if name != "logits"}, call.batch)
     if not call.reached_decoder or (call.local_head and call.batch is not None and not call.reached_loss):
         raise NotImplementedError(
-            f"{type(model).__name__} does not hand its keyword arguments to its decoder and to loss_function, as "
-            "happens with a patched forward or a fused loss other than TRL's or Liger's; use the stock forward"
+            f"{type(model).__name__} does not call its decoder and then its loss_function, as happens with a patched "
+            "forward or a fused loss other than TRL's or Liger's; use the stock forward"
         )
     return {name: value for name, value in fields.items() if not (name == "logits" and call.local_head)}
 

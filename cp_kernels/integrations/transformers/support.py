@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from cp_kernels.integrations.state import BACKEND, Parallelism, parallelism_of
 from cp_kernels.integrations.transformers import architecture, compat, surveyed
 from cp_kernels.integrations.transformers.architecture import Architecture
 from cp_kernels.integrations.transformers.batch import Batch
 from cp_kernels.integrations.transformers.hybrid import mixers
 from cp_kernels.integrations.transformers.inputs import PER_TOKEN, Tokens
+from cp_kernels.model.state import BACKEND, Parallelism, parallelism_of
 
 _MIX_TOKENS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
 _WITHOUT_MIXERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "mlp", "moe"}
@@ -38,7 +38,7 @@ def check_model(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
         warnings.warn(
             f"{type(model).__name__} is not among the models that cp_kernels was tested with. Check it once with "
             "cp_kernels.verify(model, **inputs), on inputs longer than its windows and thresholds",
-            stacklevel=5,
+            stacklevel=7,
         )
 
 
@@ -59,8 +59,6 @@ def check_call(decoder: PreTrainedModel, inputs: dict[str, Any], parameters: lis
             )
     if inputs.get("cu_seq_lens_q") is not None and inputs.get("position_ids") is None:
         raise ValueError("cu_seq_lens_q came without position_ids; mark packed documents with position_ids")
-    if decoder.training and getattr(config, "layerdrop", 0):
-        raise NotImplementedError("layerdrop would make the ranks skip different layers; set the config's to 0")
 
 
 def check_documents(inputs: dict[str, Any], tokens: Tokens) -> None:
@@ -79,9 +77,9 @@ def check_split(decoder: nn.Module, outputs: dict[str, Any], batch: Batch) -> No
         )
 
 
-def check_direct_call(decoder: nn.Module, parallelism: Parallelism) -> None:
+def check_direct_call(called: nn.Module, parallelism: Parallelism) -> None:
     """A head that runs after a direct call gets whole gradients on every rank, which must not be summed."""
-    if parallelism.grad_reduction == "sum" and torch.is_grad_enabled() and parallelism_of(decoder) is None:
+    if parallelism.grad_reduction == "sum" and torch.is_grad_enabled() and parallelism_of(called) is None:
         raise NotImplementedError(
             'with grad_reduction="sum" the model must be called as model(...), not through its decoder or its '
             'forward method; use grad_reduction="mean"'

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cp_kernels.integrations.trainer.compat import wrap
+from cp_kernels.patches import Patches
 from cp_kernels.private_api import PrivateApi
 
 ROLLOUTS = PrivateApi("trl", "parallelizing GRPO and RLOO", ("trl.trainer.utils:add_fused_lm_head",))
@@ -16,6 +16,6 @@ def check_private_api(trainer: Any) -> None:
     ROLLOUTS.require_on(trainer, _SCORE)
 
 
-def route_scoring(trainer: Any, call: Callable[..., Any]) -> None:
+def route_scoring(trainer: Any, patches: Patches, call: Callable[..., Any]) -> None:
     """From now on the trainer scores tokens with `call(model, **inputs)` in place of `model(**inputs)`."""
-    wrap(trainer, _SCORE, lambda score, model, *args, **kwargs: score(partial(call, model), *args, **kwargs))
+    patches.wrap(trainer, _SCORE, lambda score, model, *args, **kwargs: score(partial(call, model), *args, **kwargs))

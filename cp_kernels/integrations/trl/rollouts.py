@@ -17,18 +17,19 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from cp_kernels.integrations.inputs import digest
-from cp_kernels.integrations.parallelize import Settings
-from cp_kernels.integrations.state import parallelized_in
-from cp_kernels.integrations.trainer.compat import wrap
 from cp_kernels.integrations.trl import compat, models_of
+from cp_kernels.model.hosts import Settings
+from cp_kernels.model.inputs import digest
+from cp_kernels.model.parallelize import apply_to_groups
+from cp_kernels.model.state import parallelized_in
 from cp_kernels.parallel import transport
+from cp_kernels.patches import Patches
 from cp_kernels.peers.agreement import require_agreement
 
 _IN_STEP = "Every rank must score as many batches, with the same loss"
 
 
-def take_turns(trainer: Any, settings: Settings) -> None:
+def take_turns(trainer: Any, settings: Settings, patches: Patches) -> None:
     compat.check_private_api(trainer)
     if "lomo" in trainer.args.optim:
         raise NotImplementedError("LOMO steps inside one backward, and here a step has one for each rank; use another")
@@ -36,11 +37,11 @@ def take_turns(trainer: Any, settings: Settings) -> None:
         if getattr(trainer.args, name, False):
             raise NotImplementedError(f'{name} needs a paged attention, which "cp_triton" is not; leave it off')
     for model in models_of(trainer):
-        settings.apply(model)
+        apply_to_groups(model, settings)
         _set_active(model, False)  # generation, rewards and callbacks run on each rank's own inputs
     turns = _Turns(trainer)
-    compat.route_scoring(trainer, turns.score)
-    wrap(trainer, "training_step", turns.training_step)
+    compat.route_scoring(trainer, patches, turns.score)
+    patches.wrap(trainer, "training_step", turns.training_step)
 
 
 @dataclass
@@ -118,7 +119,7 @@ class _Turns:
 
 def _set_active(model: nn.Module, active: bool) -> None:
     for _, parallelism in parallelized_in(model, "parallelize"):
-        parallelism.active = active
+        parallelism.transient.unsharded += -1 if active else 1
 
 
 @contextmanager

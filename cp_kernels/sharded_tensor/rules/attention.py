@@ -1,11 +1,12 @@
 """SDPA, as `attention` across the ranks."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cp_kernels.api.attention import attention
+from cp_kernels.api.sdpa_mask import translate
 from cp_kernels.sharded_tensor.dispatch import Op, require, rule
 from cp_kernels.sharded_tensor.ownership import Ownership, even
 from cp_kernels.sharded_tensor.rules.pointwise import broadcast_rows, longest_shard
@@ -71,14 +72,22 @@ def _ownership(x: Tensor) -> Ownership | None:
     return x.ownership if type(x) is ShardedTensor and x.axis == 2 else None
 
 
+class _Owned(NamedTuple):
+    """An ownership, as `translate` takes it. The mask may be whole or sharded."""
+
+    ownership: Ownership | None  # None for a whole sequence
+    length: int
+
+    @property
+    def local_length(self) -> int:
+        return self.length  # a sharded mask reports its whole shape too
+
+    def split(self, x: Tensor, dim: int) -> Tensor:
+        return whole(x, _NAME) if self.ownership is None else cut(x, dim, self.ownership, _NAME)
+
+
 def _mask_options(mask: Tensor, queries: Ownership, keys: Ownership | None, length: int) -> dict[str, Tensor]:
-    if mask.ndim > 4 or any(size not in (1, n) for size, n in zip(mask.shape[::-1], (length, queries.length))):  # noqa: B905
-        raise ValueError(
-            f"the attention mask is {tuple(mask.shape)}; it must broadcast to (batch, heads, {queries.length} queries, "
-            f"{length} keys)"
-        )
-    mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, length)
-    if mask.shape[2] > 1 and mask.stride(2):
-        return {"bias": cut(mask, 2, queries, _NAME)}
-    row = mask[:, :, 0]  # every query's
-    return {"key_mask": (whole(row, _NAME) if keys is None else cut(row, 2, keys, _NAME))[:, :, None]}
+    is_one_row = mask.ndim < 2 or mask.shape[-2] == 1 or not mask.stride(-2)
+    if mask.shape[-1:] == (1,):
+        mask = mask.expand(*mask.shape[:-1], length)
+    return translate(mask, _Owned(queries, queries.length), _Owned(keys, length), is_one_row)

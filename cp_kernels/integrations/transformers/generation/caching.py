@@ -6,7 +6,6 @@ import torch
 from transformers import DynamicCache
 
 from cp_kernels.integrations.transformers.batch import Batch
-from cp_kernels.integrations.transformers.call import Caching, ModelCall
 from cp_kernels.integrations.transformers.generation.cache import (
     CACHE_NAMES,
     CacheOwnership,
@@ -16,7 +15,22 @@ from cp_kernels.integrations.transformers.generation.cache import (
     why_not_shardable,
 )
 from cp_kernels.integrations.transformers.inputs import Tokens
+from cp_kernels.integrations.transformers.state import Caching, CallState
 from cp_kernels.parallel.mesh import Grid
+
+
+def caching_of(module: Any, inputs: dict[str, Any], is_root: bool) -> Caching:
+    """The config's default alone asks for no cache: scoring would hold one for nothing."""
+    if cache_in(inputs) is not None:
+        return Caching.KEPT
+    use_cache = inputs.get("use_cache")
+    # A decoding loop may start with None for its cache. Inner modules are always handed that keyword.
+    starts_loop = is_root and use_cache is None and any(name in inputs for name in CACHE_NAMES)
+    if not use_cache and not (starts_loop and getattr(module.config.get_text_config(), "use_cache", True)):
+        return Caching.NONE
+    if torch.compiler.is_compiling() or (module.training and torch.is_grad_enabled()):
+        return Caching.WITHHELD if use_cache else Caching.NONE
+    return Caching.KEPT
 
 
 def check_given(cache: Any) -> None:
@@ -26,7 +40,7 @@ def check_given(cache: Any) -> None:
         _refuse(reason)
 
 
-def cache_to_fill(given: Any, decoder: Any, tokens: Tokens, call: ModelCall, can_cache: bool) -> DynamicCache | None:
+def cache_to_fill(given: Any, decoder: Any, tokens: Tokens, call: CallState, can_cache: bool) -> DynamicCache | None:
     """The caller's empty one, or a new one. A call that only asked for one still runs where none can be kept."""
     cache = DynamicCache(config=decoder.config) if given is None and can_cache else given
     if not can_cache:
@@ -71,7 +85,7 @@ class FollowUp:
     def __init__(self) -> None:
         self._left_out = False  # the last call would have returned a cache, had it not been sharded
 
-    def check(self, inputs: dict[str, Any], call: ModelCall) -> None:
+    def check(self, inputs: dict[str, Any], call: CallState) -> None:
         tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
         passes_none = cache_in(inputs) is None and any(name in inputs for name in CACHE_NAMES)
         follows = self._left_out and passes_none and tokens is not None and tokens.shape[1] == 1

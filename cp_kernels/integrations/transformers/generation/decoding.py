@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cp_kernels.api.attention import attention
+from cp_kernels.api.sdpa_mask import Whole, translate
 from cp_kernels.integrations.transformers.generation.cache import CacheOwnership
-from cp_kernels.integrations.transformers.interface import dense_options
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
 from cp_kernels.runtime.merge_ranks import merge_ranks
 
@@ -30,7 +30,7 @@ class Decoding:
                 "this model's attention does not take its keys from the cache and its mask from transformers' mask "
                 "interface, so it cannot use a sharded cache; call it inside cp_kernels.unsharded(model)"
             )
-        options = {**options, **dense_options(own, query), "return_lse": True}
+        options = {**options, **translate(own, Whole(query.shape[1]), Whole(key.shape[1])), "return_lse": True}
         if grid.rank:
             options["sinks"] = None  # they join the softmax once
         out, lse = attention(query, key, value, **options)

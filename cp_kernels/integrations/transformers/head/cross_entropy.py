@@ -50,7 +50,7 @@ def chunked_cross_entropy(
     losses = (_FrozenHead if is_early and not parameters else _PerToken).apply(chunks, *inputs)
     if summed:
         return losses.sum()
-    return losses.new_zeros(labels.shape).put(scored.to(losses.device), losses)
+    return losses.new_zeros(labels.numel()).index_copy(0, scored.to(losses.device), losses).view(labels.shape)
 
 
 class _Projection(nn.Module):

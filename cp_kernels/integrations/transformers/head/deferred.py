@@ -4,8 +4,7 @@ Models scale or cap their logits in their own forward, after the head. So the fo
 placeholder from the head, which records such steps. Any other use computes the logits whole, and is exact too.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,8 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from cp_kernels.compat import tree_map_only
-from cp_kernels.integrations.transformers import compat
 from cp_kernels.integrations.transformers.head.cross_entropy import chunked_cross_entropy
+from cp_kernels.integrations.transformers.state import current_call
+from cp_kernels.model import compat
+from cp_kernels.patches import Patches
 
 Step = Callable[[Tensor], Tensor]
 
@@ -74,7 +75,8 @@ class DeferredLogits(Tensor):
             if _FSDP not in _hook_owners(head):
                 return score(head, self.hidden)
             # FSDP communicates at each call, and ranks have different numbers of chunks. So all go inside one call.
-            with _shadowing(head, "forward", partial(score, head.forward)):
+            with Patches() as patches:
+                patches.set(head, "forward", partial(score, head.forward))
                 head(self.hidden)
         return results[0]  # FSDP has hooked this tensor, but returns it rounded to its output dtype
 
@@ -101,7 +103,9 @@ class _DeferringHead:
         self._head = head
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or isinstance(hidden, DTensor) or torch.compiler.is_compiling():
+        call = current_call()  # another thread may be in the model too
+        is_wanted = call is not None and call.deferred is not None and not torch.compiler.is_compiling()
+        if args or kwargs or isinstance(hidden, DTensor) or not is_wanted:
             return self._head(hidden, *args, **kwargs)
         return DeferredLogits.of(self._head, hidden)
 
@@ -109,17 +113,13 @@ class _DeferringHead:
         return getattr(self._head, name)
 
 
-def defer_head(model: Any) -> None:
-    """Until `restore_head`, the model's head returns `DeferredLogits`, if it can be run in chunks."""
-    head = model.get_output_embeddings()
-    if isinstance(head, nn.Module) and _can_chunk(head):
-        # An instance's own attribute hides the submodule of that name, which stays registered.
-        vars(model).update({name: _DeferringHead(head) for name, child in model.named_children() if child is head})
-
-
-def restore_head(model: nn.Module) -> None:
-    for name in [name for name, value in vars(model).items() if isinstance(value, _DeferringHead)]:
-        del vars(model)[name]
+def defer_head(model: Any) -> Patches:
+    """Until the patches are undone, the model's head returns `DeferredLogits`, if it can be run in chunks."""
+    head, patches = model.get_output_embeddings(), Patches()
+    for name, child in model.named_children():
+        if child is head and name not in vars(model) and _can_chunk(head):
+            patches.set(model, name, _DeferringHead(head))  # it hides the submodule, which stays registered
+    return patches
 
 
 def _can_chunk(head: nn.Module) -> bool:
@@ -130,7 +130,8 @@ def _can_chunk(head: nn.Module) -> bool:
 
 
 def _hook_owners(module: nn.Module) -> set[str]:
-    return {".".join((getattr(hook, "__module__", None) or "").split(".")[:3]) for hook in compat.hooks_on(module)}
+    owners = {".".join((getattr(hook, "__module__", None) or "").split(".")[:3]) for hook in compat.hooks_on(module)}
+    return owners - {"cp_kernels.model.streams"}
 
 
 def _acts_on_each_token(name: str, operands: tuple[Any, ...]) -> bool:
@@ -144,15 +145,3 @@ def _apply(steps: tuple[Step, ...], logits: Tensor) -> Tensor:
     for step in steps:
         logits = step(logits)
     return logits
-
-
-@contextmanager
-def _shadowing(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    own = vars(module).get(name)
-    vars(module)[name] = value
-    try:
-        yield
-    finally:
-        del vars(module)[name]
-        if own is not None:
-            vars(module)[name] = own

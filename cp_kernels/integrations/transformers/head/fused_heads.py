@@ -34,10 +34,12 @@ def has_fused_head(model: nn.Module, inputs: dict[str, Any], liger: bool) -> boo
 class FusedHead:
     """One call's arguments for the head. They are passed empty, and filled when the decoder has split the batch."""
 
-    def __init__(self, inputs: dict[str, Any]) -> None:
+    def __init__(self, inputs: dict[str, Any], liger: bool) -> None:
+        self._is_ligers = liger and not inputs.get("fused_lm_head")
         for name in _LIGER_EXTRAS:
             if inputs.get(name):
                 raise NotImplementedError(f"{name} would cover only this rank's tokens; leave it out")
+        self._has_labels = inputs.get("labels") is not None
         self.shifted_here = inputs.get("shift_labels") is None
         labels = _shift(inputs["labels"], IGNORED) if self.shifted_here else inputs["shift_labels"]
         self.whole = {"shift_labels": labels}
@@ -50,7 +52,9 @@ class FusedHead:
         self.count = torch.as_tensor(count, device=labels.device).to(torch.float32, copy=True)
 
     def arguments(self) -> dict[str, Any]:
-        return {**self.local, "labels": None, "num_items_in_batch": self.count}
+        # Liger prefers shift_labels. Its models look at labels only to decide on the loss, and on the routers' term.
+        labels = self.local["shift_labels"] if self._is_ligers and self._has_labels else None
+        return {**self.local, "labels": labels, "num_items_in_batch": self.count}
 
     @torch.compiler.disable
     def fill(self, batch: Batch | None) -> None:
@@ -65,12 +69,11 @@ class FusedHead:
         fields = dict(fields)
         if batch is not None:
             grid = batch.sharding.grid
-            fields["loss"] = batch.output(sum_ranks(fields["loss"], grid) / grid.world)
+            fields["loss"] = sum_ranks(fields["loss"], grid) / grid.world
         for name, x in fields.items():
             if isinstance(x, Tensor) and x.ndim >= 2:  # one value, or a few, for each token
                 x = x if batch is None else batch.gather(x.to(torch.uint8) if x.dtype == torch.bool else x).to(x.dtype)
-                x = x[:, :-1].clone() if self.shifted_here else x
-                fields[name] = x if batch is None else batch.output(x)
+                fields[name] = x[:, :-1].clone() if self.shifted_here else x
         return fields
 
 

@@ -22,12 +22,10 @@ def gather_kept(hidden: Tensor, kept: int | Tensor, batch: Batch | None) -> Tens
     wanted = _select(tokens, kept).squeeze(-1)
     # A sum over the ranks sends each token twice, in fp32. So for many tokens, a gather of all sends less.
     if isinstance(hidden, DTensor) or 4 * wanted.numel() > total:
-        return batch.output(_select(batch.gather(hidden), kept))
+        return _select(batch.gather(hidden), kept)
     own = batch.split(tokens).flatten()
     slots = own.new_full((total,), -1).scatter(0, own, torch.arange(own.numel(), device=own.device))[wanted]
-    return batch.output(
-        sum_ranks(torch.where(slots[..., None] >= 0, hidden.flatten(0, 1)[slots], 0), batch.sharding.grid)
-    )
+    return sum_ranks(torch.where(slots[..., None] >= 0, hidden.flatten(0, 1)[slots], 0), batch.sharding.grid)
 
 
 def _select(x: Tensor, kept: int | Tensor) -> Tensor:

@@ -2,14 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from cp_kernels.integrations.transformers.batch import Batch
-from cp_kernels.integrations.transformers.call import ModelCall
 from cp_kernels.integrations.transformers.head.deferred import cross_entropy
 from cp_kernels.integrations.transformers.head.fused_heads import IGNORED
+from cp_kernels.integrations.transformers.state import current_call
 from cp_kernels.runtime.adjoints import sum_ranks
 
 
@@ -20,20 +21,22 @@ def causal_lm_loss(
     num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = IGNORED,
     shift_labels: Tensor | None = None,
-    cp_call: ModelCall | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """transformers' loss, for whole logits and for this rank's alike."""
-    if cp_call is None or cp_call.batch is None or not cp_call.local_head or cp_call.fused is not None:
+    call = current_call()
+    if call is None or call.batch is None or not call.local_head or call.fused is not None:
         return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
-    batch, cp_call.reached_loss = cp_call.batch, True
+    batch, call.reached_loss = call.batch, True
     if shift_labels is None:
         shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)  # a run's last label is on another rank
     count = (shift_labels != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     local_labels = batch.split(shift_labels.reshape(batch.rows, batch.length))
     total = cross_entropy(logits, local_labels, ignore_index=ignore_index, summed=True)
-    share = total / (count.to(total.device) if isinstance(count, Tensor) else count)
-    return batch.output(sum_ranks(share, batch.sharding.grid))
+    count = count.to(total.device) if isinstance(count, Tensor) else total.new_full((), count)
+    # With no label the stock loss is 0 / 0, and its gradients are zero.
+    mean = total / count.where(count != 0, 1) + torch.where(count == 0, torch.nan, 0.0)
+    return sum_ranks(mean, batch.sharding.grid)
 
 
 def label_log_probs(logits: Tensor, labels: Tensor, batch: Batch | None) -> Tensor:
@@ -42,4 +45,4 @@ def label_log_probs(logits: Tensor, labels: Tensor, batch: Batch | None) -> Tens
     losses = cross_entropy(
         logits, shifted if batch is None else batch.split(shifted), ignore_index=IGNORED, summed=False
     )
-    return 0 - losses[:, :-1] if batch is None else batch.output(0 - batch.gather(losses)[:, :-1])
+    return 0 - losses[:, :-1] if batch is None else 0 - batch.gather(losses)[:, :-1]

@@ -18,8 +18,9 @@ from cp_kernels.integrations.transformers import compat
 from cp_kernels.integrations.transformers.architecture import CONVOLUTIONS, mixers, names_used_by
 from cp_kernels.integrations.transformers.batch import KEYWORD, Batch
 from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES
-from cp_kernels.integrations.transformers.guard import Guard
 from cp_kernels.integrations.transformers.hybrid.recurrences import RECURRENCES, Recurrences
+from cp_kernels.integrations.transformers.state import split_batch
+from cp_kernels.patches import Patches
 
 _FUSED = "mamba2_split_conv1d_scan_combined"
 _FOR_DECODING = (
@@ -45,19 +46,18 @@ def why_not(mixer: nn.Module) -> str | None:
     return None
 
 
-def place_mixers(decoder: nn.Module, guard: Guard) -> None:
-    """In front of each mixer's forward, unless it is there already. A patch may have replaced it since."""
+def place_mixers(decoder: nn.Module, placed: Patches) -> None:
+    """Put the split in front of each mixer's forward."""
     for mixer in mixers(decoder):
         name = compat.forward_attribute(mixer)
-        own = vars(mixer).get(name)
-        if getattr(own, "func", None) is not _forward:
-            vars(mixer)[name] = partial(_forward, mixer, getattr(mixer, name), guard)
+        if getattr(vars(mixer).get(name), "func", None) is not _forward:  # accelerate's hook may have moved it there
+            placed.set(mixer, name, partial(_forward, mixer, getattr(mixer, name)))
 
 
-def _forward(mixer: nn.Module, previous: Callable[..., Any], guard: Guard, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(mixer: nn.Module, previous: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (batch := kwargs.get(KEYWORD)) is not None:
         return _run_sharded(mixer, previous, batch, args, kwargs)
-    if guard.sharded:
+    if split_batch() is not None:
         raise NotImplementedError(
             f"{type(mixer).__name__} would mix only this rank's tokens, since its layer does not hand it the model's "
             "keyword arguments. A newer transformers may; or run the model without parallelize"

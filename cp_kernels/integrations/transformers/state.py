@@ -1,0 +1,48 @@
+"""What the parts of a language model read of the call that they run in."""
+
+from enum import Enum
+from typing import Any
+
+from torch import Tensor, nn
+
+from cp_kernels.model.call import ShardedCall
+from cp_kernels.model.state import THREAD
+
+
+class Caching(Enum):
+    NONE = 0
+    KEPT = 1
+    WITHHELD = 2  # asked for, but it cannot be kept
+
+
+class CallState(ShardedCall):
+    """The fields of `call.ModelCall`. This imports nothing of transformers'."""
+
+    def __init__(self, adapter: Any, root: nn.Module, sharded: bool) -> None:
+        super().__init__(adapter.parallelism, root, sharded)
+        self.adapter, self.caching = adapter, Caching.NONE
+        self.starts_outside = False  # the user called a model around the decoder
+        self.given_tokens: tuple[Any, ...] = ()  # its input_ids and inputs_embeds, which the ranks have compared
+        self.labels: Tensor | None = None
+        self.local_head = False  # the head gets only this rank's tokens
+        self.deferred: Any = None  # the `Patches` that make it take a chunk at a time
+        self.wants_log_probs = False
+        self.fused: Any = None  # a `FusedHead`
+        self.kept: int | Tensor | None = None  # the caller's logits_to_keep, if it drops tokens
+        self.batch: Any = None  # a `Batch`, if the tokens were split
+        self.is_split = False  # the decoder is running on this rank's tokens
+        self.ownership: Any = None  # a `CacheOwnership`, with a sharded cache
+        self.decoding: Any = None  # a `Decoding`, while the decoder runs on that cache
+        self.pooled = False  # the pooler got the whole sequence
+        self.reached_decoder = self.reached_loss = False
+
+
+def current_call() -> CallState | None:
+    """Return the call of a parallelized language model that this thread is in."""
+    return THREAD.running.call if isinstance(THREAD.running.call, CallState) else None
+
+
+def split_batch() -> Any:
+    """Return the call's `Batch` while its decoder runs on this rank's tokens, and otherwise None."""
+    call = current_call()
+    return call.batch if call is not None and call.is_split else None

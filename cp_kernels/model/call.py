@@ -1,0 +1,354 @@
+"""`ShardedCall`: the life cycle of every call of a parallelized model.
+
+    begin     lock the mesh, compare the ranks' inputs, sync their weights, and start one random stream for all
+    enter     the host's subclass splits the tokens
+    leave     and gathers them
+    finish    restore the generators, unlock, and mark the outputs, whose backward makes the gradients whole
+    abandon   after any error: restore, unlock, and make the other ranks raise
+
+What must happen on every run of a compiled graph is done by ops. They find the model by its ticket.
+"""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cp_kernels.compat import assume_constant_result, tree_leaves, tree_map_only
+from cp_kernels.model import backward, compat, ddp, fsdp, gradients, streams, weights
+from cp_kernels.model.inputs import Summary, device_of, local, named_leaves
+from cp_kernels.model.state import THREAD, Parallelism, by_ticket
+from cp_kernels.model.used import UsedTensors
+from cp_kernels.parallel import transport
+from cp_kernels.peers import agreement
+from cp_kernels.peers.differences import CALL
+from cp_kernels.peers.state import peers_of
+from cp_kernels.peers.waiting import Waiting
+from cp_kernels.profile import active
+from cp_kernels.runtime.adjoints import scale_gradient, sum_gradient
+from cp_kernels.runtime.library import define_op
+from cp_kernels.runtime.options import read_option
+from cp_kernels.sharded_tensor import Domain
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_OPTIONS = ("block", "ops", "schedule")
+
+
+class ShardedCall:
+    """One forward of a model. A host's subclass says where the tokens enter and leave.
+
+    Attributes:
+        root: The module that the user called.
+        sharded: False inside `unsharded`, where a call only carries the model's options.
+        zero: Compiled code that communicates or draws must depend on it, so that the steps before have run.
+        identity: What the backward needs to know of the call. Its last entry is a seed that all ranks share.
+        domain: That of its sharded tensors, if the whole model runs on those.
+        made_keys: An attention module has made its keys, and has yet to call the backend.
+    """
+
+    zero: Tensor
+    identity: Tensor
+    _used: UsedTensors | None = None
+
+    def __init__(self, parallelism: Parallelism, root: nn.Module, sharded: bool) -> None:
+        self.parallelism, self.root, self.sharded = parallelism, root, sharded
+        self.outer, self.made_keys = THREAD.running.call, False
+        self.domain: Domain | None = None
+
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Start the call on all ranks. Return the arguments, whose gradients will be whole."""
+        THREAD.running.call = self
+        if not self.sharded:
+            return args, kwargs
+        if torch.compiler.is_compiling():
+            _guard_the_graph()
+        inputs = self.compared(args, kwargs)
+        self.zero, self.identity = _BEGIN(self.parallelism.transient.ticket, *self._describe(inputs))
+        if torch.is_grad_enabled() and any([_needs_gradient(x) for x in tree_leaves((args, kwargs))]):  # noqa: C419
+            return tree_map_only(Tensor, self._whole_input, (args, kwargs))
+        return args, kwargs
+
+    def compared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
+        """Return what must be the same on all ranks, by name."""
+        raise NotImplementedError
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Return the arguments for one of the adapter's `entries`."""
+        raise NotImplementedError
+
+    def use_own_stream(self, module: nn.Module) -> None:
+        """From here on, `module` runs on plain tensors of this rank's tokens, so its dropout masks must be its own."""
+        is_own, has_scopes = _choose_stream(self.parallelism, module, torch.compiler.is_compiling())
+        self.zero = self.zero + _ENTER_ROWS(self.parallelism.transient.ticket, is_own, has_scopes)
+
+    def use_shared_stream(self, computed: Any) -> None:
+        """From here on, the tokens are whole again. `computed` holds the last results of this rank's stream."""
+        _LEAVE_ROWS(self.parallelism.transient.ticket, _dependencies(computed))
+
+    def leave(self, module: nn.Module, output: Any) -> Any:
+        """Return the output of one of the adapter's `entries`."""
+        raise NotImplementedError
+
+    def finish(self, output: Any) -> Any:
+        """End the call on all ranks, and return the model's output."""
+        self.close()
+        THREAD.running.call = self.outer
+        if not self.sharded:
+            return output
+        _END(self.parallelism.transient.ticket, _dependencies(output))
+        return tree_map_only(Tensor, self.final_output, output) if torch.is_grad_enabled() else output
+
+    def close(self) -> None:
+        """Undo what `enter` changed. It runs once, whether the call finishes or raises."""
+
+    def final_output(self, x: Tensor) -> Tensor:
+        """Mark an output that is whole, and the same on all ranks."""
+        if self.parallelism.grad_reduction == "sum" and _needs_gradient(x):
+            x = scale_gradient(x, 1 / self.parallelism.grid.world)
+        return self.watch(x, is_whole=True)
+
+    def watch(self, x: Tensor, is_whole: bool = False) -> Tensor:
+        """Return `x`, whose gradient starts this model's backward on all ranks. If `is_whole`, they compare it."""
+        if not (_needs_gradient(x) and torch.is_grad_enabled()):
+            return x
+        if torch.compiler.is_compiling():
+            return _Watched.apply(x, self.identity, is_whole, None)
+        self._used = self._used or UsedTensors(self.parallelism)
+        self._used.find(x)
+        return _Watched.apply(x, self.identity, is_whole, self._used)
+
+    def _whole_input(self, x: Tensor) -> Tensor:
+        grid, is_summed = self.parallelism.layer_grid, self.parallelism.grad_reduction == "sum"
+        return sum_gradient(x, grid, 1.0 if is_summed else 1 / grid.world) if x.requires_grad else x
+
+    def _describe(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The inputs and the modes, in the types that an op can take."""
+        tensors, numbers = {}, {}
+        for name, leaf in named_leaves(inputs, "").items():
+            if isinstance(leaf, Tensor):
+                tensors[name] = local(leaf)
+            elif isinstance(leaf, float):  # as a tensor, so that a new value does not recompile
+                tensors[name] = torch.ones((), dtype=torch.float64, device="cpu") * leaf
+            else:
+                numbers[name] = int(leaf) if isinstance(leaf, bool) else leaf
+        device_type = device_of(tensors).type
+        autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
+        modes = {
+            "the model": type(self.root).__name__,
+            "the mode": "train" if self.root.training else "eval",
+            "whether gradients are on": "yes" if torch.is_grad_enabled() else "no",
+            "the inputs that need a gradient": ", ".join(
+                sorted([name for name in tensors if tensors[name].requires_grad])
+            ),
+            "autocast": f"{torch.get_autocast_dtype(device_type)}" if autocast else "off",
+        }
+        names, text = "\n".join([*tensors, *numbers]), "\n".join([f"{name}={mode}" for name, mode in modes.items()])
+        return [x.detach() for x in tensors.values()], list(numbers.values()), names, text, torch.is_grad_enabled()
+
+
+def abandon(parallelism: Parallelism, outer: ShardedCall | None, error: BaseException, has_begun: bool) -> None:
+    """Clean up after a call that raised. `outer` is the call that the thread was in before it."""
+    call, THREAD.running.call = THREAD.running.call, outer
+    try:
+        if call is not None and call is not outer:
+            call.close()
+    finally:
+        if not has_begun and parallelism.active and parallelism.transient.is_connected:
+            _open_run(parallelism)  # the others are waiting for it to begin
+        if _open.runs and _open.runs[-1].parallelism is parallelism:
+            _abandon_run(error)
+
+
+# What follows runs inside the ops, and so never under the compiler.
+
+
+class _Run(NamedTuple):
+    """A sharded call between its first op and its last."""
+
+    parallelism: Parallelism
+    depth: int  # of the thread's random streams, before the call
+    unlock: Callable[[], None]
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.runs: list[_Run] = []
+
+
+_open = _Open()
+
+
+def _begin(
+    ticket: Tensor, tensors: list[Tensor], numbers: list[int], names: str, modes: str, has_gradients: bool
+) -> tuple[Tensor, Tensor]:
+    parallelism = by_ticket(int(ticket))
+    assert parallelism is not None, "its model is running"
+    grid, device = parallelism.grid, device_of(tensors, parallelism.model())
+    _open_run(parallelism)
+    parallelism.transient.device = device
+    transport.use_gpu(grid, device)
+
+    inputs = dict(zip(names.splitlines(), [*tensors, *numbers], strict=True))
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # values cannot be read
+    is_checked = grid.world > 1 and agreement.is_enabled() and not capturing
+    summary = Summary(inputs, _settings(parallelism, modes)) if is_checked else Summary({}, {})
+    advice = parallelism.adapter.advice
+    own = *summary.digests, weights.fingerprint(parallelism), streams.seed_of(device)
+    by_rank = agreement.require_agreement(grid, {CALL: "a model's forward"}, advice, own)
+    weights.follow(parallelism, [each[2] for each in by_rank])
+    summary.require_same(grid, [each[:2] for each in by_rank], advice)
+
+    if grid.world > 1:
+        ddp.begin(parallelism)
+        if has_gradients and fsdp.join(parallelism):
+            gradients.warn_if_averaged(parallelism, "FSDP")
+    streams.fork(device, seed := by_rank[0][3])
+    return _zero(), torch.tensor([int(ticket), by_rank[0][0] ^ by_rank[0][1], seed], device="cpu")
+
+
+def _settings(parallelism: Parallelism, modes: str) -> dict[str, object]:
+    facts: dict[str, object] = {name: mode for name, _, mode in (line.partition("=") for line in modes.split("\n"))}
+    facts |= {name: read_option(name, parallelism.options.get(name)) for name in _OPTIONS}
+    facts |= {"grad_reduction": parallelism.grad_reduction, active.VARIABLE: active.fact() or "none"}
+    return facts | weights.attributes(parallelism)
+
+
+def _open_run(parallelism: Parallelism) -> None:
+    _open.runs.append(_Run(parallelism, streams.depth(), _lock(parallelism)))
+    parallelism.transient.calls += 1
+
+
+def _lock(parallelism: Parallelism) -> Callable[[], None]:
+    """Take the mesh for this thread, and return the function that gives it back."""
+    if parallelism.grid.world == 1:
+        return lambda: None
+    peers = peers_of(parallelism.grid)
+    with Waiting("another thread to leave a model on its mesh"):
+        peers.lock.acquire()
+    peers.refused, peers.layer = False, ""
+    # A backward inside the forward would otherwise run on autograd's own thread, which would wait for the lock.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+
+    def unlock() -> None:
+        on_this_thread.__exit__(None, None, None)
+        peers.lock.release()
+
+    return unlock
+
+
+def _enter_rows(ticket: Tensor, is_own: bool, has_scopes: bool) -> Tensor:
+    parallelism = by_ticket(int(ticket))
+    assert parallelism is not None, "its model is running"
+    streams.enter_rows(parallelism, is_own, has_scopes)
+    return _zero()
+
+
+def _end(ticket: Tensor, outputs: list[Tensor]) -> None:
+    parallelism, depth, unlock = _open.runs[-1]
+    drew = streams.join(depth)  # an expert's dropout may have run on some ranks only
+    call = {CALL: "the end of a model's forward"}
+    by_rank = agreement.require_agreement(parallelism.grid, call, agreement.IN_STEP, (drew, 0))
+    _open.runs.pop()
+    unlock()
+    for each, _ in by_rank:
+        drew |= each
+    streams.advance(parallelism.transient.device, drew)  # so that the next call gets another seed
+
+
+def _abandon_run(error: BaseException) -> None:
+    parallelism, depth, unlock = _open.runs.pop()
+    try:
+        streams.join(depth)
+    finally:
+        try:
+            agreement.report_abandoned(parallelism.grid, error)
+        finally:
+            unlock()
+
+
+@assume_constant_result
+def _choose_stream(parallelism: Parallelism, module: nn.Module, compiling: bool) -> tuple[bool, bool]:
+    """Return whether `module` starts on the rank's own stream, and whether scopes may change that."""
+    modules = parallelism.modules()
+    if not any(each.training for each in modules):  # known code then draws nothing
+        return False, False
+    if compiling:
+        return streams.needs_own_stream(parallelism.adapter, modules), False
+    return parallelism.adapter.is_known(module), True
+
+
+@assume_constant_result
+def _guard_the_graph() -> None:
+    """A compiled graph has no `except` clauses, so the calls that it has begun are abandoned around it."""
+
+    def guarded(graph: Callable[..., Any], *args: Any) -> Any:
+        depth = len(_open.runs)
+        try:
+            return graph(*args)
+        except BaseException as error:
+            while len(_open.runs) > depth:
+                _abandon_run(error)
+            raise
+
+    compat.run_graph_in_order(guarded)
+
+
+class _Watched(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, identity: Tensor, is_whole: bool, used: Any) -> Tensor:
+        ctx.identity, ctx.is_whole, ctx.used = identity, is_whole, used
+        # Autograd forbids changing a view from here in place, and callers do that to outputs. `detach` makes none.
+        return x.clone() if torch.compiler.is_compiling() else x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        zero = _BACKWARD(local(gradient).detach(), ctx.identity, ctx.is_whole)
+        if ctx.used is None:
+            return gradient + zero, None, None, None
+        ctx.used.adopt()
+        return gradient, None, None, None
+
+
+def _backward(gradient: Tensor, identity: Tensor, is_whole: bool) -> Tensor:
+    ticket, call, _ = identity.tolist()
+    if (parallelism := by_ticket(ticket)) is None:
+        raise RuntimeError("the model was unparallelized or deleted between forward and backward; do that afterwards")
+    if parallelism.grid.world > 1:
+        backward.reach_output(parallelism, call, gradient if is_whole else None)
+    return _zero()
+
+
+def _needs_gradient(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def _dependencies(values: Any) -> list[Tensor]:
+    """The tensors that the compiler must compute before an op."""
+    if not torch.compiler.is_compiling():
+        return []
+    return [x.detach() for x in tree_leaves(values) if isinstance(x, Tensor) and not hasattr(x, "device_mesh")]
+
+
+def _zero(*_: Any) -> Tensor:
+    return torch.zeros((), dtype=torch.int64, device="cpu")
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+_BEGIN = define_op(
+    "begin_call(Tensor(a!) ticket, Tensor[] tensors, SymInt[] numbers, str names, str modes, bool has_gradients) "
+    "-> (Tensor, Tensor)",
+    _begin,
+    lambda *_: (_zero(), torch.empty(3, dtype=torch.int64, device="cpu")),
+)
+_ENTER_ROWS = define_op("enter_rows(Tensor(a!) ticket, bool is_own, bool has_scopes) -> Tensor", _enter_rows, _zero)
+_LEAVE_ROWS = define_op(
+    "leave_rows(Tensor(a!) ticket, Tensor[] after) -> ()", lambda *_: streams.leave_rows(), _nothing
+)
+_END = define_op("end_call(Tensor(a!) ticket, Tensor[] outputs) -> ()", _end, _nothing)
+_BACKWARD = define_op("reach_output(Tensor gradient, Tensor identity, bool is_whole) -> Tensor", _backward, _zero)

@@ -1,0 +1,458 @@
+"""The private API of torch that a parallelized model relies on."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import Variable
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from cp_kernels.patches import Patches
+from cp_kernels.private_api import PrivateApi, names_in
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+
+SDPA = PrivateApi("torch", "noticing torch's context parallelism", ("torch._C:_nn.scaled_dot_product_attention",))
+COMPILED_ORDER = PrivateApi(
+    "torch",
+    "compiling a parallel model",
+    (
+        "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+        *names_in("torch._inductor.config", "reorder_for_peak_memory", "reorder_for_locality"),
+    ),
+    instead="leave torch.compile off",
+)
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULES = PrivateApi(
+    "torch",
+    "a parallel model",
+    (
+        *names_in("torch.nn", "Module._call_impl", "Module._compiled_call_impl", "Module()._modules"),
+        *names_in("torch.nn", *(f"Module().{name}" for name in _HOOK_TABLES)),
+        *names_in("torch.nn", "Module()._parameters", "Module()._buffers", "Module()._non_persistent_buffers_set"),
+        "torch:Tensor._version",
+        # It writes the list that `ignored_by_ddp` reads, which most models lack.
+        "torch.nn.parallel:DistributedDataParallel._set_params_and_buffers_to_ignore_for_model",
+    ),
+)
+AUTOGRAD = PrivateApi(
+    "torch",
+    "a parallel model's gradients",
+    (
+        *names_in("torch.autograd", "Variable._execution_engine.queue_callback", "_is_checkpoint_valid"),
+        "torch.autograd.graph:Node._sequence_nr",
+        *names_in("torch", "Tensor._base", "Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),
+        *names_in("torch._C", "_will_engine_execute_node", "_current_graph_task_id", "_SetExcludeDispatchKeyGuard"),
+        "torch.nn.parallel:DistributedDataParallel._post_forward",
+    ),
+)
+FSDP = PrivateApi(
+    "torch",
+    "a parallel model under FSDP2",
+    (
+        *names_in("torch.distributed._composable_state", "_get_module_state", "_module_state_mapping"),
+        *names_in(
+            f"{_FSDP}._fsdp_param_group", "FSDPParamGroup.post_backward", "FSDPParamGroup._register_post_backward_hook"
+        ),
+        f"{_FSDP}._fsdp_param:FSDPParam.unsharded_param",
+        f"{_FSDP}._fsdp_state:FSDPState",
+    ),
+    instead="use DDP",
+)
+_FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
+FSDP1 = PrivateApi("torch", "a parallel model beside FSDP1", (f"{_FSDP1}:_post_forward",))
+
+_SDPA = SDPA.lookup("torch._C:_nn.scaled_dot_product_attention")
+_PROBES = ("_forward_metadata_inference", "_shape_inference")  # the second is torch 2.9's
+_SDPA_REPLACERS = ("torch.distributed.tensor.experimental", "cp_kernels.integrations.torch_api")
+
+# Who is calling
+
+
+def calling_modules() -> set[str]:
+    return {frame.f_globals.get("__name__") or "" for frame in _frames()}
+
+
+def is_pipeline_probing() -> bool:
+    """Whether a pipeline stage is running its module only to learn the shapes of the outputs."""
+    return any(
+        frame.f_code.co_name in _PROBES and frame.f_globals.get("__name__") == "torch.distributed.pipelining.stage"
+        for frame in _frames()
+    )
+
+
+@SDPA.guard
+def in_torch_context_parallel() -> bool:
+    """Whether torch's context parallelism has replaced SDPA, with its own ring or with ours."""
+    function = functional.scaled_dot_product_attention
+    return function is not _SDPA and (getattr(function, "__module__", None) or "").startswith(_SDPA_REPLACERS)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+# The compiler
+
+
+def run_graph_in_order(around: Callable[..., Any]) -> None:
+    """Make the graph that is being traced keep its order, and run as `around(graph, *inputs)`. Others are unaffected.
+
+    Inductor's seeds and the weights depend on no op, so it would otherwise use them before the call has begun.
+    """
+    COMPILED_ORDER.require()
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._inductor import config
+
+    output: Any = InstructionTranslator.current_tx().output
+    compile_graph = output.call_user_compiler
+
+    def in_order(*args: Any, **kwargs: Any) -> Any:
+        with config.patch(reorder_for_peak_memory=False, reorder_for_locality=False):
+            graph = compile_graph(*args, **kwargs)
+        return lambda *inputs: around(graph, *inputs)
+
+    output.call_user_compiler = in_order
+
+
+def is_compiled(module: object) -> bool:
+    """By `module.compile()`, as `compile_repeated_blocks` does it, or inside `torch.compile`'s wrapper."""
+    return isinstance(module, nn.Module) and (module._compiled_call_impl is not None or "_orig_mod" in module._modules)
+
+
+# Modules
+
+
+def around_calls(module: nn.Module, patches: Patches, around: Callable[..., Any]) -> None:
+    """Make a call of this module run `around(function, *args, **kwargs)`, which calls `function(module, ...)`."""
+    patches.set(module, "_call_impl", partial(around, _call_module))
+    if module._compiled_call_impl is not None:  # it has bound the stock method
+        around_compiled_calls(module, patches, lambda run, *args, **kwargs: around(lambda _: run(*args, **kwargs)))
+
+
+def around_compiled_calls(module: nn.Module, patches: Patches, around: Callable[..., Any]) -> None:
+    """Make a call of a compiled module run `around(function, *args, **kwargs)`, outside the compiled code."""
+    if module._compiled_call_impl is not None:
+        patches.set(module, "_compiled_call_impl", _Uncopied(around, module._compiled_call_impl))
+    else:
+        patches.set(module, "forward", partial(around, module.forward))
+
+
+def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+class _Uncopied(partial[Any]):
+    """torch leaves a module's compiled code out of its copies."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def called_module(frame: FrameType) -> nn.Module | None:
+    """The module, if this is the frame that runs its hooks and its forward."""
+    return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
+
+
+def hooks_on(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that run around a call of this very module."""
+    return [hook for name in _HOOK_TABLES for hook in getattr(module, name).values()]
+
+
+def hook_ids(module: nn.Module) -> tuple[int, ...]:
+    return *module._forward_pre_hooks, *module._forward_hooks
+
+
+def own_parts(module: nn.Module) -> tuple[Any, ...]:
+    """Return a value that changes with the module's own forward, processor and compiled code, and its dropout."""
+    own = vars(module)
+    forward, processor = own.get("forward"), own.get("processor")
+    drops = isinstance(module, nn.Dropout) and module.p > 0
+    return forward and id(forward), processor and weakref.ref(processor), "_compiled_call_impl" in own, drops
+
+
+def module_of(function: Callable[..., Any]) -> str:
+    """The name of the Python module that defines it."""
+    return getattr(function.func if isinstance(function, partial) else function, "__module__", None) or ""
+
+
+def own_weights(module: nn.Module, with_buffers: bool) -> dict[str, Tensor]:
+    """The parameters and buffers that this very module puts in a state dict."""
+    found = {**module._parameters, **module._buffers} if with_buffers else module._parameters
+    return {name: x for name, x in found.items() if x is not None and name not in module._non_persistent_buffers_set}
+
+
+def all_tensors(modules: list[nn.Module]) -> list[Tensor]:
+    """Return these very modules' parameters and buffers, quickly."""
+    return [
+        x
+        for module in modules
+        for table in (module._parameters, module._buffers)
+        for x in table.values()
+        if x is not None
+    ]
+
+
+def version(x: Tensor) -> int:
+    """It grows with every write, except through `.data` or in inference mode."""
+    return 0 if x.is_inference() else x._version
+
+
+# Autograd
+
+
+@AUTOGRAD.guard
+def after_backward(finish: Callable[[], None], release: Callable[[], None]) -> None:
+    """Call `finish` when the present backward ends, and `release` when autograd lets go of it, also after an error."""
+    queue = Variable._execution_engine.queue_callback
+
+    def requeue() -> None:
+        queue(finish)  # DDP and FSDP write `.grad` in callbacks of their own, and this puts ours after them all
+
+    weakref.finalize(requeue, release).atexit = False
+    queue(requeue)
+
+
+def is_partial_backward() -> bool:
+    """Whether this is `torch.autograd.grad`, or a backward with `inputs=`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def number_of(node: Any) -> int:
+    """Return the number that names an autograd node of this thread."""
+    return node._sequence_nr()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _accumulator(parameter: Tensor) -> Any:
+    """Return its node. Under a dispatch mode, an op runs with autograd switched off."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
+        return get_gradient_edge(parameter).node
+
+
+def will_accumulate(parameter: Tensor) -> bool:
+    """Whether the present backward reaches it. One inside a reentrant checkpoint is reached by another backward."""
+    return torch._C._will_engine_execute_node(_accumulator(parameter))
+
+
+def has_gradient_hooks(parameter: Tensor, on_node: bool) -> bool:
+    """Whether Python code reads its gradient during a backward: by its hooks, or with `on_node` by its node's."""
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return True
+    if not on_node:
+        return False
+    with _accumulator(parameter).register_hook(print) as probe:
+        return len(probe.hooks_dict_ref() or ()) > 1
+
+
+def register_first_hook(parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    handle = parameter.register_hook(hook)
+    hooks: Any = parameter._backward_hooks
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)  # autograd reads the order of insertion, and ignores `move_to_end`
+    return handle
+
+
+# DDP
+
+
+@AUTOGRAD.guard
+def after_ddp_forwards(patches: Patches, callback: Callable[[Any], None]) -> None:
+    """Make every DDP call `callback(ddp)` when its forward ends, also the one behind `replicate`."""
+
+    def post_forward(stock: Callable[..., Any], ddp: Any, output: Any) -> Any:
+        callback(ddp)
+        return stock(ddp, output)
+
+    patches.wrap(DistributedDataParallel, "_post_forward", torch.compiler.disable(post_forward))
+
+
+def ddp_parameters(ddp: Any) -> list[Tensor]:
+    AUTOGRAD.require_on(ddp, "_module_parameters", "_comm_hooks")
+    return [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+
+
+def add_ddp_hook(ddp: Any, state: object, hook: Callable[..., Any]) -> bool:
+    """Return False if it has a communication hook already."""
+    if ddp._comm_hooks:
+        return False
+    try:
+        ddp.register_comm_hook(state, hook)
+    except RuntimeError:  # a built-in one
+        return False
+    return True
+
+
+def ignored_by_ddp(module: nn.Module) -> Any:
+    """The names of the weights that are declared to be each rank's own."""
+    return vars(module).get("_ddp_params_and_buffers_to_ignore", ())
+
+
+# FSDP
+
+
+def is_fsdp1_imported() -> bool:
+    return _FSDP1 in sys.modules
+
+
+@FSDP1.guard
+def after_fsdp1_forwards(patches: Patches, callback: Callable[[nn.Module, set[int]], None]) -> None:
+    """Make every FSDP1 wrapper pass itself and its ranks when its forward ends. A hybrid is taken to span all."""
+
+    def post_forward(stock: Callable[..., Any], wrapper: Any, *args: Any) -> Any:
+        if "HYBRID" not in wrapper.sharding_strategy.name:
+            callback(wrapper, set(dist.get_process_group_ranks(wrapper.process_group)))
+        return stock(wrapper, *args)
+
+    patches.wrap(sys.modules[_FSDP1], "_post_forward", torch.compiler.disable(post_forward))
+
+
+def is_in_fsdp1(parameter: Tensor) -> bool:
+    """During a forward, its modules hold views of one flat parameter."""
+    owner = parameter if parameter._base is None else parameter._base
+    return hasattr(parameter, "_fsdp_flattened") or hasattr(owner, "_is_flat_param")
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    if type(module).__name__.startswith("FSDP") and _is_fully_sharded(module):
+        FSDP.require_on(module, "_is_fsdp_managed_module")  # or FSDP would go unnoticed
+    return module.__dict__.get("_is_fsdp_managed_module", False)
+
+
+def _is_fully_sharded(module: nn.Module) -> bool:
+    is_wrapped = isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+    return is_wrapped and any(hasattr(weight, "device_mesh") for weight in module.parameters())
+
+
+def fsdp_groups(modules: set[nn.Module]) -> list[Any]:
+    """FSDP2's groups that hold a parameter of these modules. A wrapper around them may own one."""
+    FSDP.require()
+    from torch.distributed._composable_state import _get_module_state, _module_state_mapping
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    groups: list[Any] = []
+    for state in map(_get_module_state, list(_module_state_mapping)):
+        if isinstance(state, FSDPState):
+            groups += _groups_of(state)
+    return [group for group in groups if any(p._module_info.module in modules for p in group.fsdp_params)]
+
+
+def _groups_of(state: Any) -> list[Any]:
+    """The fields of FSDP's objects have no importable names, so they are checked here, on one of each kind."""
+    if hasattr(state, "_fsdp_param_groups"):
+        groups = state._fsdp_param_groups
+    else:  # torch 2.9 has one at most
+        FSDP.require_on(state, "_fsdp_param_group")
+        groups = [state._fsdp_param_group] if state._fsdp_param_group else []
+    for group in groups:
+        FSDP.require_on(group, "fsdp_params", "reduce_grads", "mesh_info", "_all_reduce_hook")
+        for parameter in group.fsdp_params[:1]:
+            FSDP.require_on(parameter, "_module_info", "sharded_param")
+            if not _autograd_accumulates(parameter):
+                FSDP.require_on(parameter, "accumulate_unsharded_grad_if_needed", "to_accumulated_grad_if_needed")
+    return groups
+
+
+def fsdp_parameters(group: Any) -> list[tuple[Tensor, Tensor]]:
+    """Return each parameter as its module holds it now, and this rank's shard of it."""
+    return [(getattr(p._module_info.module, p._module_info.param_name), p.sharded_param) for p in group.fsdp_params]
+
+
+def fsdp_unsharded_parameters(group: Any) -> list[Tensor]:
+    return [parameter.unsharded_param for parameter in _trainable(group)]
+
+
+def fsdp_ranks(group: Any) -> set[int]:
+    return set(group.mesh_info.mesh.mesh.flatten().tolist())
+
+
+def is_joined(group: Any) -> bool:
+    return "post_backward" in vars(group)
+
+
+def before_fsdp_reduces(group: Any, patches: Patches, callback: Callable[[Any], None]) -> None:
+    """Make `callback(group)` run before this group's gradients are reduced."""
+
+    def post_backward(reduce: Callable[..., None], *args: Any) -> None:
+        if group.reduce_grads:
+            callback(group)
+        reduce(*args)
+
+    patches.wrap(group, "post_backward", post_backward)
+
+
+def after_fsdp_reduces(group: Any, patches: Patches, callback: Callable[[Tensor], None]) -> None:
+    """Make `callback` change this rank's reduced shard, before any hook from `set_all_reduce_hook` does."""
+    if getattr(group._all_reduce_hook, "func", None) is not _call_each:
+        patches.set(group, "_all_reduce_hook", partial(_call_each, [callback, *filter(None, [group._all_reduce_hook])]))
+
+
+def _call_each(hooks: list[Callable[[Tensor], None]], shard: Tensor) -> None:
+    for hook in hooks:
+        hook(shard)
+
+
+def around_fsdp_inputs(group: Any, patches: Patches, unwrap: Any) -> None:
+    """Unwrap sharded tensors for the autograd function on a module's inputs, by which FSDP frees it after backward."""
+
+    def register_unwrapped(register: Callable[..., Any], *inputs: Any) -> Any:
+        plain, wrap = unwrap(inputs)
+        return wrap(register(*plain))
+
+    patches.wrap(group, "_register_post_backward_hook", register_unwrapped)
+
+
+def fsdp_has_gradients(group: Any) -> list[bool]:
+    """For each trainable parameter."""
+    return [_has_accumulated(p) or p.unsharded_param.grad is not None for p in _trainable(group)]
+
+
+def fsdp_add_zero_gradients(group: Any, wanted: list[bool]) -> None:
+    for parameter, is_wanted in zip(_trainable(group), wanted, strict=True):
+        if is_wanted:
+            weight = parameter.unsharded_param
+            weight.grad = torch.zeros_like(weight, dtype=getattr(weight, "grad_dtype", None))  # torch 2.9 has none
+
+
+def fsdp_unify_gradient_dtypes(group: Any) -> None:
+    """FSDP reduces one dtype, but widens only the gradients that an earlier micro-batch reached."""
+    if any(map(_has_accumulated, group.fsdp_params)):
+        for parameter in _trainable(group):
+            parameter.accumulate_unsharded_grad_if_needed()
+            parameter.to_accumulated_grad_if_needed()
+
+
+def fsdp_process_groups(group: Any) -> list[dist.ProcessGroup]:
+    found = (getattr(group.mesh_info, name, None) for name in ("shard_process_group", "replicate_process_group"))
+    return [each for each in found if each is not None and each.size() > 1]
+
+
+def _autograd_accumulates(parameter: Any) -> bool:
+    """Later releases leave a wider gradient in `.grad`, and keep no tensor of their own."""
+    return hasattr(type(parameter), "unsharded_grad_dtype")
+
+
+def _has_accumulated(parameter: Any) -> bool:
+    return not _autograd_accumulates(parameter) and parameter.unsharded_accumulated_grad is not None
+
+
+def _trainable(group: Any) -> list[Any]:
+    """A group that has never run has no unsharded parameters, and the property then raises AttributeError."""
+    return [p for p in group.fsdp_params if hasattr(p, "unsharded_param") and p.sharded_param.requires_grad]

@@ -1,0 +1,66 @@
+"""What the model layer asks of the libraries that it serves. `integrations/` fills `HOSTS`."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `parallelize`."""
+
+    ring: int | None
+    ulysses: int | None
+    mesh: DeviceMesh | None
+    grad_reduction: str
+    options: dict[str, Any]
+    accelerator: Any
+    shard_generation: bool
+
+
+class Reducer(NamedTuple):
+    """A library's own averaging of a parameter's gradient."""
+
+    ranks: frozenset[int]  # the global ranks that it averages over, as far as they are known
+    # Set if the library partitions the parameter's state, and takes its gradient as soon as that arrives.
+    stored: Tensor | None = None  # this rank's copy or shard of the parameter
+    shard: int = 0  # which one it is
+
+
+class Host:
+    """A library. Each answer defaults to "nothing of mine"."""
+
+    # Attributes of its modules that change what they compute, and that all ranks must set alike.
+    attributes: frozenset[str] = frozenset()
+
+    def parallelize(self, target: Any, settings: Settings) -> bool:
+        """Parallelize `target` if it is this library's, and return whether it was."""
+        return False
+
+    def unparallelize(self, target: Any) -> None:
+        """Undo what `parallelize` did to `target`, beyond the hooks of its models."""
+
+    def models_of(self, target: Any) -> nn.Module | None:
+        """Return the models inside an object that is no module, such as a pipeline."""
+        return None
+
+    def reducer_of(self, parameter: Tensor) -> Reducer | None:
+        return None
+
+
+HOSTS: list[Host] = []
+
+
+def reducer_of(parameter: Tensor) -> Reducer | None:
+    for host in HOSTS:
+        if (reducer := host.reducer_of(parameter)) is not None:
+            return reducer
+    return None
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: a class whose module was never imported has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

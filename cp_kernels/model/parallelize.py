@@ -1,0 +1,196 @@
+"""`parallelize`, `unparallelize` and `unsharded`, for the objects of any host."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from cp_kernels.model.adapter import detach
+from cp_kernels.model.hosts import HOSTS, Settings
+from cp_kernels.model.state import GRAD_REDUCTIONS, THREAD, Parallelism, modules_of, parallelism_of, parallelized_in
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.patches import Ref
+from cp_kernels.peers.communicators import build_mesh
+from cp_kernels.peers.degrees import default_degrees
+from cp_kernels.runtime.options import read_option
+
+Model = TypeVar("Model")
+
+
+def parallelize(
+    model: Model,
+    *,
+    ring: int | None = None,
+    ulysses: int | None = None,
+    mesh: DeviceMesh | None = None,
+    grad_reduction: str = "mean",
+    block: str | None = None,
+    ops: str | None = None,
+    schedule: str | None = None,
+    accelerator: Any = None,
+    shard_generation: bool = False,
+) -> Model:
+    """Split a diffusers or transformers model's sequence over the ranks, in place. Every rank calls this.
+
+    The ranks then pass the model the same whole inputs, and get the same whole outputs and gradients. Of a diffusers
+    pipeline, each transformer and ControlNet is split, and its calls use the first rank's random state.
+
+    Args:
+        model: the model, a diffusers pipeline, or a `Trainer` of transformers or TRL.
+        ring, ulysses: the degrees, whose product is the world size. One left out is 1. With neither and no mesh,
+            they are chosen from the model's heads and the ranks on each node. With a trainer or an accelerator, the
+            ranks that they leave over are data-parallel.
+        mesh: instead of degrees, a mesh with the dims "ring" and/or "ulysses". Its other dims are left alone.
+        grad_reduction: with "mean", each parameter's `.grad` is whole after a backward. With "sum" it is this
+            rank's share, for a framework that sums gradients over the ranks.
+        block, ops, schedule: as for `attention`.
+        accelerator: accelerate's, before its `prepare`. It then counts a group that shares a batch as one process.
+        shard_generation: whether a transformers model's `generate` splits its prefill and its cache over the ranks,
+            which must then all make the call. Otherwise each rank generates alone.
+
+    Returns:
+        The model that it was given.
+
+    Raises:
+        TypeError: The model is of neither host.
+        ValueError: The degrees do not fit the world, an option is unknown, or the model cannot be split.
+        NotImplementedError: A transformers model mixes its tokens in a way that cannot be split exactly.
+        RuntimeError: There is no process group.
+    """
+    if grad_reduction not in GRAD_REDUCTIONS:
+        raise ValueError(f'grad_reduction is {grad_reduction!r}; it must be "mean" or "sum"')
+    options = {"block": block, "ops": ops, "schedule": schedule}
+    for name, value in options.items():
+        read_option(name, value)
+    generates = isinstance(model, nn.Module) and any(hasattr(module, "generate") for module in model.modules())
+    if shard_generation and not (generates and accelerator is None):
+        raise ValueError(
+            f"shard_generation needs a transformers model that generates, and no accelerator; leave it out for "
+            f"this {type(model).__name__}"
+        )
+    apply(model, Settings(ring, ulysses, mesh, grad_reduction, options, accelerator, shard_generation))
+    return model
+
+
+def apply(target: Any, settings: Settings) -> None:
+    """Hand `target` to the host that it belongs to, or else the outermost module in it that has one."""
+    for part in target.modules() if isinstance(target, nn.Module) else [target]:
+        if any(host.parallelize(part, settings) for host in HOSTS):
+            if part is not target and (parallelism := parallelism_of(part)) is not None:
+                parallelism.transient.wrapper = Ref(target)
+            return
+    raise TypeError(
+        f"parallelize got a {type(target).__name__}; it needs a diffusers or transformers model, or a diffusers "
+        "pipeline. In a model of your own, use cp_kernels.Sharding and cp_kernels.attention"
+    )
+
+
+def apply_to_groups(model: Model, settings: Settings) -> Model:
+    """Parallelize a model for a trainer or an accelerator: the ranks that the degrees leave over are data-parallel."""
+    settings = replace(settings, accelerator=None)
+    if settings.mesh is None and (settings.ring, settings.ulysses) != (None, None):
+        world, (ring, ulysses) = dist.get_world_size(), _given_degrees(settings)
+        if not ring * ulysses or world % (ring * ulysses):
+            raise ValueError(f"{_misfit(settings)} whose product divides it")
+        mesh = build_mesh(ring, ulysses, copies=world // (ring * ulysses))
+        settings = replace(settings, ring=None, ulysses=None, mesh=mesh)
+    apply(model, settings)
+    return model
+
+
+def plan(settings: Settings, heads: int, kv_heads: int) -> tuple[Parallelism, DeviceMesh]:
+    """Return a model's state and its mesh. The numbers of heads choose the degrees, where none were given."""
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "parallelize needs a process group: start the script with torchrun, and call "
+            "torch.distributed.init_process_group first"
+        )
+    mesh, world, has_degrees = settings.mesh, dist.get_world_size(), (settings.ring, settings.ulysses) != (None, None)
+    if mesh is not None and has_degrees:
+        raise ValueError("parallelize got both a mesh and degrees; pass either mesh=, or ring= and ulysses=")
+    if has_degrees:
+        ring, ulysses = _given_degrees(settings)
+        if ring * ulysses != world:
+            raise ValueError(
+                f"{_misfit(settings)} with that product. To leave ranks for data or tensor parallelism, pass a mesh "
+                "that has those dims too"
+            )
+        mesh = build_mesh(ring, ulysses)
+    elif mesh is None:
+        mesh = build_mesh(*default_degrees(world, heads, kv_heads, int(os.environ.get("LOCAL_WORLD_SIZE", world))))
+    return Parallelism(Grid.of(mesh), settings.grad_reduction, settings.options, settings.shard_generation), mesh
+
+
+def _given_degrees(settings: Settings) -> tuple[int, int]:
+    """One that was left out is 1, and one that is not a positive int is 0."""
+    ring, ulysses = (
+        1 if n is None else n if isinstance(n, int) and n > 0 else 0 for n in (settings.ring, settings.ulysses)
+    )
+    return ring, ulysses
+
+
+def _misfit(settings: Settings) -> str:
+    return (
+        f"ring={settings.ring!r} and ulysses={settings.ulysses!r} do not fit the world of {dist.get_world_size()} "
+        "ranks; they must be positive ints"
+    )
+
+
+def unparallelize(model: Model) -> Model:
+    """Give the stock model back, in place. It sends nothing, so one rank may do it alone.
+
+    Args:
+        model: What `parallelize` or diffusers' `enable_parallelism` was given, or a wrapper around it. One that is not
+            parallelized is left as it is.
+
+    Returns:
+        The model that it was given.
+
+    Raises:
+        TypeError: It is not a module, a pipeline or a trainer.
+    """
+    modules = list(modules_of(model, "unparallelize").modules())
+    for module in modules:
+        detach(module)
+    for part in modules if isinstance(model, nn.Module) else [model, *modules]:
+        for host in HOSTS:
+            host.unparallelize(part)
+    return model
+
+
+@contextmanager
+def unsharded(model: Any) -> Iterator[None]:
+    """Inside, each rank runs the whole sequence alone, so the ranks may have different inputs.
+
+    Args:
+        model: A parallelized model or pipeline, or a wrapper around one.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError, ValueError: It is not a module or a pipeline, or is not parallelized.
+    """
+    states = [parallelism.transient for _, parallelism in parallelized_in(model, "unsharded")]
+    for state in states:
+        state.unsharded += 1
+    try:
+        yield
+    finally:
+        for state in states:
+            state.unsharded -= 1
+
+
+@contextmanager
+def unsharded_on_this_thread(parallelism: Parallelism) -> Iterator[None]:
+    """As `unsharded`, while other threads' calls stay as they are."""
+    outer, THREAD.running.unsharded = THREAD.running.unsharded, (*THREAD.running.unsharded, parallelism)
+    try:
+        yield
+    finally:
+        THREAD.running.unsharded = outer
