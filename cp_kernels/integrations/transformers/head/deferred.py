@@ -124,6 +124,9 @@ def defer_head(model: Any) -> Patches:
 
 def _can_chunk(head: nn.Module) -> bool:
     """An unknown hook may expect all tokens at once, or communicate at each call."""
+    # The chunks give gradients to parameters only. FSDP1 lends a module its weights as plain attributes.
+    if any(isinstance(x, Tensor) and x.requires_grad for module in head.modules() for x in vars(module).values()):
+        return False
     inner = set().union(*(_hook_owners(module) for module in head.modules() if module is not head))
     is_fsdp1 = type(head).__module__.startswith(_FSDP) and not _hook_owners(head)
     return not is_fsdp1 and inner <= {_TENSOR_PARALLEL} and _hook_owners(head) in (set(), {_FSDP}, {_TENSOR_PARALLEL})
