@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from cp_kernels.private_api import PrivateApi, names_in
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -14,6 +16,13 @@ PYTREE = PrivateApi(
     instead="call cp_kernels.attention",
 )
 tree_flatten, tree_unflatten, tree_leaves, tree_map_only = map(PYTREE.lookup, PYTREE.names)
+VERSION = PrivateApi("torch", "noticing that a BlockMask has changed", ("torch:Tensor._version",))
+
+
+@VERSION.guard
+def version(x: Tensor) -> int:
+    """It grows with every write to `x` or to a view of it."""
+    return x._version
 
 
 def assume_constant_result(function: _Function) -> _Function:

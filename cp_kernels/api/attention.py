@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.api import validation
-from cp_kernels.api.mask import Mask, read_mask
+from cp_kernels.api.mask import MaskLike, read_mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid, MeshLike
@@ -34,7 +34,7 @@ class _Keywords(TypedDict, total=False):
     causal: bool
     window: tuple[int | None, int | None] | None
     cu_seqlens: Sequence[int] | Tensor | None
-    mask: Mask | None
+    mask: MaskLike | None
     key_mask: Tensor | None
     bias: Tensor | None
     scale: float | None
@@ -70,7 +70,7 @@ def attention(
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     cu_seqlens: Sequence[int] | Tensor | None = None,
-    mask: Mask | None = None,
+    mask: MaskLike | None = None,
     key_mask: Tensor | None = None,
     bias: Tensor | None = None,
     scale: float | None = None,
@@ -96,7 +96,8 @@ def attention(
         causal: A query sees the keys at or before its position.
         window: (left, right): a query sees the keys from `left` before it to `right` after it. None or -1: no bound.
         cu_seqlens: The global boundaries of packed documents, from 0 to the whole length, for the whole batch.
-        mask: Any other pattern. With `causal`, `window` or `cu_seqlens`, a pair must pass all of them.
+        mask: Any other pattern: a `Mask`, or FlexAttention's `BlockMask` for the whole sequence. With `causal`,
+            `window` or `cu_seqlens`, a pair must pass all of them.
         key_mask: (batch, local keys) or (batch, heads, local keys); bool or integer (nonzero attends), or additive.
             It may be on the CPU, where the call can read it and masks only the keys near the padding.
         bias: Additive or bool; it broadcasts to (batch, heads, local queries, all keys in order). It has no gradient.
@@ -142,7 +143,8 @@ def attention(
             ops=ops,
             schedule=schedule,
         )
-        return inputs, read_mask(causal, window, cu_seqlens, mask), options, attention_op.needs_gradient(inputs)
+        visible = read_mask(causal, window, cu_seqlens, mask, inputs.query, grid.ring)
+        return inputs, visible, options, attention_op.needs_gradient(inputs)
 
     if grid.world > 1 and sharding is None:
         read_together = torch.compiler.disable(_read_together) if torch.compiler.is_compiling() else _read_together

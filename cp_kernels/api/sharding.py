@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cp_kernels.api.mask import Mask, read_documents, read_integers, read_mask
+from cp_kernels.api.mask import MaskLike, read_documents, read_integers, read_mask
 from cp_kernels.api.validation import share_refusal
 from cp_kernels.parallel.mesh import Grid, MeshLike
 from cp_kernels.peers.address import Address, address_of, own_grid
@@ -65,7 +65,7 @@ class Sharding:
         *,
         window: tuple[int | None, int | None] | None = None,
         cu_seqlens: Sequence[int] | Tensor | None = None,
-        mask: Mask | None = None,
+        mask: MaskLike | None = None,
     ) -> "Sharding":
         """Equal work for the ring's ranks, and the sizes of `contiguous`. Ask `positions` for the order.
 

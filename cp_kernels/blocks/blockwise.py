@@ -184,7 +184,7 @@ class _Backward:
 
 
 def _positions(schedule: Schedule, index: int, scoring: Scoring, device: torch.device) -> Positions | None:
-    if scoring.dropout is None:
+    if not scoring.needs_positions:
         return None
     return indices(schedule.query_positions).on(device), indices(schedule.steps[index].positions).on(device)
 

@@ -38,7 +38,7 @@ class ChunkedKernel(BlockwiseKernel):
 
     def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (inputs.query, inputs.key, inputs.value))
-        scale, softcap, _ = inputs.scoring
+        scale, softcap, *_ = inputs.scoring
         for block, chunk in _chunks(inputs):
             out, dout, lse = merged_rows(merged, block)
             query, key, value, out, dout = (_grouped(x, chunk) for x in (*chunk[:3], out, dout))
@@ -94,7 +94,7 @@ def _ungrouped(x: Tensor) -> Tensor:
 
 
 def _scores(inputs: BlockInputs) -> Tensor:
-    scale, softcap, _ = inputs.scoring
+    scale, softcap, *_ = inputs.scoring
     scores = (_grouped(inputs.query, inputs) @ _grouped(inputs.key, inputs).mT).mul_(scale)
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 

@@ -19,6 +19,8 @@ from cp_kernels.plan.schedule import Schedule
 # An additive mask or bias at or below this hides its key, as -inf does. `finfo.min` would overflow in log2 units.
 HIDDEN_BELOW = -1e30
 MOST_BATCH_OR_HEADS = 65535  # of the vendors' GPU kernels, which give each a y or z dim of CUDA's grid
+EMPTY, FULL = 0, 1  # a chosen block's states; any other is that of a partial one
+PATTERN_BITS = 32
 
 
 class KernelRequest(NamedTuple):
@@ -43,6 +45,7 @@ class KernelRequest(NamedTuple):
     sdpa_flags: tuple[bool, bool, bool] = (True, True, True)
     few_masked_keys: bool = False  # the host knows that few keys need the key mask; this too only steers `auto`
     sparse: bool = False  # the many blocks are not all documents, so they share rows
+    chosen: Literal["whole", "partial"] | None = None  # the blocks of a `Sparsity`, and whether it has patterns
     sinks: bool = False
     heads_per_kv: int = 1
     assumed_capability: tuple[int, int] | None = None  # of a GPU that is not there, for `cp-kernels explain`
@@ -58,6 +61,16 @@ class Dropout(NamedTuple):
     rate: float  # above 0, up to 1
     seed: int  # from 0 to 2^63
     first_head: int = 0  # the number, among all of the call's heads, of the first that the kernel is given
+    first_row: int = 0  # the same for the batch's rows. Only plain torch is given part of a batch
+
+
+class Sparsity(NamedTuple):
+    """Blocks of global positions that are chosen on the device. A pair must pass this as well as be in the schedule."""
+
+    states: Tensor  # (1 or batch, 1 or at least heads, query blocks, key blocks), uint8 or int32; the last stride is 1
+    patterns: Tensor | None  # (states, q_size, words), int32. Bit j of a query's words hides the block's j-th key
+    q_size: int
+    k_size: int
 
 
 class Scoring(NamedTuple):
@@ -66,12 +79,21 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None = None
     dropout: Dropout | None = None  # on the softmax's weights
+    sparsity: Sparsity | None = None  # only for the kernels that `registry.choose` gives such a call
+
+    @property
+    def needs_positions(self) -> bool:
+        """Whether it depends on the tokens' global positions, and on which of the call's heads a kernel is given."""
+        return self.dropout is not None or self.sparsity is not None
 
     def from_head(self, head: int) -> "Scoring":
         """For a kernel that is given the heads from this one on."""
-        if self.dropout is None:
-            return self
-        return self._replace(dropout=self.dropout._replace(first_head=self.dropout.first_head + head))
+        scale, softcap, dropout, sparsity = self
+        if dropout is not None:
+            dropout = dropout._replace(first_head=dropout.first_head + head)
+        if sparsity is not None and sparsity.states.shape[1] > 1:
+            sparsity = sparsity._replace(states=sparsity.states[:, head:])
+        return Scoring(scale, softcap, dropout, sparsity)
 
 
 class Keys(NamedTuple):

@@ -36,7 +36,7 @@ def factors(dropout: Dropout, batch: int, heads: int, queries: Tensor, keys: Ten
 
     low, high = _signed(dropout.seed), _signed((dropout.seed >> 32) ^ GOLDEN)
     rows = _mix(queries.new_full((), low, dtype=torch.int32))
-    for coordinate in (numbers(0, batch), numbers(dropout.first_head, heads), queries.int()):
+    for coordinate in (numbers(dropout.first_row, batch), numbers(dropout.first_head, heads), queries.int()):
         rows = _mix(rows[..., None] + coordinate)
     columns = _mix(_mix(_mix(keys.new_full((), high, dtype=torch.int32)) + keys.int()) + low)
     # Flipping the top bit of both sides makes the signed comparison an unsigned one.

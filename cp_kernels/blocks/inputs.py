@@ -27,7 +27,7 @@ class BlockInputs(NamedTuple):
     bias: Tensor | None
     block: Block
     scoring: Scoring
-    positions: Positions | None = None  # only with dropout
+    positions: Positions | None = None  # only if the scoring needs them
     sequences: Sequences | None = None  # only for a kernel with a variable-length entry; they then say who sees whom
 
     @staticmethod

@@ -6,15 +6,27 @@ and backward gets the merged out and lse. It finds faults, not rounding, which `
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cp_kernels.blocks import chunked, cudnn_faults
+from cp_kernels.blocks import chunked, cudnn_faults, sparse
 from cp_kernels.blocks.aten import cpu_flash
-from cp_kernels.blocks.contract import Dropout, Kernel, KernelRequest, Keys, Merged, Scoring
+from cp_kernels.blocks.contract import (
+    EMPTY,
+    FULL,
+    PATTERN_BITS,
+    Dropout,
+    Kernel,
+    KernelRequest,
+    Keys,
+    Merged,
+    Scoring,
+    Sparsity,
+)
 from cp_kernels.blocks.vendor import VendorKernel
 from cp_kernels.ops import select_ops
 from cp_kernels.plan.mask import UNBOUNDED, Visibility
@@ -25,11 +37,12 @@ from cp_kernels.plan.stages import Staging
 _logger = logging.getLogger("cp_kernels")
 
 TOLERANCE = 0.05  # of a token's error, over the sum of its own norm and the mean norm
-_TRUSTED = (chunked.KERNEL, cpu_flash.KERNEL)  # the tests run these for real
+_TRUSTED = (chunked.KERNEL, cpu_flash.KERNEL, sparse.PLAIN, sparse.CPU_FLASH)  # the tests run these for real
 _BATCH, _KV_HEADS = 2, 2
 _HALVES = (((0, 140),), ((140, 290),))  # more than a tile on each rank, and no multiple of one
 _QUARTERS = (((0, 70), (140, 210)), ((70, 140), (210, 290)))  # so that both steps have several documents
 _DOCUMENTS, _WINDOW, _LEFT_PADDING = (0, 100, 180, 290), 50, 160
+_CHOSEN_SIZE = 64
 _PACKAGES = ("cp-kernels", "torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "kernels")
 
 _faults: dict[tuple[Kernel, KernelRequest], str | None] = {}
@@ -56,7 +69,10 @@ class Problem(NamedTuple):
             for key, value, mask, bias in self.keys
         ]
         query, sinks, dout = self.query.to(device, dtype), moved(self.sinks), moved(self.dout, dtype)
-        return self._replace(query=query, keys=keys, sinks=sinks, dout=dout)
+        if (sparsity := self.scoring.sparsity) is not None:
+            sparsity = sparsity._replace(states=sparsity.states.to(device), patterns=moved(sparsity.patterns))
+        scoring = self.scoring._replace(sparsity=sparsity)
+        return self._replace(query=query, keys=keys, sinks=sinks, dout=dout, scoring=scoring)
 
 
 def fault_of(kernel: Kernel, request: KernelRequest) -> str | None:
@@ -93,6 +109,15 @@ def problem_for(request: KernelRequest) -> Problem:
         values[-1].masked_fill_(positions < _LEFT_PADDING, -torch.inf)
         return values > -1 if request.key_mask == "bool" else values
 
+    def sparsity() -> Sparsity:
+        """Blocks that are empty, full or, if the call has such, partial."""
+        draw, blocks = partial(torch.randint, generator=generator, device="cpu"), -(-_DOCUMENTS[-1] // _CHOSEN_SIZE)
+        if request.chosen == "whole":
+            return Sparsity(draw(3, (_BATCH, heads, blocks, blocks)).bool().byte(), None, _CHOSEN_SIZE, _CHOSEN_SIZE)
+        patterns = draw(-(2**31), 2**31, (4, _CHOSEN_SIZE, _CHOSEN_SIZE // PATTERN_BITS)).int()
+        patterns[EMPTY], patterns[FULL] = -1, 0
+        return Sparsity(draw(4, (_BATCH, heads, blocks, blocks)).int(), patterns, _CHOSEN_SIZE, _CHOSEN_SIZE)
+
     left, right = _WINDOW if request.window else UNBOUNDED, 0 if request.causal else UNBOUNDED
     layout, documents = (_QUARTERS, _DOCUMENTS) if request.documents else (_HALVES, None)
     schedule = RingPlan(layout, layout, Visibility(left, right, documents), 1).schedule(Staging.ring(2))
@@ -118,6 +143,7 @@ def problem_for(request: KernelRequest) -> Problem:
             1.5 * request.head_dim**-0.5,
             2.0 if request.softcap else None,
             Dropout(0.25, 1) if request.dropout else None,
+            sparsity() if request.chosen else None,
         ),
     )
 
@@ -148,7 +174,7 @@ def relative_error(result: Tensor, right: Tensor) -> float:
 def _prove(kernel: Kernel, request: KernelRequest) -> str | None:
     problem, cpu = problem_for(request), torch.device("cpu")
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast(request.device.type, enabled=False):
-        expected = dict(solve(chunked.KERNEL, problem.to(cpu, torch.float32)))
+        expected = dict(solve(sparse.PLAIN if request.chosen else chunked.KERNEL, problem.to(cpu, torch.float32)))
         on_device = problem.to(request.device, request.dtype)
         try:
             for name, result in solve(kernel, on_device):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from cp_kernels.blocks import chunked, cudnn, cudnn_varlen, order, proof, sdpa_flags
+from cp_kernels.blocks import chunked, cudnn, cudnn_varlen, order, proof, sdpa_flags, sparse
 from cp_kernels.blocks.aten import cpu_flash, efficient
 from cp_kernels.blocks.contract import Kernel, KernelRequest
 from cp_kernels.blocks.flash import kernel as flash
@@ -23,6 +23,13 @@ FAMILIES: dict[str, tuple[Kernel, ...]] = {
 NAMES = tuple(FAMILIES)
 # A profile's ranking holds for calls that differ from the timed one in these.
 _NOT_TIMED = ("deterministic", "sdpa_flags", "sinks", "heads_per_kv")
+# What runs in a kernel's place when blocks are chosen for each head.
+_WITH_SPARSITY: dict[Kernel, Kernel] = {
+    triton.KERNEL: triton.KERNEL,
+    cpu_flash.KERNEL: sparse.CPU_FLASH,
+    chunked.KERNEL: sparse.PLAIN,
+}
+_NO_SPARSITY = 'it takes no BlockMask, and no blocks that are chosen on the device; use block="auto" or "triton"'
 
 _Faults = tuple[tuple[str, str], ...]  # kernels' names, each with what is wrong with it
 
@@ -54,9 +61,12 @@ def choose(name: str, request: KernelRequest, profile: Profile | None = None, fa
     kernels = order.row_for(request).kernels if name == "auto" else FAMILIES[name]
     passed_over: dict[str, str] = {}
     for kernel in (*_ranked(kernels, request, profile), *kernels):
-        reason = (sdpa_flags.why_switched_off(kernel, request) if name == "auto" else None) or kernel.why_not(request)
-        if (reason := reason or dict(faults).get(kernel.name)) is None:
-            return Choice(kernel, passed_over)
+        reason = sdpa_flags.why_switched_off(kernel, request) if name == "auto" else None
+        runs = _WITH_SPARSITY.get(kernel) if request.chosen else kernel
+        reason = reason or (_NO_SPARSITY if runs is None else runs.why_not(request)) or dict(faults).get(kernel.name)
+        if runs is not None and reason is None:
+            return Choice(runs, passed_over)
+        assert reason is not None
         passed_over[kernel.name] = reason
     # The last of a family is the one that needs nothing installed, so its reason is the one that matters.
     raise ValueError(f'block="{name}" cannot take this call: {passed_over[kernels[-1].name]}')

@@ -74,9 +74,9 @@ class Ring:
 
     def from_head(self, head: int) -> "Ring":
         scoring = self.kernels.scoring
-        return (
-            replace(self, kernels=self.kernels._replace(scoring=scoring.from_head(head))) if scoring.dropout else self
-        )
+        if not scoring.needs_positions:
+            return self
+        return replace(self, kernels=self.kernels._replace(scoring=scoring.from_head(head)))
 
     def describe(self, inputs: Inputs) -> str:
         if self.transport is None:

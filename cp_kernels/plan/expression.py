@@ -6,17 +6,22 @@ The list is in postfix order, so that `a | b` is a's list, b's, and `OR`. A term
     DOCUMENTS n, then n boundaries
     RECTANGLES n, then n times q_start q_stop k_start k_stop
     BLOCKS rows columns q_size k_size, then each row's bits in words of WORD_BITS, lowest first
+    CHOSEN queries keys checksum rows columns q_size k_size, then bits as for BLOCKS unless the checksum is UNKNOWN
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, reduce
 from itertools import chain, islice, pairwise
+from operator import or_
 from typing import NamedTuple
 
 from cp_kernels.plan.runs import Run, Runs, union
 
-WINDOW, DOCUMENTS, RECTANGLES, BLOCKS, OR, AND = range(6)
+WINDOW, DOCUMENTS, RECTANGLES, BLOCKS, OR, AND, CHOSEN = range(7)
+CHOSEN_HEADER = 8  # the numbers before its bits
+UNKNOWN = -1
 WORD_BITS = 63  # of an int64 that is not negative
 UNBOUNDED = 1 << 60
 
@@ -129,13 +134,47 @@ class BlockMatrix:
             )
 
     def strips(self, queries: int, keys: int) -> list[Strip]:
+        return self.strips_over(tuple(pairwise([*range(0, queries, self.q_size), queries])), keys)
+
+    def strips_over(self, runs: Runs, keys: int) -> list[Strip]:
+        """Each of these ascending runs of queries, with the keys that any query of it sees."""
         ends = [*range(0, keys, self.k_size), keys]
-        strips = []
-        for (start, stop), row in zip(pairwise([*range(0, queries, self.q_size), queries]), self.rows, strict=True):
-            if row:
-                runs = [(ends[bits.start()], ends[bits.end()]) for bits in _SET_BITS.finditer(f"{row:b}"[::-1])]
-                strips.append(Strip(start, stop, tuple(runs)))
-        return strips
+
+        @cache
+        def keys_of(row: int) -> Runs:
+            return tuple([(ends[bits.start()], ends[bits.end()]) for bits in _SET_BITS.finditer(f"{row:b}"[::-1])])
+
+        seen = (reduce(or_, self.rows[start // self.q_size : -(-stop // self.q_size)]) for start, stop in runs)
+        return [Strip(*run, keys_of(row)) for run, row in zip(runs, seen, strict=True) if row]
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """Blocks that a tensor on the device chooses, for each batch row and head. The kernels apply them.
+
+    The planner knows only a bound, by which it spares messages.
+    """
+
+    needed: BlockMatrix  # by some batch row or head; all blocks, if the host has not read them
+    lengths: tuple[int, int]  # that a `BlockMask` was built for; otherwise UNKNOWN
+    checksum: int  # of what the host has read
+    runs: Runs | None = None  # of queries. Within one the bound is not refined, so that it makes few blocks
+
+    def __repr__(self) -> str:
+        rows, columns, size = len(self.needed.rows), self.needed.columns, (self.needed.q_size, self.needed.k_size)
+        read = "" if self.checksum == UNKNOWN else f", checksum {self.checksum:#x}"
+        return f"Mask.blocks(<{rows} x {columns} for each head{read}>, {size})"
+
+    def check_fit(self, queries: int, keys: int) -> None:
+        if self.lengths not in ((UNKNOWN, UNKNOWN), (queries, keys)):
+            raise ValueError(
+                f"the mask does not fit: the BlockMask is for {self.lengths[0]} queries and {self.lengths[1]} keys, "
+                f"but the whole sequence has {queries} and {keys}; build it for all ranks' tokens, not for a shard"
+            )
+        self.needed.check_fit(queries, keys)
+
+    def strips(self, queries: int, keys: int) -> list[Strip]:
+        return self.needed.strips(queries, keys) if self.runs is None else self.needed.strips_over(self.runs, keys)
 
 
 @dataclass(frozen=True)
@@ -148,7 +187,7 @@ class Combination:
         return (" | " if self.operator == OR else " & ").join(terms)
 
 
-Rectilinear = Documents | Rectangles | BlockMatrix
+Rectilinear = Documents | Rectangles | BlockMatrix | Chosen
 Expression = Window | Rectilinear | Combination
 
 
@@ -199,7 +238,16 @@ def _read_term(code: int, numbers: Iterator[int]) -> Expression:
     if code == RECTANGLES:
         flat = islice(numbers, 4 * next(numbers))
         return Rectangles(tuple(zip(flat, flat, flat, flat, strict=True)))
+    if code == BLOCKS:
+        return _read_matrix(numbers, has_bits=True)
+    queries, keys, checksum = islice(numbers, 3)
+    return Chosen(_read_matrix(numbers, has_bits=checksum != UNKNOWN), (queries, keys), checksum)
+
+
+def _read_matrix(numbers: Iterator[int], has_bits: bool) -> BlockMatrix:
     rows, columns, q_size, k_size = islice(numbers, 4)
+    if not has_bits:
+        return BlockMatrix(((1 << columns) - 1,) * rows, columns, q_size, k_size)
     shifts = range(0, columns, WORD_BITS)
     bits = [sum([next(numbers) << shift for shift in shifts]) for _ in range(rows)]
     return BlockMatrix(tuple(bits), columns, q_size, k_size)

@@ -1,6 +1,6 @@
 """What the planner knows of a call's mask: who sees whom, in global positions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cp_kernels.plan.cache import sized_cache
@@ -8,6 +8,7 @@ from cp_kernels.plan.expression import (
     AND,
     UNBOUNDED,
     BlockMatrix,
+    Chosen,
     Combination,
     Documents,
     Expression,
@@ -17,6 +18,7 @@ from cp_kernels.plan.expression import (
     operands,
 )
 from cp_kernels.plan.regions import Regions
+from cp_kernels.plan.runs import Layout
 from cp_kernels.plan.sweep import regions_of
 
 __all__ = ["UNBOUNDED", "Visibility"]
@@ -68,9 +70,22 @@ class Visibility:
     @cached_property
     def is_sparse(self) -> bool:
         """Whether it has many blocks other than documents. Those share rows, which a variable-length call must copy."""
-        if any(isinstance(leaf, BlockMatrix) for leaf in self._leaves):
+        if any(isinstance(leaf, (BlockMatrix, Chosen)) for leaf in self._leaves):
             return True
         return sum(len(leaf.corners) for leaf in self._leaves if isinstance(leaf, Rectangles)) > _FEW_RECTANGLES
+
+    @cached_property
+    def chosen(self) -> Chosen | None:
+        """The term that the kernels apply. There is at most one, and a pair must pass it."""
+        return next((leaf for leaf in self._leaves if isinstance(leaf, Chosen)), None)
+
+    def for_layout(self, queries: Layout) -> "Visibility":
+        """With no more detail of the chosen blocks than says which keys each rank needs."""
+        if self.pattern is None or self.chosen is None:
+            return self
+        coarse = replace(self.chosen, runs=tuple(sorted(run for runs in queries for run in runs if run[0] < run[1])))
+        terms = [coarse if term is self.chosen else term for term in operands(self.pattern, AND)]
+        return replace(self, pattern=_all_of(terms))
 
     def regions(self, queries: int, keys: int) -> Regions:
         """Raises if it does not fit a sequence of these lengths. The result is shared: do not change it."""

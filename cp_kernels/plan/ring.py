@@ -34,7 +34,8 @@ class RingPlan:
 
     def __init__(self, queries: Layout, keys: Layout, mask: Visibility, rank: int) -> None:
         self.size, self.queries, self._positions = len(queries), count(queries[rank]), queries[rank]
-        regions = mask.regions(sum(map(count, queries)), sum(map(count, keys))).by_rank(queries)
+        regions = mask.for_layout(queries).regions(sum(map(count, queries)), sum(map(count, keys))).by_rank(queries)
+        self._has_chosen_blocks = mask.chosen is not None
         own_queries, own_keys = Rows(queries[rank]), Rows(keys[rank])
         self._local = Step(join(blocks_of(regions[rank], own_queries, own_keys)), keys[rank], (0, count(keys[rank])))
         self._by_distance = []
@@ -73,7 +74,7 @@ class RingPlan:
     @cached_property
     def only_block(self) -> Block | None:
         """The whole of the work, if that is one rectangle or causal square of all the queries and keys."""
-        if self.size > 1 or len(self._local.blocks) != 1:
+        if self.size > 1 or len(self._local.blocks) != 1 or self._has_chosen_blocks:
             return None
         (block,) = self._local.blocks
         is_whole = (block.queries, block.keys) == (self.queries, self._local.keys)

@@ -43,7 +43,7 @@ class Schedule:
 
     queries: int
     steps: tuple[Step, ...]
-    query_positions: Runs = ()  # global, in the order that the blocks count them; only dropout reads them
+    query_positions: Runs = ()  # global, in the order that the blocks count them
 
     @property
     def own_keys(self) -> int:

@@ -38,7 +38,7 @@ def prepare(spec: Spec, seed: int) -> Runner:
     (kernel, passed_over), ops = kernels_for(spec, plan)
     scale = inputs.query.shape[3] ** -0.5 if options.scale is None else options.scale
     dropout = Dropout(options.dropout, seed) if options.dropout else None
-    kernels = Kernels(kernel, ops, Scoring(scale, options.softcap, dropout), _out_dtype(spec))
+    kernels = Kernels(kernel, ops, Scoring(scale, options.softcap, dropout, spec.mask.sparsity()), _out_dtype(spec))
 
     network = connect(plan.grid, inputs.query.device)
     spec = with_tuned_schedule(spec, plan.work, network.profile)

@@ -70,6 +70,7 @@ def _request(
         sdpa_flags=sdpa_flags.read(),
         few_masked_keys=few_masked_keys,
         sparse=visibility.is_sparse,
+        chosen=None if mask.states is None else "whole" if mask.patterns is None else "partial",
         sinks=inputs.sinks is not None,
         heads_per_kv=query.shape[2] // inputs.key.shape[2],
     )

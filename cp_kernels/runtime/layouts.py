@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cp_kernels.plan import balance
 from cp_kernels.plan.cache import sized_cache
-from cp_kernels.plan.expression import Documents
+from cp_kernels.plan.expression import WORD_BITS, Documents
 from cp_kernels.plan.runs import Layout, Run, coalesce, shares
 from cp_kernels.runtime import compat
 from cp_kernels.runtime.library import define_op
@@ -36,6 +37,12 @@ def as_data(encoded: np.ndarray) -> Tensor:
     tensor = _tensor(encoded)
     compat.mark_length_dynamic(tensor)
     return tensor
+
+
+def pack_words(matrix: Tensor) -> Tensor:
+    """Return a CPU matrix of zeros and ones as the bits of a mask's program."""
+    bits = pad(matrix, (0, -matrix.shape[1] % WORD_BITS)).reshape(-1, WORD_BITS).long()
+    return (bits << torch.arange(WORD_BITS, device="cpu")).sum(dim=1)
 
 
 def read_length(name: str, length: int) -> int:

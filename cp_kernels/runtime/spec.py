@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
+from cp_kernels.blocks.contract import Sparsity
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.plan.cache import sized_cache
@@ -25,16 +26,23 @@ class MaskSpec(NamedTuple):
     right: SymInt = UNBOUNDED
     documents: Tensor | None = None  # the boundaries: int64, on the CPU
     program: Tensor | None = None  # a `Mask`'s, likewise
+    states: Tensor | None = None  # these two are a `Sparsity`'s, on the device. No plan depends on their values
+    patterns: Tensor | None = None
 
     def key(self) -> MaskKey:
         """What `decode_mask` takes. Bytes hash faster than numbers."""
-        left, right, documents, program = self
+        left, right, documents, program, *_ = self
         return (
             left,
             right,
             None if documents is None else documents.numpy().tobytes(),
             None if program is None else program.numpy().tobytes(),
         )
+
+    def sparsity(self) -> Sparsity | None:
+        if self.states is None or (chosen := decode_mask(*self.key()).chosen) is None:
+            return None
+        return Sparsity(self.states, self.patterns, chosen.needed.q_size, chosen.needed.k_size)
 
 
 class Placement(NamedTuple):

@@ -83,7 +83,7 @@ def test_a_mask_that_the_keywords_can_say_takes_their_path():
         (lambda: Mask.rectangles([(0, 4.0, 0, 4)]), "in integers"),
         (lambda: Mask.rectangles([(0, 4, 0, -1)]), r"has \(0, 4, 0, -1\)"),
         (lambda: Mask.blocks(torch.zeros(2, 2), 4), "must be bool"),
-        (lambda: Mask.blocks(torch.ones(3, 2, 2, dtype=torch.bool), 4), "same for every batch row and head"),
+        (lambda: Mask.blocks(torch.ones(3, 2, 2, dtype=torch.bool), 4), r"\(batch or 1, heads or 1, query blocks"),
         (lambda: Mask.blocks([[0, -10000]], 4), "as in an additive mask"),
         (lambda: Mask.blocks([[True]], 0), "positive int"),
         (lambda: Mask.documents([0, 5, 3]), "boundaries, not lengths"),

@@ -1,5 +1,6 @@
 """Whole calls, forward and backward, as ranks of each GPU: exact, on the expected kernels, and warm without a sync."""
 
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 import cp_kernels
 from cp_kernels.peers.communicators import build_mesh
 from tests import cases
+from tests.attention.test_chosen_blocks import by_head, check, flex
 from tests.choices import IN_GROUPS
 from tests.marks import extended
 from tests.simulator import TIMELINE, run_on_gpus
@@ -72,6 +74,26 @@ def test_tritons_launchers():
     calls = [Call(DOCUMENTS.but(heads=1, ops=None), TRITON), Call(DENSE.but(heads=1, ops=None), CUDNN)]
     for launched in run_on_gpus("H100", 2, _check_calls, 2, 1, calls):
         assert {"triton::attention_key_gradients", "triton::merge_kernel", "triton::accumulate_kernel"} <= launched
+
+
+def _check_chosen_blocks():
+    mesh, case = build_mesh(1, 2), DENSE.but(length=32)
+    for make in (partial(by_head, size=(16, 16)), partial(flex, size=16)):
+        attention = mock.Mock(wraps=cp_kernels.attention)
+        mask, pairs = make(case)
+        check(case, mask, pairs.cpu(), mesh, attention)
+        inputs, options = attention.call_args
+        with TIMELINE.recording() as launches, TIMELINE.without_host_syncs():
+            if isinstance(mask, cp_kernels.Mask):  # as a video model chooses them, anew at each step
+                options["mask"] = cp_kernels.Mask.blocks(torch.rand(1, 2, 2, 2, device="cuda") < 0.5, 16)
+            out, _ = cp_kernels.attention(*inputs, **options)
+            torch.autograd.grad(out, inputs, out)
+        assert {TRITON, "triton::list_chosen"} <= {launch.kernel for launch in launches}
+
+
+@pytest.mark.extended
+def test_chosen_blocks_need_no_host_sync():
+    run_on_gpus("H100", 2, _check_chosen_blocks)
 
 
 def _check_overlap():

@@ -75,7 +75,8 @@ class Problem:
     @classmethod
     def random(
         cls, schedule, dtype=torch.float32, batch=1, heads=1, kv_heads=None, dim=16, value_dim=None,
-        mask=None, bias=None, sinks=False, scale=None, softcap=None, dropout=None, device=DEVICE,
+        mask=None, bias=None, sinks=False, scale=None, softcap=None, dropout=None, sparsity=None,
+        device=DEVICE,
     ):  # fmt: skip
         """`mask` and `bias` are dtypes. A third of what they cover is hidden."""
         generator = torch.Generator().manual_seed(0)
@@ -98,7 +99,7 @@ class Problem:
             for step in schedule.steps
         ]
         query, dout = normal(batch, queries, heads, dim), normal(batch, queries, heads, value_dim)
-        scoring = Scoring(dim**-0.5 if scale is None else scale, softcap, dropout)
+        scoring = Scoring(dim**-0.5 if scale is None else scale, softcap, dropout, sparsity)
         return cls(schedule, query, keys, dout, scoring, normal(heads, dtype=torch.float32) if sinks else None)
 
     @property

@@ -1,6 +1,7 @@
 """Every entry of CONFIGS, compiled through the real launchers. One that overflows shared memory raises there."""
 
 import re
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -8,10 +9,10 @@ import torch
 import triton
 from packaging.version import Version
 
-from cp_kernels.blocks.contract import Dropout
+from cp_kernels.blocks.contract import Dropout, Sparsity
 from cp_kernels.blocks.dropout import MULTIPLIERS
 from cp_kernels.blocks.triton.configs import CONFIGS, DEFAULT, LOOK_AHEAD, Variant, choose_configs, config_key
-from tests.marks import all_extended_but
+from tests.marks import all_extended_but, extended
 from tests.triton_attention.problems import Problem, band, documents, schedule_of
 from tests.triton_support.compiler import compile_launches
 
@@ -185,6 +186,36 @@ def test_split_key_gradients_fill_the_grid_without_atomics():
     assert "hh" in timeline(split) and not split.count(r"\b(ATOM|RED)G?\.")
     if CONFIGS_FIT_THIS_COMPILER:
         assert "x" not in re.search("h.*h", timeline(split))[0]
+
+
+def attend_to_chosen_blocks(size, partial, lengths=(300,)):
+    for length in lengths:
+        blocks, words = -(-length // size), size // 32
+        states = torch.ones(1, 2, blocks, blocks, dtype=torch.int32 if partial else torch.uint8)
+        patterns = torch.zeros(3, size, words, dtype=torch.int32) if partial else None
+        attend(length, dim=128, heads=2, sparsity=Sparsity(states, patterns, size, size), **CALLS["half"])
+
+
+@pytest.mark.parametrize(
+    ("target", "size", "partial"),
+    [
+        *extended(("sm_90", 64, False), ("sm_90", 128, True)),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in product(("sm_80", "sm_100", "gfx942"), (64, 128), [True])
+        ),
+    ],
+)
+def test_the_walk_over_chosen_blocks(target, size, partial):
+    launches = compile_launches(target, attend_to_chosen_blocks, size, partial, (300, 1025))
+    assert len(launches) == 12 and len({launch.hash for launch in launches}) == 4, "a new length compiles nothing"
+    for launch in attention_kernels(launches):
+        assert launch.count("[HG]MMA|v_mfma") and not launch.count(r"\b(ATOM|RED)G?\.|_atomic_"), launch.name
+        if target == "sm_90":
+            assert "hh" in timeline(launch), f"ptxas waits after each matrix instruction of {launch.name}"
+            assert "x" not in re.search("h.*h", timeline(launch))[0] or not CONFIGS_FIT_THIS_COMPILER, launch.name
+    if target == "sm_90":  # the tile of queries, and three stages of K and V
+        assert launches[1].shared_bytes >= (size + 2 * 3 * 64) * 128 * 2
 
 
 def attend_at_many_lengths():

@@ -18,7 +18,7 @@ SECTION_HEADS = 3  # of 128 in 16 bits, at 16k tokens
 
 @triton.jit
 def record_tiles(table, num_tiles, heads, section_heads, result):
-    batch, head, row, _, _, _, _ = read_tile(table, 0, num_tiles, heads, section_heads)
+    batch, head, row, _, _, _, _, _ = read_tile(table, 0, num_tiles, heads, section_heads, 0, True)
     tl.store(result + 2 * tl.program_id(0), batch * heads + head)
     tl.store(result + 2 * tl.program_id(0) + 1, row // 16)
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cp_kernels.plan.tiles import Tiling, key_tiles, query_tiles
+from cp_kernels.plan.tiles import Tiling, key_tiles, query_tiles, tile_edges
 from tests.triton_attention.problems import band, documents, schedule_of, visible
 
 
@@ -64,7 +64,7 @@ def check_launch(launch, expected, tiling):
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
-@given(schedules(), st.builds(Tiling, st.sampled_from([4, 16]), st.sampled_from([1, 8]), st.booleans()))
+@given(schedules(), st.builds(Tiling, st.sampled_from([4, 16]), st.sampled_from([1, 8]), st.booleans(), st.none()))
 def test_tables_cover_each_pair_once(schedule, tiling):
     size = tiling.rows
     by_query, by_key = query_tiles(schedule, tiling), key_tiles(schedule, tiling)
@@ -83,6 +83,12 @@ def test_tables_cover_each_pair_once(schedule, tiling):
     for states in visits.values():
         assert states == [(visit > 0, visit < len(states) - 1) for visit in range(len(states))]
     assert by_query.stores_state == any(len(states) > 1 for states in visits.values())
+
+
+def test_a_tile_lies_in_one_chosen_block():
+    assert tile_edges(((0, 10),), 4, None) == [0, 4, 8, 10]
+    assert tile_edges(((4, 14), (15, 17), (0, 1)), 4, 6) == [0, 2, 6, 8, 12, 13]
+    assert tile_edges((), 4, 6) == [0]
 
 
 def test_short_documents_share_one_span():

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from cp_kernels.triton_kernels.attention import memory
+from cp_kernels.triton_kernels.attention import chosen, memory
 from cp_kernels.triton_kernels.attention.dropout import is_kept
 from cp_kernels.triton_kernels.attention.scores import LOG2E, add_term, compute_scores, dot, exp_scores, softmax_shift
 from cp_kernels.triton_kernels.attention.table import apply_mask, read_span, read_tile
@@ -17,7 +17,7 @@ def attention_forward(
     section_heads: tl.int32, heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32,
     scale: tl.tensor, softcap: tl.tensor,
     query_hashes: tl.tensor, query_hashes_stride: tl.tensor, key_hashes: tl.tensor, key_hashes_stride: tl.tensor,
-    threshold: tl.int32, kept_scale: tl.tensor,
+    threshold: tl.int32, kept_scale: tl.tensor, choice: tl.tuple, PATTERN_WORDS: tl.constexpr,
     sinks: tl.tensor, out_accum: tl.tensor, row_sums: tl.tensor, out: tl.tensor, lse: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     VECTOR: tl.constexpr, FUSE_SCALE: tl.constexpr, HIDDEN_BELOW: tl.constexpr,
@@ -33,12 +33,12 @@ def attention_forward(
     With LOOK_AHEAD, q.k and the softmax run one block ahead of p.v. Hopper's products are asynchronous, so the tensor
     cores then work on one block's p.v during the next block's softmax.
     """
-    batch, head, start_m, load_state, store_state, span_start, span_stop = read_tile(
-        table, first_tile, num_tiles, heads, section_heads
+    batch, head, start_m, load_state, store_state, span_start, span_stop, stop_m = read_tile(
+        table, first_tile, num_tiles, heads, section_heads, seqlen_q, choice is None
     )
-    coords, batch_head = (batch, head, start_m, heads, seqlen_q), batch * heads + head
+    coords, batch_head = (batch, head, start_m, stop_m, heads, seqlen_q), batch * heads + head
     offs_m = start_m + tl.arange(0, BLOCK_M)
-    offs_lse, in_bounds = batch_head.to(tl.int64) * seqlen_q + offs_m, offs_m < seqlen_q
+    offs_lse, in_bounds = batch_head.to(tl.int64) * seqlen_q + offs_m, offs_m < stop_m
 
     q = memory.load_rows(query, query_strides, batch, head, start_m, seqlen_q, BLOCK_M, DIM, VECTOR)
     acc = tl.full((BLOCK_M, memory.padded(VALUE_DIM)), 0, tl.float32)
@@ -60,8 +60,14 @@ def attention_forward(
         p, row_scale = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32), tl.full((BLOCK_M,), 1, tl.float32)
         last_n, last_stop = -BLOCK_N, -BLOCK_N
     for span in range(span_start, span_stop):
-        start, stop, visible = read_span(table, span, offs_m, LOADS_TERMS)
-        for start_n in range(start, stop, BLOCK_N):
+        start, stop, visible = read_span(table, span, offs_m, LOADS_TERMS and choice is None)
+        first, last = start, stop
+        if choice is not None:
+            entries, first, last, entry = chosen.open_list(choice, batch, head, start_m, start, stop)
+        for index in range(first, last, BLOCK_N if choice is None else 1):
+            start_n = index
+            if choice is not None:
+                start_n, needs_mask, entry = chosen.advance(entries, index, entry)
             k = memory.load_rows(key, key_strides, batch, kv_head, start_n, stop, BLOCK_N, DIM, VECTOR)
             qk = dot(q, k.T)
             if LOOK_AHEAD:
@@ -79,6 +85,8 @@ def attention_forward(
                     bias, bias_layout, batch, head, start_m, start_n, BLOCK_M, BLOCK_N, HIDDEN_BELOW
                 )
             scores = apply_mask(scores, start_n, visible)
+            if choice is not None and needs_mask:
+                scores = chosen.apply_pattern(scores, choice, batch, head, start_m, start_n, PATTERN_WORDS, False)
 
             row_max_prev = row_max
             row_max = tl.maximum(row_max, tl.max(scores, 1) * (scale if FUSE_SCALE else 1.0))

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from cp_kernels.triton_kernels.attention import memory
+from cp_kernels.triton_kernels.attention import chosen, memory
 from cp_kernels.triton_kernels.attention.dropout import is_kept
 from cp_kernels.triton_kernels.attention.scores import add_term, compute_scores, dot, exp_scores
 from cp_kernels.triton_kernels.attention.table import apply_mask, read_span, read_tile
@@ -17,7 +17,7 @@ def attention_key_gradients(
     section_heads: tl.int32, heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32,
     scale: tl.tensor, softcap: tl.tensor,
     query_hashes: tl.tensor, query_hashes_stride: tl.tensor, key_hashes: tl.tensor, key_hashes_stride: tl.tensor,
-    threshold: tl.int32, kept_scale: tl.tensor,
+    threshold: tl.int32, kept_scale: tl.tensor, choice: tl.tuple, PATTERN_WORDS: tl.constexpr,
     dout: tl.tensor, dout_strides: tl.tuple, stats: tl.tensor, stats_stride: tl.tensor,
     kv_heads: tl.int32, head_parts: tl.int32, query_parts: tl.int32, seqlen_k: tl.int32,
     dkey: tl.tensor, dvalue: tl.tensor,
@@ -30,8 +30,8 @@ def attention_key_gradients(
     and writes a partial sum as a head of its own: `dkey` and `dvalue` are (batch, keys, kv_heads * parts, dim).
     """
     parts = head_parts * query_parts if SPLIT else 1
-    batch, out_head, start_n, _, _, span_start, span_stop = read_tile(
-        table, first_tile, num_tiles, kv_heads * parts, section_heads
+    batch, out_head, start_n, _, _, span_start, span_stop, stop_n = read_tile(
+        table, first_tile, num_tiles, kv_heads * parts, section_heads, seqlen_k, choice is None
     )
     kv_head, part_heads = out_head // parts, group_size // head_parts if SPLIT else group_size
     first_head = (out_head // query_parts if SPLIT else out_head) * part_heads
@@ -43,7 +43,8 @@ def attention_key_gradients(
         key_hash = memory.load_slice(key_hashes, key_hashes_stride, 0, start_n, BLOCK_N)
 
     for span_head in range(span_start * part_heads, span_stop * part_heads):  # two nested loops would spill
-        start, stop, visible = read_span(table, span_head // part_heads, start_n + tl.arange(0, BLOCK_N), True)
+        span = span_head // part_heads
+        start, stop, visible = read_span(table, span, start_n + tl.arange(0, BLOCK_N), choice is None)
         if SPLIT:
             share = (stop - start + BLOCK_M * query_parts - 1) // (BLOCK_M * query_parts) * BLOCK_M
             start += out_head % query_parts * share
@@ -52,7 +53,13 @@ def attention_key_gradients(
         batch_head = batch * heads + head
         if key_mask is not None:
             mask_term = memory.load_slice(key_mask, key_mask_stride, batch_head, start_n, BLOCK_N)[:, None]
-        for start_m in range(start, stop, BLOCK_M):
+        first, last = start, stop
+        if choice is not None:
+            entries, first, last, entry = chosen.open_list(choice, batch, head, start_n, start, stop)
+        for index in range(first, last, BLOCK_M if choice is None else 1):
+            start_m = index
+            if choice is not None:
+                start_m, needs_mask, entry = chosen.advance(entries, index, entry)
             q = memory.load_rows(query, query_strides, batch, head, start_m, stop, BLOCK_M, DIM, VECTOR)
             do = memory.load_rows(dout, dout_strides, batch, head, start_m, stop, BLOCK_M, VALUE_DIM, VECTOR)
             scores, dtanh = compute_scores(dot(k, q.T), scale, softcap, FUSE_SCALE)
@@ -63,6 +70,8 @@ def attention_key_gradients(
                     bias, bias_layout, batch, head, start_m, start_n, BLOCK_M, BLOCK_N, HIDDEN_BELOW
                 ).T
             scores = apply_mask(scores, start_m, visible)
+            if choice is not None and needs_mask:
+                scores = chosen.apply_pattern(scores, choice, batch, head, start_n, start_m, PATTERN_WORDS, True)
 
             dp = dot(v, do.T)
             if kept_scale is not None:
@@ -79,6 +88,6 @@ def attention_key_gradients(
             dv = dot(p, do, dv)
             dk = dot(ds, q, dk)
 
-    coords = (batch, out_head, start_n, kv_heads * parts, seqlen_k)
+    coords = (batch, out_head, start_n, stop_n, kv_heads * parts, seqlen_k)
     memory.store_dense(dkey, coords, dk * scale, DIM)
     memory.store_dense(dvalue, coords, dv if kept_scale is None else dv * kept_scale, VALUE_DIM)

@@ -73,7 +73,7 @@ def load_bias(
 
 @triton.jit
 def load_dense(source: tl.tensor, coords: tl.tuple, BLOCK: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    """A tile of a contiguous (batch, tokens, heads, dim) tensor. `coords` is (batch, head, start, heads, tokens)."""
+    """Rows of a dense (batch, tokens, heads, dim) tensor. `coords` is (batch, head, start, stop, heads, tokens)."""
     pointers, in_bounds = _dense_pointers(source, coords, BLOCK, DIM)
     return tl.load(pointers, in_bounds, 0.0)
 
@@ -86,9 +86,9 @@ def store_dense(target: tl.tensor, coords: tl.tuple, values: tl.tensor, DIM: tl.
 
 @triton.jit
 def _dense_pointers(tensor: tl.tensor, coords: tl.tuple, BLOCK: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
-    batch, head, start, heads, tokens = coords
+    batch, head, start, stop, heads, tokens = coords
     base = ((batch.to(tl.int64) * tokens + start) * heads + head) * DIM
-    offsets, in_bounds = _row_offsets(heads * DIM, tokens - start, BLOCK, DIM)
+    offsets, in_bounds = _row_offsets(heads * DIM, stop - start, BLOCK, DIM)
     return tensor + base + offsets, in_bounds
 
 

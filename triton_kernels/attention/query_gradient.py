@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from cp_kernels.triton_kernels.attention import memory
+from cp_kernels.triton_kernels.attention import chosen, memory
 from cp_kernels.triton_kernels.attention.dropout import is_kept
 from cp_kernels.triton_kernels.attention.scores import add_term, compute_scores, dot, exp_scores, softmax_shift
 from cp_kernels.triton_kernels.attention.table import apply_mask, read_span, read_tile
@@ -17,7 +17,7 @@ def attention_query_gradient(
     section_heads: tl.int32, heads: tl.int32, group_size: tl.int32, seqlen_q: tl.int32,
     scale: tl.tensor, softcap: tl.tensor,
     query_hashes: tl.tensor, query_hashes_stride: tl.tensor, key_hashes: tl.tensor, key_hashes_stride: tl.tensor,
-    threshold: tl.int32, kept_scale: tl.tensor,
+    threshold: tl.int32, kept_scale: tl.tensor, choice: tl.tuple, PATTERN_WORDS: tl.constexpr,
     dout: tl.tensor, dout_strides: tl.tuple, stats: tl.tensor, stats_stride: tl.tensor,
     out: tl.tensor, lse: tl.tensor, dquery_accum: tl.tensor, dquery: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
@@ -27,12 +27,12 @@ def attention_query_gradient(
 
     `delta` is out . dout. A tile's first step computes it, and its later ones read it back along with `dq`.
     """
-    batch, head, start_m, load_state, store_state, span_start, span_stop = read_tile(
-        table, first_tile, num_tiles, heads, section_heads
+    batch, head, start_m, load_state, store_state, span_start, span_stop, stop_m = read_tile(
+        table, first_tile, num_tiles, heads, section_heads, seqlen_q, choice is None
     )
-    coords, batch_head = (batch, head, start_m, heads, seqlen_q), batch * heads + head
+    coords, batch_head = (batch, head, start_m, stop_m, heads, seqlen_q), batch * heads + head
     offs_m = start_m + tl.arange(0, BLOCK_M)
-    in_bounds = offs_m < seqlen_q
+    in_bounds = offs_m < stop_m
 
     q = memory.load_rows(query, query_strides, batch, head, start_m, seqlen_q, BLOCK_M, DIM, VECTOR)
     do = memory.load_rows(dout, dout_strides, batch, head, start_m, seqlen_q, BLOCK_M, VALUE_DIM, VECTOR)
@@ -54,8 +54,14 @@ def attention_query_gradient(
 
     kv_head = head // group_size
     for span in range(span_start, span_stop):
-        start, stop, visible = read_span(table, span, offs_m, LOADS_TERMS)
-        for start_n in range(start, stop, BLOCK_N):
+        start, stop, visible = read_span(table, span, offs_m, LOADS_TERMS and choice is None)
+        first, last = start, stop
+        if choice is not None:
+            entries, first, last, entry = chosen.open_list(choice, batch, head, start_m, start, stop)
+        for index in range(first, last, BLOCK_N if choice is None else 1):
+            start_n = index
+            if choice is not None:
+                start_n, needs_mask, entry = chosen.advance(entries, index, entry)
             k = memory.load_rows(key, key_strides, batch, kv_head, start_n, stop, BLOCK_N, DIM, VECTOR)
             v = memory.load_rows(value, value_strides, batch, kv_head, start_n, stop, BLOCK_N, VALUE_DIM, VECTOR)
             scores, dtanh = compute_scores(dot(q, k.T), scale, softcap, FUSE_SCALE)
@@ -67,6 +73,8 @@ def attention_query_gradient(
                     bias, bias_layout, batch, head, start_m, start_n, BLOCK_M, BLOCK_N, HIDDEN_BELOW
                 )
             scores = apply_mask(scores, start_n, visible)
+            if choice is not None and needs_mask:
+                scores = chosen.apply_pattern(scores, choice, batch, head, start_m, start_n, PATTERN_WORDS, False)
 
             p = exp_scores(scores, shift[:, None], scale, FUSE_SCALE)
             dp = dot(do, v.T)

@@ -11,9 +11,10 @@ from cp_kernels.triton_kernels.attention.memory import ALIGN
 
 @triton.jit
 def read_tile(
-    table: tl.tensor, first_tile: tl.tensor, num_tiles: tl.tensor, heads: tl.tensor, section_heads: tl.tensor
-) -> tl.tuple:
-    """This program's batch entry and head, then the fields of its tile.
+    table: tl.tensor, first_tile: tl.tensor, num_tiles: tl.tensor, heads: tl.tensor, section_heads: tl.tensor,
+    rows: tl.tensor, ON_GRID: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """This program's batch entry and head, then the fields of its tile. ON_GRID, all tiles but the last are whole.
 
     Programs take the tiles in the table's order, for one section of heads at a time: as many as fit the L2 cache.
     The heads that are left over go first, since a narrow section has too few short tiles to fill a launch's tail.
@@ -24,9 +25,11 @@ def read_tile(
     section_size = section_stop - section_start
     index = tl.program_id(0) - section_start * num_tiles  # within the section
     batch_head = section_start + index % section_size
-    row, load_state, store_state, span_start, span_stop, _ = _read_record(table, first_tile + index // section_size)
+    row, load_state, store_state, span_start, span_stop, stop = _read_record(table, first_tile + index // section_size)
+    if ON_GRID:
+        row, stop = tl.multiple_of(row, 16), rows
     batch, head = batch_head // heads, batch_head % heads
-    return batch, head, tl.multiple_of(row, 16), load_state != 0, store_state != 0, span_start, span_stop
+    return batch, head, row, load_state != 0, store_state != 0, span_start, span_stop, stop
 
 
 @triton.jit

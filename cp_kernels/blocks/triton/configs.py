@@ -121,6 +121,27 @@ def choose_configs(
     return AttentionConfigs(*(config if is_nvidia else config._replace(max_registers=None) for config in configs))
 
 
+def within_blocks(configs: AttentionConfigs, q_size: int, k_size: int, patterns: bool) -> AttentionConfigs:
+    """With tiles that suit chosen blocks of these sizes, since a tile lies in one block. Only compiled, not timed."""
+
+    def fit(config: KernelConfig, rows: str, most_stages: int) -> KernelConfig:
+        block_n = min(config.block_n, 64) if patterns and rows == "block_m" else config.block_n  # or the loop spills
+        fitted = config._replace(block_m=_tile(config.block_m, q_size), block_n=_tile(block_n, k_size))
+        if getattr(fitted, rows) == getattr(config, rows):
+            return fitted
+        # Two programs of four warps share a multiprocessor, if their stages leave the shared memory for that.
+        return fitted._replace(num_warps=4, num_stages=min(config.num_stages, most_stages))
+
+    forward, dq, dkv = configs
+    return AttentionConfigs(fit(forward, "block_m", 3), fit(dq, "block_m", 2), fit(dkv, "block_n", 2))
+
+
+def _tile(most: int, block_size: int) -> int:
+    """The largest that divides the block, if that has the 64 rows of Hopper's products, or else one that covers it."""
+    dividing = block_size & -block_size
+    return min(most, dividing if dividing >= 64 else max(1 << (block_size - 1).bit_length(), 16))
+
+
 def interpreter_configs(look_ahead: bool) -> AttentionConfigs:
     return AttentionConfigs(_INTERPRETER._replace(look_ahead=look_ahead), _INTERPRETER, _INTERPRETER)
 

@@ -1,4 +1,7 @@
-"""The Triton attention kernels' launchers: one launch for a step forward, and two for a step backward."""
+"""The Triton attention kernels' launchers: one launch for a step forward, and two for a step backward.
+
+With chosen blocks, a small launch comes before each.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
 from cp_kernels.blocks.triton import operands
+from cp_kernels.blocks.triton.chosen import Segments, list_chosen
 from cp_kernels.blocks.triton.configs import (
     DEFAULT,
     AttentionConfigs,
@@ -20,6 +24,7 @@ from cp_kernels.blocks.triton.configs import (
     choose_configs,
     interpreter_configs,
     size_class,
+    within_blocks,
 )
 from cp_kernels.blocks.triton.dropout import DropoutInputs
 from cp_kernels.ops import FusedOps
@@ -57,6 +62,7 @@ class StepInputs(NamedTuple):
 
 
 _TABLES: WeakKeyDictionary[Schedule, dict[object, DeviceTileTable]] = WeakKeyDictionary()
+_SEGMENTS: WeakKeyDictionary[Schedule, dict[object, Segments]] = WeakKeyDictionary()
 
 
 class _Pass:
@@ -79,6 +85,8 @@ class _Pass:
         self.vector = math.gcd(self.dim, value_dim, ALIGNMENT // query.itemsize)  # elements in the widest load
         self.query = self._readable(query)
         self.dropout, self.dropout_inputs = scoring.dropout, DropoutInputs()
+        self.sparsity = scoring.sparsity
+        assert self.sparsity is None or variant == DEFAULT, "the variants loop over consecutive tiles"
         self.started = False
 
     def prepare(self, index: int, keys: Keys) -> StepInputs:
@@ -91,6 +99,9 @@ class _Pass:
             plain = mask is None and self.softcap is None and not self.dropout
             driver = triton.runtime.driver.active
             self.configs = _configs(driver, key.device, kind, size, self.variant.look_ahead, plain)
+        if self.sparsity is not None and not self.started:
+            _, patterns, q_size, k_size = self.sparsity
+            self.configs = within_blocks(self.configs, q_size, k_size, patterns is not None)
         if self.dropout:
             if not self.started:
                 self.dropout_inputs = DropoutInputs.of_queries(self.dropout, self.schedule.query_positions, self.query)
@@ -111,7 +122,9 @@ class _Pass:
     def _shared_arguments(self, step: StepInputs, config: KernelConfig, loops_over_keys: bool) -> dict[str, Any]:
         """The keywords that all three kernels take. Only the slices that a kernel loads in its loop get descriptors."""
         block_m, block_n, descriptors = config.block_m, config.block_n, config.descriptors
-        by_key, by_query = descriptors and loops_over_keys, descriptors and not loops_over_keys
+        slices = self._slices_by_descriptor(config)
+        by_key, by_query = slices and loops_over_keys, slices and not loops_over_keys
+        choice, pattern_words = self._choice(step, config, loops_over_keys) if self.sparsity else (None, 0)
         query, query_strides = operands.for_load_rows(self.query, block_m, self.vector, descriptors)
         key, key_strides = operands.for_load_rows(step.key, block_n, self.vector, descriptors)
         value, value_strides = operands.for_load_rows(step.value, block_n, self.vector, descriptors)
@@ -128,17 +141,41 @@ class _Pass:
             query_hashes=query_hashes, query_hashes_stride=query_hashes_stride,
             key_hashes=key_hashes, key_hashes_stride=key_hashes_stride,
             threshold=step.dropout.threshold, kept_scale=step.dropout.kept_scale,
+            choice=choice, PATTERN_WORDS=pattern_words,
             BLOCK_M=block_m, BLOCK_N=block_n, DIM=self.dim, VALUE_DIM=self.value_dim,
             VECTOR=self.vector, FUSE_SCALE=step.fuse_scale, HIDDEN_BELOW=HIDDEN_BELOW,
             **config.compile_options(),
         )  # fmt: skip
+
+    def _slices_by_descriptor(self, config: KernelConfig) -> bool:
+        """A descriptor's slice must start on 16 bytes, and a chosen block may start at any token."""
+        return config.descriptors and self.sparsity is None
+
+    def _choice(self, step: StepInputs, config: KernelConfig, loops_over_keys: bool) -> tuple[object, int]:
+        """List the blocks that each tile sees. Returns the kernels' `choice` and PATTERN_WORDS."""
+        assert self.sparsity is not None
+        states, patterns, q_size, k_size = self.sparsity
+        queries = self._segments(None, config.block_m, q_size)
+        keys = self._segments(step.step_index, config.block_n, k_size)
+        states = states[:, : self.heads]
+        walk = (states, patterns, queries, keys) if loops_over_keys else (states.mT, patterns, keys, queries)
+        return list_chosen(*walk, q_size), 0 if patterns is None else patterns.shape[2]
+
+    def _segments(self, step: int | None, tile: int, block_size: int) -> Segments:
+        """Of a step's keys, or of the queries."""
+        known, name = _SEGMENTS.setdefault(self.schedule, {}), (step, tile, block_size)
+        if name not in known:
+            positions = self.schedule.query_positions if step is None else self.schedule.steps[step].positions
+            known[name] = Segments.of(positions, tile, block_size)
+        return known[name]
 
     def _readable(self, tensor: Tensor) -> Tensor:
         return operands.readable(tensor, self.vector, self.ops)
 
     def _table(self, build: Callable[[Schedule, Tiling], TileTable], rows: int, columns: int) -> DeviceTileTable:
         exact = self.variant.longest_first
-        tiling = Tiling(rows, columns if exact else min(columns, 64), exact)  # so forward and dQ can share a table
+        block_size = self.sparsity and (self.sparsity.q_size if build is query_tiles else self.sparsity.k_size)
+        tiling = Tiling(rows, columns if exact else min(columns, 64), exact, block_size)  # forward and dQ can share one
         tables, name = _TABLES.setdefault(self.schedule, {}), (build, tiling)
         if name not in tables:
             host = build(self.schedule, tiling)
@@ -252,7 +289,7 @@ class TritonBackward(_Pass):
         dvalue = step.value.new_empty(self.batches, seqlen_k, kv_heads * parts, self.value_dim, dtype=dtype)
 
         dout, dout_strides = operands.for_load_rows(self.dout, config.block_m, self.vector, config.descriptors)
-        stats, stats_stride = operands.for_load_slice(self.stats, config.block_m, config.descriptors)
+        stats, stats_stride = operands.for_load_slice(self.stats, config.block_m, self._slices_by_descriptor(config))
         with launching_on(self.device):
             attention_key_gradients[(num_tiles * batch_heads * parts,)](
                 **self._shared_arguments(step, config, loops_over_keys=False),
