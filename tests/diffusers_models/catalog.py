@@ -132,6 +132,21 @@ def _refiner_inputs(model):
     }
 
 
+def _animation_inputs(model):
+    """Those of its second pass. The first runs here, and fills the cache."""
+
+    def clip(frames):
+        latents = {name: [torch.randn(4, frames, 16, 16)] for name in ("hidden_states", "condition_latents")}
+        return latents | {"seq_len": 64 * frames}
+
+    cache, grid = sys.modules[type(model).__module__].WanAnimate2KVCache(2), torch.tensor([[2, 8, 8]])
+    shared = {"timestep": _TIME, "encoder_hidden_states": [torch.randn(5, 12)], "kv_cache": cache}
+    with torch.no_grad():
+        model(**clip(2), **shared, kv_cache_mode="extract", offset_grid_sizes=grid)
+    sizes = {"reference_grid_sizes": grid, "origin_len": 5, "origin_area": [128, 128]}
+    return clip(3) | shared | sizes | {"kv_cache_mode": "cached"}
+
+
 CONTROLNETS = {
     "CosmosControlNetModel": "CosmosTransformer3DModel",
     "FluxControlNetModel": "FluxTransformer2DModel",
@@ -155,7 +170,11 @@ _KANDINSKY_INPUTS |= {"pooled_projections": _randn(1, 8), "visual_rope_pos": _gr
 
 # fmt: off
 _OTHERS = {
-    "AnyFlowFARTransformer3DModel": (_FILE["AnyFlowTransformer3DModel"]["config"], {}),
+    "AnyFlowFARTransformer3DModel": (
+        _FILE["AnyFlowTransformer3DModel"]["config"] | {"full_chunk_limit": 2},
+        {"hidden_states": _randn(1, 5, 4, 16, 16), "timestep": torch.full((1, 5), 500.0), "chunk_partition": [1, 2, 2],
+         "r_timestep": torch.full((1, 5), 200.0), "encoder_hidden_states": _randn(1, 7, 16)},
+    ),
     "BriaFibo2Transformer2DModel": (
         {"in_channels": 4, "dim": 32, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 2, "cap_feat_dim": 12,
          "injection_layer_ids": (1,), "perceiver_num_layers": 1, "min_num_gist_tokens": 4, "max_num_gist_tokens": 8,
@@ -178,7 +197,10 @@ _OTHERS = {
         _TEXT | {"hidden_states": _randn(1, 4, 10, 14), "timestep": _TIME, "encoder_attention_mask": _TEXT_MASK},
     ),
     "Kandinsky5Transformer3DModel": (_KANDINSKY_TEXT, _KANDINSKY_INPUTS | {"text_rope_pos": torch.arange(7)}),
-    "Kandinsky6SRTransformer3DModel": (_KANDINSKY, {}),
+    "Kandinsky6SRTransformer3DModel": (
+        _KANDINSKY | {"nabla_window": (1, 1, 1), "nabla_threshold": 0.4},
+        {"hidden_states": _randn(1, 3, 8, 16, 9), "timestep": _TIME},
+    ),
     "Kandinsky6Transformer3DModel": (
         _KANDINSKY_TEXT | {"visual_cond": False, "in_audio_dim": 6, "out_audio_dim": 6},
         _KANDINSKY_INPUTS | {"audio_hidden_states": _randn(1, 11, 6)},
@@ -239,7 +261,9 @@ _OTHERS = {
     ),
     "Transformer2DModel": (_SPATIAL, _TEXT | {"hidden_states": _randn(1, 16, 10, 7)}),
     "WanAnimate2Transformer3DModel": (
-        {"text_len": 8, "in_dim": 8, "dim": 32, "ffn_dim": 32, "text_dim": 12, "num_heads": 2, "num_layers": 1}, {}
+        {"text_len": 8, "in_dim": 8, "dim": 32, "ffn_dim": 32, "text_dim": 12, "num_heads": 2, "num_layers": 2,
+         "out_dim": 4, "use_img_emb": False},
+        _animation_inputs,
     ),
     **_controlnet(
         "CosmosTransformer3DModel",

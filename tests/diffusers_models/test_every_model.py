@@ -14,16 +14,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import cp_kernels
-from cp_kernels.integrations.diffusers.models import MODELS, REFUSED
+from cp_kernels.integrations.diffusers.models import MODELS
 from cp_kernels.model.state import parallelism_of
 from cp_kernels.runtime import attention_op
 from tests.diffusers_models.catalog import CONTROLNETS, TRANSFORMERS, build, inputs_for, kind_of, long_inputs_for
-from tests.diffusers_models.compare import assert_same, config, gradients_of, loss_of
+from tests.diffusers_models.compare import assert_same, gradients_of, loss_of
+from tests.flex import flex_as_sdpa
 from tests.marks import extended
 from tests.ranks import run_ranks
 
 ALL = TRANSFORMERS + [name for name, transformer in CONTROLNETS.items() if transformer in TRANSFORMERS]
-SPLIT = [name for name in ALL if name not in REFUSED]
 assert all(map(kind_of, ALL))  # imported once here, and not by every rank
 
 
@@ -81,8 +81,9 @@ def _compare(name, ring, ulysses, measure):
     inputs, long_inputs = inputs_for(name, model), long_inputs_for(name, model)
     rounds = name in ("Kandinsky5Transformer3DModel", "SanaWMTransformer3DModel")
     with WithoutBfloat16() if rounds else nullcontext():
-        expected = _run(model, inputs)
-        whole_work = _work(model, long_inputs) if measure else None
+        with flex_as_sdpa():
+            expected = _run(model, inputs)
+            whole_work = _work(model, long_inputs) if measure else None
         cp_kernels.parallelize(model, ring=ring, ulysses=ulysses)
         got = _run(model, inputs)
         share = _work(model, long_inputs) / whole_work if measure else 0.0
@@ -113,6 +114,7 @@ PARTLY_SPLIT = {
 WITH_GATHERS = {
     "ConsisIDTransformer3DModel",
     "HiDreamImageTransformer2DModel",
+    "Kandinsky6SRTransformer3DModel",
     "KandinskyS2VTransformer3DModel",
     "RFD4ProteinaTransformer",
     "SanaControlNetModel",
@@ -120,10 +122,11 @@ WITH_GATHERS = {
     "SanaVideoTransformer3DModel",
     "SanaWMTransformer3DModel",
     "T5FilmDecoder",
+    "WanAnimate2Transformer3DModel",
 }
 # One that is split by its plan, one automatically, one with gathers, and a ControlNet.
 SOME = ["FluxTransformer2DModel", "SD3Transformer2DModel", "SanaTransformer2DModel", "SD3ControlNetModel"]
-OTHERS = [name for name in SPLIT if name not in SOME]
+OTHERS = [name for name in ALL if name not in SOME]
 
 
 @pytest.mark.parametrize("names", [SOME, *extended(OTHERS[::2], OTHERS[1::2])], ids=["some", "even", "odd"])
@@ -141,21 +144,8 @@ def test_outputs_and_gradients_are_exact_and_the_work_is_split(names, subtests):
 @pytest.mark.slow
 @pytest.mark.parametrize(("ring", "ulysses"), [(1, 3), (2, 2), (5, 1)])
 def test_every_model_is_exact_on_other_meshes(ring, ulysses):
-    for by_name in run_ranks(ring * ulysses, _compare_all, SPLIT, ring, ulysses, timeout=580):
+    for by_name in run_ranks(ring * ulysses, _compare_all, ALL, ring, ulysses, timeout=580):
         assert {name: outcome.error for name, outcome in by_name.items() if outcome.error} == {}
-
-
-def _refusals():
-    for name in set(REFUSED) & set(TRANSFORMERS):
-        with pytest.raises(ValueError, match=f"{name} cannot be parallelized"):
-            cp_kernels.parallelize(build(name), ring=2)
-        with pytest.raises(ValueError, match=f"{name} cannot be parallelized"):
-            build(name).enable_parallelism(config=config(ring=2))
-
-
-def test_the_others_are_few_and_refused_by_name():
-    assert len(REFUSED) <= 6
-    run_ranks(2, _refusals)
 
 
 def test_the_manual_lists_every_model_in_its_row():
@@ -170,8 +160,6 @@ def short_name(name):
 
 
 def row_of(name):
-    if name in REFUSED:
-        return "Refused"
     if name in MODELS:
         return "By its plan"
     return "With gathers in its blocks" if name in WITH_GATHERS else "Automatically"

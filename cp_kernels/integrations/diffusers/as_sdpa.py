@@ -15,11 +15,6 @@ from cp_kernels.sharded_tensor.rules.attention import attend
 
 def call_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, return_lse: bool, **options: Any) -> Any:
     """As diffusers' native backend calls it. Sharded tensors turn that into `attention`."""
-    if mask is not None and not isinstance(mask, Tensor):
-        raise TypeError(
-            f'"cp_triton" takes a tensor as the mask, and got a {type(mask).__name__}; turn the model\'s sparse '
-            "attention off, or use another backend without parallelism"
-        )
     mask = None if mask is None else as_sdpas(mask, query.shape[0], key.shape[1])
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if return_lse:

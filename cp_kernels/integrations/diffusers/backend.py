@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
+from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.diffusers import as_sdpa, masks
 from cp_kernels.integrations.diffusers.call import Context
 from cp_kernels.integrations.diffusers.models import Route
@@ -16,7 +17,9 @@ from cp_kernels.integrations.diffusers.standalone import attend_without_a_model
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.model.lost_sharding import refuse_torch_context_parallel, take_keys
 from cp_kernels.model.state import THREAD
+from cp_kernels.sharded_tensor import Wrapper
 from cp_kernels.sharded_tensor.compat import has_function_modes, shares_memory
+from cp_kernels.sharded_tensor.rules.flex import attend_by_blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,14 @@ def cp_triton_attention(
 ) -> Any:
     """diffusers reads these names. `enable_gqa` is implied by the numbers of heads."""
     given: dict[str, Any] = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+    if attn_mask is not None and not isinstance(attn_mask, Tensor):
+        with_mask: dict[str, Any] = {
+            "causal": is_causal,
+            "scale": scale,
+            "dropout": dropout_p,
+            "return_lse": return_lse,
+        }
+        return _with_block_mask(query, key, value, attn_mask, _parallel_config, with_mask)
     if as_sdpa.has_shards(query, key, value, attn_mask):
         return as_sdpa.call_sdpa(query, key, value, attn_mask, return_lse, **given)
     if has_function_modes() and not return_lse:
@@ -73,6 +84,22 @@ def cp_triton_attention(
     if attn_mask is not None:
         options.update(masks.whole_mask(attn_mask, query, key))
     return attention(query, key, value, **options)
+
+
+def _with_block_mask(query: Tensor, key: Tensor, value: Tensor, mask: Any, config: Any, options: dict[str, Any]) -> Any:
+    if shards := [x for x in (query, key, value) if isinstance(x, Wrapper)]:
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        result = attend_by_blocks(q, k, v, mask, shards[0].domain, **options)
+        return tree_map_only(Tensor, lambda x: x.transpose(1, 2), result)
+    if not isinstance(config, Site) and config is not None:
+        return attend_without_a_model(query, key, value, None, config, options | {"mask": mask})
+    if config is not None and _tokens_at(config) != (None, None):
+        raise TypeError(
+            f"a {type(mask).__name__} was made from this rank's tokens alone; build it in a processor of your own, "
+            "which sees the whole sequence"
+        )
+    refuse_torch_context_parallel()
+    return attention(query, key, value, mask=mask, **options)
 
 
 def _tokens_at(site: Site) -> tuple[LocalTokens | None, LocalTokens | None]:

@@ -14,11 +14,12 @@ from cp_kernels.integrations.diffusers.plan import CpPlan
 from cp_kernels.integrations.diffusers.tokens import LocalTokens
 from cp_kernels.model.call import Arguments, ShardedCall
 from cp_kernels.model.compat import is_compiled
-from cp_kernels.model.state import Parallelism, running
+from cp_kernels.model.state import THREAD, Parallelism, running
 from cp_kernels.runtime.adjoints import scale_gradient
 from cp_kernels.sharded_tensor import Domain, Wrapper, own_share, whole
 from cp_kernels.sharded_tensor.compat import without_compiler
 from cp_kernels.sharded_tensor.custom_functions import gather_for_custom_functions
+from cp_kernels.sharded_tensor.rules.flex import split_flex_attention
 
 _EAGER = (
     "it runs on sharded tensors, which torch.compile cannot trace. Only a model that follows its built-in plan, with "
@@ -131,6 +132,7 @@ class TrackedCall(ModelCall):
         domain.grid, domain.options = parallelism.layer_grid, parallelism.options
         domain.grad_reduction, domain.training = parallelism.grad_reduction, torch.is_grad_enabled()
         gather_for_custom_functions(parallelism)
+        split_flex_attention(parallelism, _tracked_domain)
         self._eager = ExitStack()
         self._eager.enter_context(without_compiler())
         return arguments
@@ -143,6 +145,11 @@ class TrackedCall(ModelCall):
     def close(self) -> None:
         if self._eager is not None:
             self._eager.close()
+
+
+def _tracked_domain() -> Domain | None:
+    call = THREAD.running.call
+    return call.domain if isinstance(call, TrackedCall) else None
 
 
 def _repeats_a_row(x: Tensor) -> bool:

@@ -222,6 +222,8 @@ def processor_backend(processor: object) -> str | None:
 
 def bind_processor(processor: Any, backend: object, config: object) -> None:
     """Set what it passes to `dispatch_attention_fn`. A compiled checkpoint needs that nothing is written in vain."""
+    if getattr(type(processor), "_attention_backend", None) == "flex":  # it takes no other, and that one is split too
+        backend = type(processor)._attention_backend
     if getattr(processor, "_parallel_config", None) is not config:
         processor._parallel_config = config
     if getattr(processor, "_attention_backend", None) is not backend:

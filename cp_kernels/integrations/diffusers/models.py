@@ -69,11 +69,6 @@ _MINIMAX: dict[str, Any] = {
     "replicated": ("context_embedder", "token_refiner"),
 }
 
-_FLEX = "its attention is FlexAttention with a BlockMask, which cannot be split"
-REFUSED = dict.fromkeys(
-    ("AnyFlowFARTransformer3DModel", "Kandinsky6SRTransformer3DModel", "WanAnimate2Transformer3DModel"), _FLEX
-)
-
 MODELS = {
     "QwenImageTransformer2DModel": Model(
         ("QwenDoubleStreamAttnProcessor2_0",),

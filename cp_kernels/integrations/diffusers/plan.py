@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from cp_kernels.integrations.diffusers import compat
-from cp_kernels.integrations.diffusers.models import MODELS, REFUSED, Model
+from cp_kernels.integrations.diffusers.models import MODELS, Model
 
 ContextParallelInput, ContextParallelOutput = compat.plan_entry_types()
 
@@ -30,9 +30,6 @@ class CpPlan:
 
 
 def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> CpPlan:
-    for kind in filter(_is_diffusers, type(model).__mro__):
-        if kind.__name__ in REFUSED:
-            raise ValueError(f"{kind.__name__} cannot be parallelized: {REFUSED[kind.__name__]}. Run it unsharded")
     if cp_plan is None:
         cp_plan = compat.declared_plan(model)
     cp_plan = cp_plan or {}
