@@ -14,7 +14,7 @@ from bench.race import Trial, race
 from bench.results import Table
 from bench.settings import Settings
 from cp_kernels.runtime import attention_op
-from cp_kernels.runtime.call_agreement import agreed
+from cp_kernels.runtime.call_agreement import Comparison
 
 _TOKENS = 16  # a rank
 
@@ -26,11 +26,12 @@ def tables(settings: Settings) -> Iterator[Table]:
     attend = partial(cp_kernels.attention, x, x, x, sharding=sharding)
     with mock.patch.object(attention_op, "run", side_effect=attention_op.run) as run:
         attend()
-    (spec,) = run.call_args.args
+    spec, _ = run.call_args.args
+    comparison = Comparison(spec)
 
     def check_alone() -> bool:
-        with agreed(spec, "forward") as (number, _, _):
-            return number > 0
+        with comparison.lock:
+            return comparison.agree(spec.inputs, "forward")[0] > 0
 
     def all_gather() -> bool:
         dist.all_gather(gathered := [torch.empty(1) for _ in range(world)], torch.ones(1))

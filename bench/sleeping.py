@@ -15,6 +15,7 @@ from cp_kernels.ops import FusedOps
 from cp_kernels.plan.cut import cut
 from cp_kernels.plan.mask import UNBOUNDED
 from cp_kernels.plan.schedule import Schedule
+from cp_kernels.runtime import programs
 
 
 class SleepingKernel:
@@ -32,11 +33,11 @@ class SleepingKernel:
     @contextmanager
     def as_native(self) -> Iterator[None]:
         with patch.dict(registry.FAMILIES, native=(self,)):
-            registry.choose.cache_clear()
+            programs.forget()
             try:
                 yield
             finally:
-                registry.choose.cache_clear()
+                programs.forget()
 
     def why_not(self, request: KernelRequest) -> str | None:
         return None

@@ -22,6 +22,14 @@ if not HAS_GPU:
 pytest.register_assert_rewrite("tests.cases")
 
 
+@pytest.fixture(autouse=True)
+def _without_earlier_programs():
+    """They would bypass what a test has replaced, and keep what an earlier one had."""
+    from cp_kernels.runtime import programs
+
+    programs.forget()
+
+
 def pytest_addoption(parser):
     parser.addoption("--drawn-calls", type=int, default=150, help="how many random calls test_drawn.py makes")
 

@@ -16,7 +16,7 @@ from bench import ranks
 from bench.race import Trial, Unavailable, race
 from bench.results import Table
 from bench.settings import Settings
-from cp_kernels.runtime import attention_op
+from cp_kernels.runtime import call
 
 _BLOCKS = 20  # so that the ends of the model count for little
 _PLAN, _TENSORS = "the plan", "sharded tensors"
@@ -30,7 +30,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 def _tables(settings: Settings) -> Iterator[Table]:
     world, rows = dist.get_world_size(), []
-    without_attention = partial(mock.patch.object, attention_op, "run", lambda spec: (spec.inputs.query, None))
+    without_attention = partial(mock.patch.object, call, "forward", lambda _, inputs: (inputs.query, None, []))
     cases: dict[str, Callable[[], AbstractContextManager[Any]]] = {
         "forward": nullcontext,
         "forward, attention left out": without_attention,

@@ -1,7 +1,8 @@
-"""`attention`: check the arguments, make sure that the ranks agree, and run the op."""
+"""`attention`: find the program of an earlier call like this one, or check the arguments and make one."""
 
-from collections.abc import Callable, Sequence
-from typing import Literal, TypedDict, Unpack, overload
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -14,11 +15,12 @@ from cp_kernels.parallel.mesh import Grid, MeshLike
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.peers import agreement
 from cp_kernels.plan.balance import in_rank_order
-from cp_kernels.runtime import attention_op, facts
+from cp_kernels.runtime import attention_op, compat, facts, programs
 from cp_kernels.runtime.kernel_choice import choose_kernels
 from cp_kernels.runtime.library import grid_fields
 from cp_kernels.runtime.options import Options, read_options
 from cp_kernels.runtime.padding import PaddedMask
+from cp_kernels.runtime.programs import Program
 from cp_kernels.runtime.spec import MaskSpec, Placement, Spec
 
 # All that can be checked without knowing the other ranks' tokens. The last is whether gradients are needed.
@@ -128,9 +130,17 @@ def attention(
     key_states = None
     if isinstance(key_mask, PaddedMask):
         key_mask, key_states = key_mask
+    tensors, name, program = Inputs(query, key, value, sinks, key_mask, bias), None, None
+    if not torch.compiler.is_compiling():
+        others = key_states, scale, softcap, dropout, dropout_seed, return_lse, block, ops, schedule
+        name, program = _look_up(tensors, grid, sharding, kv_sharding, (causal, window, cu_seqlens, mask), others)
+    if program is not None:
+        inputs = tensors if program.takes_as_given else validation.read_inputs(*tensors)
+        out, lse = attention_op.run_program(program, inputs)
+        return (out, lse.mT.contiguous()) if return_lse else out
 
     def read() -> _LocalSpec:
-        inputs = validation.read_inputs(query, key, value, sinks=sinks, key_mask=key_mask, bias=bias)
+        inputs = validation.read_inputs(*tensors)
         _check_fit("sharding", sharding, "query", inputs.query, grid)
         _check_fit("kv_sharding", kv_sharding, "key", inputs.key, grid)
         options = read_options(
@@ -155,8 +165,31 @@ def attention(
         except Exception as error:
             validation.share_refusal(grid, error)
             raise
-    out, lse = attention_op.run(spec if key_states is None else spec._replace(key_states=key_states))
+    spec = spec if key_states is None else spec._replace(key_states=key_states)
+    if name is not None:
+        program = Program(spec, name, takes_as_given=all(map(operator.is_, tensors, spec.inputs)))
+    out, lse = attention_op.run(spec, program)
     return (out, lse.mT.contiguous()) if return_lse else out
+
+
+def _look_up(
+    tensors: Inputs,
+    grid: Grid,
+    sharding: Sharding | None,
+    kv_sharding: Sharding | None,
+    mask: tuple[Any, ...],
+    others: tuple[Any, ...],
+) -> tuple[Hashable | None, Program | None]:
+    """Return the key of a call's arguments as they were given, and the program of an earlier call that had it."""
+    try:
+        if (sharding is None and (grid.ring_group or grid.ulysses_group)) or compat.needs_dispatcher(tensors):
+            return None, None
+        for each in (sharding,) if kv_sharding is sharding else (sharding, kv_sharding):
+            others += (None,) if each is None else (each._encoded, *vars(each.grid).values())
+        key = programs.key_of(tensors, grid, *read_mask(*mask), *others)
+        return key, programs.find(key)
+    except Exception:  # validation says what is wrong, and tells the other ranks
+        return None, None
 
 
 def _read_together(read: Callable[[], _LocalSpec], query: Tensor, grid: Grid, kv_sharding: Sharding | None) -> Spec:

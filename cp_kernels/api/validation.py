@@ -37,8 +37,7 @@ def _read_query_key_value(query: Tensor, key: Tensor, value: Tensor) -> tuple[Te
     check_tensor("query", query, query)
     check_tensor("key", key, query)
     check_tensor("value", value, query)
-    if compat.is_any_autocast_enabled() and not query.is_meta and torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
+    if (dtype := compat.autocast_dtype(query)) is not None:
         query, key, value = (x.to(dtype) if x.dtype in DTYPES else x for x in (query, key, value))
     batch, _, heads, head_dim = _read_shape("query", query, query.dtype)
     key_batch, keys, kv_heads, key_dim = _read_shape("key", key, query.dtype)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.ops.compat import current_stream
+from cp_kernels.tape import atomic
 
 _CAPTURED: list[Tensor] = []  # a CUDA graph reads these again at each replay, for as long as it lives
 
@@ -15,6 +16,7 @@ class DeviceConstant:
         self.host = host
         self._copies: dict[tuple[int, int], Tensor] = {}
 
+    @atomic
     def on(self, device: torch.device) -> Tensor:
         """The tensor, for use on the device's current stream."""
         if device.type != "cuda":

@@ -18,6 +18,8 @@ COLLECTIVES = PrivateApi(
         "_resolve_process_group",
         "ProcessGroup._allgather_base",
         "ProcessGroup._reduce_scatter_base",
+        "ProcessGroup.alltoall_base",
+        "AllToAllOptions",
         "ReduceScatterOptions",
         "_world.pg_group_ranks",
     ),
@@ -48,6 +50,16 @@ def group_names(ranks: list[int]) -> list[str]:
 @COLLECTIVES.guard
 def all_gather(group: dist.ProcessGroup, gathered: Tensor, sent: Tensor) -> None:
     group._allgather_base(gathered, sent).wait()
+
+
+@COLLECTIVES.guard
+def start_all_to_all(
+    group: dist.ProcessGroup, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]
+) -> dist.Work:
+    """`all_to_all_single` with `async_op`, less its checks in Python."""
+    options = distributed_c10d.AllToAllOptions()
+    options.asyncOp = True
+    return group.alltoall_base(received, sent, received_sizes, sent_sizes, options)
 
 
 @COLLECTIVES.guard

@@ -5,10 +5,10 @@ buffers held until their batch is waited for. Tensors on a device that the backe
 it can, which is how several ranks share one GPU over gloo.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import NamedTuple, Protocol
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -80,7 +80,8 @@ class GroupTransport:
     """A process group, for tensors on one device. All of its ranks make their first one together."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self.group = group_of(name)
+        self._name, self._group = name, ref(group_of(name))  # a program that is kept must not keep its group
+        self._messages: dict[tuple[Callable[..., Any], int], dict[str, Any]] = {}
         self.size, self.rank = self.group.size(), self.group.rank()
         wires = _wires.setdefault(self.group, {})
         if device not in wires:
@@ -89,22 +90,33 @@ class GroupTransport:
             dist.all_reduce(torch.zeros(1, device=wire), group=self.group)
             wires[device] = wire
         self.wire = wires[device]
+        self._on_stream = self.wire.type == "cuda"
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return self._group() or group_of(self._name)
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
-        sent = [(peer, tensor.to(self.wire)) for peer, tensor in sends if tensor.numel()]
-        arrivals = [(peer, tensor, self._landing(tensor)) for peer, tensor in receives if tensor.numel()]
-        on_stream = self.wire.type == "cuda"
-        posted = untracked if on_stream and torch.cuda.get_allocator_backend() == "native" else lambda tensor: tensor
-        batch = [dist.P2POp(dist.irecv, posted(x), group=self.group, group_peer=peer) for peer, _, x in arrivals]
-        batch += [dist.P2POp(dist.isend, posted(x), group=self.group, group_peer=peer) for peer, x in sent]
-        with torch.cuda.device(self.wire) if on_stream else nullcontext():  # NCCL posts a batch on the current GPU
-            works = dist.batch_isend_irecv(batch) if batch else []
-        return Transfer(works, [tensor for _, tensor in sent], [each[1:] for each in arrivals], on_stream)
+        group, batch, sent, arrivals = self.group, [], [], []
+        is_tracked = self._on_stream and torch.cuda.get_allocator_backend() == "native"
+        for post, messages in ((dist.irecv, receives), (dist.isend, sends)):
+            for peer, tensor in messages:
+                if not tensor.numel():
+                    continue
+                if post is dist.isend:
+                    sent.append(wired := tensor.to(self.wire))
+                else:
+                    arrivals.append((tensor, wired := self._landing(tensor)))
+                batch.append(self._message(post, peer, untracked(wired) if is_tracked else wired, group))
+        if batch and self._on_stream and self.wire.index != torch.cuda.current_device():
+            with torch.cuda.device(self.wire):  # NCCL posts a batch on the current GPU
+                return Transfer(dist.batch_isend_irecv(batch), sent, arrivals, True)
+        return Transfer(dist.batch_isend_irecv(batch) if batch else [], sent, arrivals, self._on_stream)
 
     def all_to_all(self, send: Tensor, send_sizes: list[int], receive: Tensor, receive_sizes: list[int]) -> Transfer:
         sent, landed = send.to(self.wire), self._landing(receive)
-        work = dist.all_to_all_single(landed, sent, receive_sizes, send_sizes, group=self.group, async_op=True)
-        return Transfer([work], [sent], [(receive, landed)], self.wire.type == "cuda")
+        work = compat.start_all_to_all(self.group, landed, sent, receive_sizes, send_sizes)
+        return Transfer([work], [sent], [(receive, landed)], self._on_stream)
 
     def all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> None:
         total = tensor.to(self.wire).contiguous()
@@ -125,6 +137,15 @@ class GroupTransport:
         total = sent.new_empty(sent.numel() // self.size)
         compat.reduce_scatter(self.group, total, sent)
         return total.view(parts.shape[1:]).to(parts.device)
+
+    def _message(self, post: Callable[..., Any], peer: int, tensor: Tensor, group: dist.ProcessGroup) -> dist.P2POp:
+        """Making a `P2POp` takes as long as posting it, so each is a copy of the first for that peer."""
+        if (post, peer) not in self._messages:
+            first = dist.P2POp(post, tensor, group=group, group_peer=peer)
+            self._messages[post, peer] = vars(first) | {"tensor": None, "group": None}
+        message = object.__new__(dist.P2POp)
+        vars(message).update(self._messages[post, peer], tensor=tensor, group=group)
+        return message
 
     def _landing(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.device == self.wire else torch.empty_like(tensor, device=self.wire)

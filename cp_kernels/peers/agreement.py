@@ -46,6 +46,14 @@ _NUMBERS = struct.Struct("<4q")
 _SUMMARY = struct.Struct(f"<8s{_NUMBERS.size}sI2?2Q")
 
 
+class Claim:
+    """Facts that all ranks must share, and what to do if they do not. Keep it, and comparing them again is cheap."""
+
+    def __init__(self, facts: Mapping[str, object], remedy: str) -> None:
+        self.facts, self.remedy = facts, remedy
+        self.digest = hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()
+
+
 def is_enabled() -> bool:
     value = os.environ.get("CP_KERNELS_CHECK", "")
     if (enabled := _SWITCH.get(value.strip().lower())) is None:
@@ -91,20 +99,27 @@ def require_agreement(
     """
     if not has_peers(grid):
         return [list(numbers)] * grid.world
-    peers = peers_of(grid)
-    digest = hashlib.blake2b(repr(facts).encode(), digest_size=8).digest()
+    return compare(peers_of(grid), Claim(facts, remedy), numbers)
+
+
+def compare(peers: Peers, claim: Claim, numbers: Sequence[int]) -> list[list[int]]:
+    """As `require_agreement`."""
     with peers.lock:
         peers.refused = True
-        summaries = _exchange(peers, digest, _NUMBERS.pack(*numbers, *[0] * (4 - len(numbers))), has_error=False)
-        if len(set(summaries)) > 1:
-            _require_no_error(peers, summaries)
-            _require_same_thread(peers, summaries)
-            _require_same_failures(summaries)
-            differ = any(summary.digest != digest for summary in summaries)
-            _require_same_splits(peers, summaries, quietly=differ)
-            if differ:
-                reports = _gather_json(peers, differences.report_of(facts))
-                raise ValueError(f"the ranks disagree on {differences.describe(reports)}. {remedy}")
+        packed = _NUMBERS.pack(*numbers, *[0] * (4 - len(numbers)))
+        gathered = _exchange(peers, claim.digest, packed, has_error=False)
+        if len(set(gathered)) == 1:
+            peers.refused = False
+            return [list(numbers)] * len(gathered)
+        summaries = [_Summary(*_SUMMARY.unpack(each)) for each in gathered]
+        _require_no_error(peers, summaries)
+        _require_same_thread(peers, summaries)
+        _require_same_failures(summaries)
+        differ = any(summary.digest != claim.digest for summary in summaries)
+        _require_same_splits(peers, summaries, quietly=differ)
+        if differ:
+            reports = _gather_json(peers, differences.report_of(claim.facts))
+            raise ValueError(f"the ranks disagree on {differences.describe(reports)}. {claim.remedy}")
         peers.refused = False
     return [list(_NUMBERS.unpack(summary.numbers)[: len(numbers)]) for summary in summaries]
 
@@ -154,12 +169,13 @@ def _report(peers: Peers, error: list[str]) -> None:
     _gather_json(peers, error)
 
 
-def _exchange(peers: Peers, digest: bytes, numbers: bytes, has_error: bool) -> list[_Summary]:
+def _exchange(peers: Peers, digest: bytes, numbers: bytes, has_error: bool) -> list[bytes]:
+    """Return each rank's packed `_Summary`."""
     thread = _thread_mark(threading.current_thread())
     own = _SUMMARY.pack(digest, numbers, thread, has_error, peers.failed, peers.splits, peers.split_layouts % 2**64)
     gathered = peers.all_gather_unlocked(own, _COMPARE)
     peers.comparisons, peers.failed = peers.comparisons + 1, False
-    return [_Summary(*_SUMMARY.unpack(each)) for each in gathered]
+    return gathered
 
 
 def _require_no_error(peers: Peers, summaries: Sequence[_Summary]) -> None:

@@ -5,13 +5,13 @@ with NaN for its results, and raises at the end. The ranks' next comparison tell
 """
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from cp_kernels import tape
 from cp_kernels.blocks.contract import BackwardPass, ForwardPass, Kernel, KernelRequest, Keys, Merged, Scoring
 from cp_kernels.ops import FusedOps
 from cp_kernels.parallel.runner import Gradients, Inputs, Results, Runner
@@ -25,21 +25,37 @@ _T = TypeVar("_T")
 
 
 class Recovery:
-    """A pass's transfers that nothing has waited for yet, oldest first, and its kernel's error."""
+    """A pass's transfers that nothing has waited for yet, by their numbers, and its kernel's error.
+
+    A runner has one for all of its passes, which the mesh's lock keeps apart.
+    """
 
     def __init__(self, peers: Peers) -> None:
-        self._peers = peers
-        self._transfers: dict[object, Transfer] = {}
+        self._peers, self._waiting = peers, Waiting("its peers' tensors in attention")
+        self._transfers: dict[int, Transfer] = {}
         self._error: Exception | None = None
+        self._numbered = self._posted = 0
+        self._is_sending = False  # it stays set if that raises
 
-    def track(self, transfer: Transfer) -> Transfer:
-        self._transfers[name := object()] = transfer
-        return Transfer([_Work(self, name)], (), (), transfer.on_stream)
+    def track(self, start: Callable[..., Transfer], *arguments: Any) -> Transfer:
+        number, self._numbered = self._numbered, self._numbered + 1
+        if number >= self._posted:  # or a replay has posted it
+            self._post(number, start, *arguments)
+        return Transfer([_Work(self, number)], (), ())
 
-    def wait(self, name: object) -> None:
-        if (transfer := self._transfers.pop(name, None)) is not None:
-            with Waiting("its peers' tensors in attention"):
+    @tape.atomic
+    def _post(self, number: int, start: Callable[..., Transfer], *arguments: Any) -> None:
+        self._is_sending = True
+        self._transfers[number] = start(*arguments)
+        self._posted, self._is_sending = number + 1, False
+
+    @tape.atomic
+    def wait(self, number: int) -> None:
+        if (transfer := self._transfers.pop(number, None)) is not None:
+            self._is_sending = True
+            with self._waiting:
                 transfer.wait()
+            self._is_sending = False
 
     def attempt(self, compute: Callable[[], _T]) -> _T | None:
         """None, if this or an earlier computation of the pass failed."""
@@ -47,36 +63,47 @@ class Recovery:
             try:
                 return compute()
             except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # which frees the kernel's tensors
-                self._error = error
+                self._fail(error)
         return None
 
-    @contextmanager
-    def settled(self) -> Iterator[None]:
+    def resumes(self, error: Exception) -> bool:
+        """Whether the pass is to run again after its replay failed, only to post and wait for the other messages."""
+        if not self._is_sending:
+            self._fail(error)
+        return not self._is_sending
+
+    def run(self, whole_pass: Callable[..., _T], *arguments: Any) -> _T:
         try:
-            yield
+            result = whole_pass(*arguments)
             if self._error is not None:
                 raise self._error
+            return result
         except Exception as error:
             self._peers.failed = True
             # A buffer's size hardly depends on the rank, so all have posted the same messages. After any other error
             # a peer may be dead.
             if isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "allocate memory" in str(error):
-                for name in list(self._transfers):
-                    self.wait(name)
+                for number in list(self._transfers):
+                    self.wait(number)
             raise
         finally:
             transfers, self._transfers, self._error = self._transfers, {}, None
+            self._numbered, self._posted, self._is_sending = 0, 0, False
             for transfer in transfers.values():
                 transfer.abandon()
+
+    def _fail(self, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # which frees the kernel's tensors
+        self._error = error
+        tape.discard()
 
 
 class _Work(NamedTuple):
     recovery: Recovery
-    name: object
+    number: int
 
     def wait(self) -> None:
-        self.recovery.wait(self.name)
+        self.recovery.wait(self.number)
 
 
 class TrackedTransport:
@@ -84,10 +111,10 @@ class TrackedTransport:
         self.rank, self._inner, self._recovery = inner.rank, inner, recovery
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
-        return self._recovery.track(self._inner.exchange(sends, receives))
+        return self._recovery.track(self._inner.exchange, sends, receives)
 
     def all_to_all(self, send: Tensor, send_sizes: list[int], receive: Tensor, receive_sizes: list[int]) -> Transfer:
-        return self._recovery.track(self._inner.all_to_all(send, send_sizes, receive, receive_sizes))
+        return self._recovery.track(self._inner.all_to_all, send, send_sizes, receive, receive_sizes)
 
 
 class Recovering(NamedTuple):
@@ -97,12 +124,10 @@ class Recovering(NamedTuple):
     recovery: Recovery
 
     def forward(self, inputs: Inputs) -> Results:
-        with self.recovery.settled():
-            return self.inner.forward(inputs)
+        return self.recovery.run(self.inner.forward, inputs)
 
     def backward(self, inputs: Inputs, results: Results, dout: Tensor) -> Gradients:
-        with self.recovery.settled():
-            return self.inner.backward(inputs, results, dout)
+        return self.recovery.run(self.inner.backward, inputs, results, dout)
 
     def describe(self, inputs: Inputs) -> str:
         return self.inner.describe(inputs)

@@ -17,13 +17,13 @@ from cp_kernels.profile.records import Profile
 VARIABLE = "CP_KERNELS_PROFILE"
 REMEDY = f"Give every rank the same file in {VARIABLE}, or none."
 
-_overrides: list[Profile | None] = []
+overrides: list[Profile | None] = []  # those of `using`, innermost last
 
 
 def named() -> Profile | None:
     """Whatever hardware it is from. Raises ValueError if it is broken."""
-    if _overrides:
-        return _overrides[-1]
+    if overrides:
+        return overrides[-1]
     value = os.environ.get(VARIABLE)
     return _load(value) if value else None
 
@@ -46,11 +46,11 @@ def fact() -> str | None:
 @contextmanager
 def using(profile: Profile | None) -> Iterator[None]:
     """In place of the variable."""
-    _overrides.append(profile)
+    overrides.append(profile)
     try:
         yield
     finally:
-        _overrides.pop()
+        overrides.pop()
 
 
 def device_name(device: torch.device) -> str:

@@ -1,7 +1,7 @@
 """The whole distributed forward as one `torch.library` op, the backward as another, and the gradient that joins them.
 
 Plans are made inside the ops, from CPU tensors, so the compiler sees one node and no length. An eager call that
-nothing intercepts runs the ops' bodies without the dispatcher, and plans once for both.
+nothing intercepts runs the ops' bodies without the dispatcher, and keeps one program for both.
 """
 
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from cp_kernels.parallel.runner import Inputs, Results, Runner
-from cp_kernels.runtime import call, compat, padding
-from cp_kernels.runtime.call_agreement import agreed
+from cp_kernels.parallel.runner import Inputs, Results
+from cp_kernels.runtime import call, compat
 from cp_kernels.runtime.library import define_autograd_kernel, define_gradient, define_op, refuse_tangent
+from cp_kernels.runtime.programs import Program, program_of
 from cp_kernels.runtime.spec import SCHEMA, Spec, flatten, unflatten
 
 _T = TypeVar("_T")
@@ -21,16 +21,22 @@ _T = TypeVar("_T")
 _FORWARD, _BACKWARD = "attention_forward", "attention_backward"
 
 
-def run(spec: Spec) -> tuple[Tensor, Tensor]:
-    """out, and lse as (batch, heads, queries)."""
+def run(spec: Spec, program: Program | None = None) -> tuple[Tensor, Tensor]:
+    """Return out, and lse as (batch, heads, queries). `program` is a new one for this spec, if the caller has a key."""
     if torch.compiler.is_compiling():
         out, lse, _ = forward_op(*flatten(spec))
-    elif not spec.inputs.query.shape[0] or compat.needs_dispatcher(spec.inputs):
-        out, lse, _ = _with_gradient(spec, None, spec.training)
+    elif compat.needs_dispatcher(spec.inputs):
+        out, lse, _ = _through_the_op(spec, spec.training)
     else:
-        with agreed(spec, "forward") as (number, seed, _):
-            out, lse, _ = _with_gradient(spec, call.prepare(spec, seed), spec.training, number)
+        return run_program(program or program_of(spec), spec.inputs)
     return out, lse
+
+
+def run_program(program: Program, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The same for an eager call that nothing intercepts."""
+    if program.training:
+        return _Attention.apply(program.spec(inputs), program, *inputs[:4])[:2]
+    return (_named(_FORWARD, program.forward, inputs) if compat.is_profiling() else program.forward(inputs))[0][:2]
 
 
 def needs_gradient(inputs: Inputs) -> bool:
@@ -42,19 +48,11 @@ def needs_gradient(inputs: Inputs) -> bool:
     )
 
 
-def _with_gradient(
-    spec: Spec, runner: Runner | None, training: bool, number: int = 0
-) -> tuple[Tensor, Tensor, list[Tensor]]:
+def _through_the_op(spec: Spec, training: bool) -> tuple[Tensor, Tensor, list[Tensor]]:
     if not training:
-        return _forward(spec, runner)
-    out, lse, *saved, _ = _Attention.apply(spec, runner, number, *spec.inputs[:4])
-    return out, lse, saved
-
-
-def _forward(spec: Spec, runner: Runner | None) -> tuple[Tensor, Tensor, list[Tensor]]:
-    if runner is None:
         return compat.without_autograd(forward_op, *flatten(spec))
-    return _directly(_FORWARD, call.forward, runner, spec.inputs)
+    out, lse, *saved, _ = _Attention.apply(spec, None, *spec.inputs[:4])
+    return out, lse, saved
 
 
 class _Attention(torch.autograd.Function):
@@ -62,9 +60,12 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, spec: Spec, runner: Runner | None, number: int, *_differentiable: Tensor | None
+        ctx: Any, spec: Spec, program: Program | None, *_differentiable: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        out, lse, saved = _forward(spec, runner)
+        if program is None:
+            out, lse, saved = compat.without_autograd(forward_op, *flatten(spec))
+        else:
+            (out, lse, saved), ctx.number = _named(_FORWARD, program.forward, spec.inputs)
         # What backward reads from `saved` need not stay alive twice. The stand-in for `out` is an output as well,
         # which ties a second derivative to this node, and so to its refusal.
         stand_in, inputs = _shape_only(out) if saved else None, spec.inputs
@@ -73,7 +74,7 @@ class _Attention(torch.autograd.Function):
                 **{name: _shape_only(getattr(inputs, name)) for name in ("query", "key", "value", "bias")}
             )
         ctx.save_for_backward(out if stand_in is None else stand_in, lse, *inputs, *saved)
-        ctx.rest_of_spec, ctx.runner, ctx.number = spec[1:], runner, number
+        ctx.rest_of_spec, ctx.program = spec[1:], program
         ctx.mark_non_differentiable(lse, *saved)
         ctx.set_materialize_grads(False)
         return out, lse, *saved, stand_in
@@ -84,44 +85,33 @@ class _Attention(torch.autograd.Function):
         dout = _shape_only(out) if dout is None else dout  # the other ranks still need this one's part
         refuse_tangent("the upstream gradient", dout)
         inputs, saved = Inputs(*tensors[: len(Inputs._fields)]), tensors[len(Inputs._fields) :]
-        spec, results = Spec(inputs, *ctx.rest_of_spec), Results(out, lse, saved)
-        if ctx.runner is not None and not torch.is_grad_enabled() and not compat.needs_dispatcher([dout]):
-            with agreed(spec, "backward", ctx.number):
-                return None, None, None, *_directly(_BACKWARD, call.backward, ctx.runner, inputs, results, dout)
-        arguments = dout, *results, *flatten(spec)
+        results = Results(out, lse, saved)
+        if ctx.program is not None and not torch.is_grad_enabled() and not compat.needs_dispatcher([dout]):
+            return None, None, *_named(_BACKWARD, ctx.program.backward, inputs, results, dout, ctx.number)
+        arguments = dout, *results, *flatten(Spec(inputs, *ctx.rest_of_spec))
         gradients = (
             backward_op(*arguments) if torch.is_grad_enabled() else compat.without_autograd(backward_op, *arguments)
         )
-        return None, None, None, *gradients[:3], None if inputs.sinks is None else gradients[3]
+        return None, None, *gradients[:3], None if inputs.sinks is None else gradients[3]
 
 
-def _directly(name: str, body: Callable[..., _T], runner: Runner, inputs: Inputs, *more: Any) -> _T:
-    """An op's body. A profiler sees it under the op's name."""
+def _named(name: str, body: Callable[..., _T], *arguments: Any) -> _T:
+    """An op's body, which a profiler sees under the op's name."""
     if not compat.is_profiling():
-        return compat.as_kernel(inputs.query, body, runner, inputs, *more)
+        return body(*arguments)
     with torch.profiler.record_function(f"cp_kernels::{name}"):
-        return compat.as_kernel(inputs.query, body, runner, inputs, *more)
+        return body(*arguments)
 
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
     spec = unflatten(arguments)
-    with agreed(spec, "forward") as (_, seed, _):
-        if spec.inputs.query.shape[0] == 0:
-            return _empty_results(*arguments)
-        out, lse, saved = compat.as_kernel(spec.inputs.query, call.forward, call.prepare(spec, seed), spec.inputs)
+    (out, lse, saved), _ = program_of(spec).forward(spec.inputs)
     return out, lse, saved
 
 
 def _backward_kernel(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
-    spec, results = unflatten(arguments), Results(out, lse, saved)
-    with agreed(spec, "backward") as (_, seed, keeps_a_plan):
-        if spec.inputs.query.shape[0] == 0:
-            return [x.zero_() for x in _empty_gradients(dout, out, lse, saved, *arguments)]
-        if keeps_a_plan and spec.key_states is None:  # that rank would not answer where its padding is
-            spec = spec._replace(key_states=padding.unknown_states(1))
-        runner = call.prepare(spec, seed)
-        gradients = compat.as_kernel(spec.inputs.query, call.backward, runner, spec.inputs, results, dout)
-    return [x for x in gradients if x is not None]
+    spec = unflatten(arguments)
+    return [x for x in program_of(spec).backward(spec.inputs, Results(out, lse, saved), dout) if x is not None]
 
 
 def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -135,7 +125,7 @@ def _empty_gradients(dout: Tensor, out: Tensor, lse: Tensor, saved: list[Tensor]
 
 def _autograd_kernel(*arguments: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
     spec = unflatten(arguments)
-    return _with_gradient(spec, None, needs_gradient(spec.inputs))
+    return _through_the_op(spec, needs_gradient(spec.inputs))
 
 
 def _shape_only(x: Any) -> Any:

@@ -1,6 +1,7 @@
 """From a call's spec to its runner."""
 
 import logging
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,18 +25,27 @@ from cp_kernels.plan.cost import Sizes
 from cp_kernels.plan.padding import UNMASKED
 from cp_kernels.plan.stages import Staging
 from cp_kernels.runtime.kernel_choice import kernels_for
+from cp_kernels.runtime.padding import reads_padding
 from cp_kernels.runtime.plans import Plan, plan_of
+from cp_kernels.runtime.replay import Replaying
 from cp_kernels.runtime.spec import Spec
 from cp_kernels.runtime.tuned import with_tuned_schedule
 
 _logger = logging.getLogger("cp_kernels")
 
 
-def prepare(spec: Spec, seed: int) -> Runner:
-    """Everything that can refuse comes before the first message."""
+def is_steady(spec: Spec) -> bool:
+    """Whether one runner serves all calls of this spec: none has a seed of its own, or padding that the host reads."""
+    return not spec.options.dropout and not reads_padding(spec)
+
+
+def prepare(spec: Spec, seed: int, replays: bool = False) -> Runner:
+    """Return a runner, which if it `replays` records its first passes. All refusals come before the first message."""
     inputs, _, options, _, training, *_ = spec
+    if not inputs.query.shape[0]:
+        return _EmptyBatch(spec[1:])
     plan = plan_of(spec)
-    (kernel, passed_over), ops = kernels_for(spec, plan)
+    (kernel, passed_over), ops = kernels_for(spec, plan, replays)
     scale = inputs.query.shape[3] ** -0.5 if options.scale is None else options.scale
     dropout = Dropout(options.dropout, seed) if options.dropout else None
     kernels = Kernels(kernel, ops, Scoring(scale, options.softcap, dropout, spec.mask.sparsity()), _out_dtype(spec))
@@ -63,15 +73,17 @@ def prepare(spec: Spec, seed: int) -> Runner:
         }
         message = "block: %(block)s, ops: %(ops)s, schedule: %(schedule)s, passed over: %(passed_over)s"
         _logger.debug(message, chosen, extra=chosen)
+    if replays:
+        runner = Replaying(runner, recovery)
     return runner if recovery is None else Recovering(runner, recovery)
 
 
 def forward(runner: Runner, inputs: Inputs) -> Results:
-    return runner.forward(_for_kernels(inputs))
+    return runner.forward(inputs if inputs.key_mask is None else _for_kernels(inputs))
 
 
 def backward(runner: Runner, inputs: Inputs, results: Results, dout: Tensor) -> Gradients:
-    return runner.backward(_for_kernels(inputs), results, dout)
+    return runner.backward(inputs if inputs.key_mask is None else _for_kernels(inputs), results, dout)
 
 
 def empty_results(spec: Spec) -> Results:
@@ -85,6 +97,20 @@ def empty_results(spec: Spec) -> Results:
     grid, gathered = placement.grid, (placement.gathered_queries, placement.gathered_keys)
     saved = saved_like(_hiding_lowest(inputs), gathered, grid.ulysses, grid.ulysses_rank, out_dtype)
     return Results(out, lse, saved if spec.training else [])
+
+
+class _EmptyBatch(NamedTuple):
+    settings: tuple[Any, ...]  # the spec's fields after `inputs`
+
+    def forward(self, inputs: Inputs) -> Results:
+        return empty_results(Spec(inputs, *self.settings))
+
+    def backward(self, inputs: Inputs, results: Results, dout: Tensor) -> Gradients:
+        dq, dk, dv = (x.new_zeros(x.shape) for x in inputs[:3])
+        return Gradients(dq, dk, dv, None if inputs.sinks is None else torch.zeros_like(inputs.sinks))
+
+    def describe(self, inputs: Inputs) -> str:
+        return "an empty batch"
 
 
 def _on_gathered(spec: Spec, plan: Plan, network: Network, kernels: Kernels, recovery: Recovery | None) -> InnerRunner:
@@ -105,14 +131,14 @@ def _on_gathered(spec: Spec, plan: Plan, network: Network, kernels: Kernels, rec
 
 
 def _ring(spec: Spec, plan: Plan, network: Network, kernels: Kernels) -> Ring:
-    schedule, hardware = spec.options.schedule, network.hardware
+    schedule, hardware, work = spec.options.schedule, network.hardware, plan.work  # a program must not hold its plan
     if spec.inputs.bias is not None:  # a step copies its columns of the bias, which are far larger than its keys
         hardware = hardware._replace(budget=0)
 
     def choose(inputs: Inputs, backward: bool) -> Staging:
         if network.ring is None:
             return Staging.ring(1)
-        return choose_staging(schedule, plan.work, _sizes(inputs), hardware, backward)
+        return choose_staging(schedule, work, _sizes(inputs), hardware, backward)
 
     return Ring(plan.ring, network.ring, kernels, choose)
 

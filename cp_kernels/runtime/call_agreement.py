@@ -1,69 +1,74 @@
 """The ranks' comparison before each pass, which also gives them one seed for dropout."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
-from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.network import has_peers
+from cp_kernels.parallel.runner import Inputs
 from cp_kernels.peers import agreement, differences
-from cp_kernels.peers.state import peers_of
+from cp_kernels.peers.agreement import Claim
+from cp_kernels.peers.state import Peers, peers_of
 from cp_kernels.runtime import facts
 from cp_kernels.runtime.kernel_choice import choose_kernels
 from cp_kernels.runtime.padding import asks_for_padding
 from cp_kernels.runtime.spec import Spec
 
 
-class Agreed(NamedTuple):
-    number: int  # of the pass, the same on all ranks; 0 if they did not meet
-    seed: int  # for dropout: the first rank's
-    keeps_a_plan: bool = False  # whether some rank runs this backward on its forward's plan
+class Comparison:
+    """For the passes of calls of one spec. Hold `lock` from `agree` to a pass's end, and then call the `listeners`."""
 
+    def __init__(self, spec: Spec) -> None:
+        self._settings, self._seed, self._grid = spec[1:], _own_seed(spec), spec.placement.grid
+        self._peers = peers_of(self._grid) if has_peers(self._grid) else None
+        self._is_enabled = self._peers is not None and agreement.is_enabled()
+        self._claims: dict[tuple[str, str], Claim | None] = {}  # by direction and layer
+        self.lock: AbstractContextManager[object] = nullcontext() if self._peers is None else self._peers.lock
+        self.listeners: Sequence[Callable[[], None]] = () if self._peers is None else self._peers.listeners
 
-_ALONE = nullcontext(Agreed(0, 0))
+    def agree(self, inputs: Inputs, direction: str, forward_number: int = 0) -> tuple[int, int, bool]:
+        """Raise on every rank unless all are about to run this pass, and can.
 
+        Args:
+            forward_number: That of the forward whose runner this backward keeps, or 0.
 
-def agreed(spec: Spec, direction: str, forward_number: int = 0) -> AbstractContextManager[Agreed]:
-    """Raise on every rank unless all are about to run this pass, and can. Run it inside.
+        Returns:
+            The pass's number, which is the same on all ranks, or 0 if they did not meet; the first rank's seed; and
+            whether some rank runs this backward on its forward's runner.
+        """
+        if (peers := self._peers) is None:
+            return 0, self._seed, False
+        name = direction, peers.layer if direction == "forward" and not self._grid.checked else ""
+        if name not in self._claims:
+            self._claims[name] = self._claim(peers, Spec(inputs, *self._settings), *name)
+        if (claim := self._claims[name]) is None:
+            return 0, self._seed, False
+        numbers, seeds = zip(*agreement.compare(peers, claim, (forward_number, self._seed)), strict=True)
+        if len(set(numbers) - {0}) > 1:
+            calls = differences.by_holder(f"call {number}" for number in numbers)
+            message = f"the ranks disagree on which forward this is the backward of ({calls}). {facts.REMEDY}"
+            raise agreement.refusal(self._grid, message)
+        return peers.comparisons, seeds[0], any(numbers)
 
-    A backward that keeps its forward's plan passes that forward's number.
-    """
-    if (spec.placement.ring_group or spec.placement.ulysses_group) and has_peers(grid := spec.placement.grid):
-        return _agreed(spec, grid, direction, forward_number)
-    return nullcontext(Agreed(0, _own_seed(spec))) if spec.options.dropout else _ALONE
+    def _claim(self, peers: Peers, spec: Spec, direction: str, layer: str) -> Claim | None:
+        if self._is_enabled and self._grid.checked:
+            try:
+                choose_kernels(*spec[:3], spec.training)  # the one refusal that is a rank's own
+            except Exception as error:
+                agreement.report_failure(self._grid, error)
+                raise
+            return Claim(_facts(spec, direction), facts.REMEDY)
+        if self._is_enabled and peers.channel is not None:  # a model's layer
+            return Claim({**_facts(spec, direction), "the layer": layer}, agreement.IN_STEP)
+        if spec.drawn_seed is not None or asks_for_padding(spec):
+            return Claim({differences.CALL: f"attention's {direction}", "the layer": layer}, agreement.IN_STEP)
+        return None
 
 
 def _own_seed(spec: Spec) -> int:
     return (spec.options.dropout_seed or 0) if spec.drawn_seed is None else int(spec.drawn_seed)
 
 
-@contextmanager
-def _agreed(spec: Spec, grid: Grid, direction: str, forward_number: int) -> Iterator[Agreed]:
-    peers, own = peers_of(grid), (forward_number, _own_seed(spec))
-    with peers.lock:
-        if agreement.checks(grid):
-            by_rank = agreement.require_agreement(grid, _facts(spec, grid, direction), facts.REMEDY, own)
-        elif agreement.keeps_step(peers) or spec.drawn_seed is not None or asks_for_padding(spec):
-            call = {differences.CALL: f"attention's {direction}", "the layer": peers.layer * (direction == "forward")}
-            by_rank = agreement.require_agreement(grid, call, agreement.IN_STEP, own)
-        else:
-            by_rank = [[0, own[1]]]
-        numbers, seeds = zip(*by_rank, strict=True)
-        if len(set(numbers) - {0}) > 1:
-            calls = differences.by_holder(f"call {number}" for number in numbers)
-            message = f"the ranks disagree on which forward this is the backward of ({calls}). {facts.REMEDY}"
-            raise agreement.refusal(grid, message)
-        yield Agreed(peers.comparisons if len(by_rank) > 1 else 0, seeds[0], any(numbers))
-        for listener in peers.listeners:
-            listener()
-
-
-def _facts(spec: Spec, grid: Grid, direction: str) -> dict[str, object]:
+def _facts(spec: Spec, direction: str) -> dict[str, object]:
     inputs, mask, options, placement, training, *_ = spec
-    try:
-        choose_kernels(inputs, mask, options, training)  # the one refusal that is a rank's own
-    except Exception as error:
-        agreement.report_failure(grid, error)
-        raise
     shared = facts.attention_facts(direction, inputs, mask, options, training)
-    return shared | facts.sharding_facts(grid, placement.query_layout, placement.key_layout)
+    return shared | facts.sharding_facts(placement.grid, placement.query_layout, placement.key_layout)

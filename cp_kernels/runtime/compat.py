@@ -36,8 +36,10 @@ is_profiling = DISPATCH.lookup("torch._C:_autograd._profiler_enabled")
 
 
 @DISPATCH.guard
-def is_any_autocast_enabled() -> bool:
-    return torch._C._is_any_autocast_enabled()
+def autocast_dtype(x: Any) -> torch.dtype | None:
+    """Return the dtype of autocast on this tensor's device, or None where that is off."""
+    is_on = torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if is_on else None
 
 
 @FORWARD_MODE.guard

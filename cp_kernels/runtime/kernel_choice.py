@@ -14,6 +14,7 @@ from cp_kernels.profile import active
 from cp_kernels.runtime.options import Options
 from cp_kernels.runtime.padding import has_steady_length, padding_of
 from cp_kernels.runtime.plans import Plan
+from cp_kernels.runtime.replay import atomic_kernel, atomic_ops
 from cp_kernels.runtime.spec import MaskSpec, Spec, decode_mask
 
 _FEW_MASKED = 1 / 4  # of the keys. With them at 425 TFLOP/s and the others at 674, cuDNN is still ahead of Triton's 501
@@ -26,7 +27,7 @@ def choose_kernels(inputs: Inputs, mask: MaskSpec, options: Options, training: b
     select_ops(options.ops, request.device)
 
 
-def kernels_for(spec: Spec, plan: Plan) -> tuple[registry.Choice, FusedOps]:
+def kernels_for(spec: Spec, plan: Plan, replays: bool = False) -> tuple[registry.Choice, FusedOps]:
     """With what the host knows of the padding, which may steer `auto` and which a vendor's kernel is cut by."""
     inputs, mask, options, _, training, *_ = spec
     padding = None if inputs.key_mask is None else padding_of(spec)
@@ -35,9 +36,12 @@ def kernels_for(spec: Spec, plan: Plan) -> tuple[registry.Choice, FusedOps]:
     few_masked_keys = padding is not None and on_gpu and suits_cudnn and masked_share(padding) <= _FEW_MASKED
     request = _request(inputs, mask, options, training, plan.all_queries, few_masked_keys)
     choice = registry.choose_proven(options.block, request, active.on(request.device))
-    if padding and isinstance(choice.kernel, VendorKernel) and (suits_cudnn or choice.kernel is not cudnn.KERNEL):
-        choice = choice._replace(kernel=PaddedKernel(choice.kernel, padding))
-    return choice, select_ops(options.ops, request.device)
+    kernel, ops = choice.kernel, select_ops(options.ops, request.device)
+    if replays:
+        kernel, ops = atomic_kernel(kernel), atomic_ops(ops)
+    if padding and isinstance(kernel, VendorKernel) and (suits_cudnn or choice.kernel is not cudnn.KERNEL):
+        kernel = PaddedKernel(kernel, padding)
+    return choice._replace(kernel=kernel), ops
 
 
 def _request(

@@ -41,6 +41,12 @@ def asks_for_padding(spec: Spec) -> bool:
     return spec.inputs.key_mask is not None and spec.inputs.key_mask.is_cpu and spec.placement.grid.checked
 
 
+def reads_padding(spec: Spec) -> bool:
+    """Whether `padding_of` may depend on the key mask's values."""
+    mask, grid = spec.inputs.key_mask, spec.placement.grid
+    return mask is not None and mask.is_cpu and spec.key_states is None and (grid.world == 1 or grid.checked)
+
+
 def padding_of(spec: Spec) -> Padding | None:
     """For a call with a key mask. All ranks ask together, once they have compared their arguments."""
     (_, key, _, _, mask, bias), placement = spec.inputs, spec.placement

@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     tokens: TokenCounts
     orders: tuple[Order, Order] | None  # of the queries and the keys, if the ring is planned for sorted ones
     all_queries: int
+    programs: list[Any]  # those that run on it, which it keeps alive
 
 
 def plan_of(spec: Spec) -> Plan:
@@ -61,6 +62,7 @@ def _plan(queries: bytes | int, keys: bytes | int, mask: MaskKey, *grid_fields: 
         TokenCounts(*(tuple(count(layout[peer]) for peer in grid.ulysses_peers) for layout in held)),
         orders,
         sum(map(count, query_layout)),
+        [],
     )
 
 

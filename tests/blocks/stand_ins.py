@@ -15,6 +15,7 @@ from torch.torch_version import TorchVersion
 from cp_kernels.blocks import compat, cudnn_faults, proof, registry, vendor
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.blocks.flash import libraries
+from cp_kernels.runtime import programs
 from tests.blocks.flash_signatures import RELEASES
 
 NAMES = ["cudnn", "efficient", "torch flash", *RELEASES]
@@ -100,7 +101,7 @@ def _module(modules, name):
 
 
 def _forget_choices():
-    registry.choose.cache_clear()
+    programs.forget()
     proof._faults.clear()
     cudnn_faults.fault_on.cache_clear()
     for library in libraries.BEST_FIRST:

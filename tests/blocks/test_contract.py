@@ -13,6 +13,7 @@ from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.ops import select_ops
 from cp_kernels.ops.contract import FusedOps
 from cp_kernels.plan.block import tight
+from cp_kernels.runtime import programs
 from tests import cases
 from tests.blocks import stand_ins, suite
 from tests.cases import Case, check_case
@@ -51,10 +52,10 @@ def test_adapter_in_stages(name):
 
 def test_plain_torch_block():
     with mock.patch.dict(registry.FAMILIES, native=(chunked.KERNEL,)):
-        registry.choose.cache_clear()
+        programs.forget()
         for case in [*cases.ALL, *cases.DROPOUT, *suite.LARGE[:3]]:
             check_case(case)
-    registry.choose.cache_clear()
+    programs.forget()
 
 
 def check_triton(ring, ulysses, some_cases):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import cp_kernels
 from cp_kernels.blocks import chunked, cudnn, order, proof, registry
 from cp_kernels.blocks.contract import KernelRequest
+from cp_kernels.runtime import programs
 from tests.blocks import stand_ins
 from tests.blocks.stand_ins import standing_in
 from tests.cases import Case, check_case
@@ -128,9 +129,9 @@ def test_a_lack_of_memory_is_no_verdict():
 @contextmanager
 def first(*kernels):
     with mock.patch.object(order, "ROWS", [order.ROWS[0]._replace(kernels=(*kernels, chunked.KERNEL))]):
-        registry.choose.cache_clear()
+        programs.forget()
         yield
-    registry.choose.cache_clear()
+    programs.forget()
 
 
 @pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")])

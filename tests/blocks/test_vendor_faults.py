@@ -18,6 +18,7 @@ from cp_kernels.blocks.flash import libraries
 from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.ops import select_ops
 from cp_kernels.plan.block import tight
+from cp_kernels.runtime import programs
 from tests import cases
 from tests.blocks import suite
 from tests.blocks.flash_signatures import RELEASES
@@ -204,7 +205,7 @@ def check_deterministic_wide_heads():
             pytest.raises(AssertionError, match="no deterministic backward"),
         ):
             check_case(Case(block="flash", dtype=torch.bfloat16, head_dim=200))
-        registry.choose.cache_clear()
+        programs.forget()
         check_case(Case(block="flash", dtype=torch.bfloat16, head_dim=192))
         for facts, expected in [
             ({}, "torch"),

@@ -24,6 +24,7 @@ from cp_kernels.profile.records import Link, Machine
 from cp_kernels.runtime import call
 from tests.blocks.stand_ins import on_machine
 from tests.cases import EVERYTHING, Case, check_case
+from tests.choices import preparing_anew
 from tests.diagnostics.profiles import CPU, FLASH, PLAIN, SHAPE, in_environment, made
 from tests.drift import run_cases
 from tests.ranks import make_mesh, run_ranks
@@ -67,7 +68,7 @@ def kernel_of(case, mesh=None):
 
 
 def schedule_of(case, mesh):
-    with mock.patch.object(call, "choose_staging", side_effect=call.choose_staging) as choose:
+    with preparing_anew(), mock.patch.object(call, "choose_staging", side_effect=call.choose_staging) as choose:
         check_case(case, mesh)
     (schedule,) = {each.args[0] for each in choose.call_args_list}  # forward and backward alike
     return schedule
@@ -196,7 +197,11 @@ def check_different_profiles():
 def check_a_compiled_call():
     with in_environment(STAGED):
         mesh, compiled = make_mesh(4, 1), torch.compile(cp_kernels.attention, fullgraph=True, backend="aot_eager")
-        with mock.patch.object(call, "choose_staging", side_effect=call.choose_staging) as choose, taken() as names:
+        with (
+            preparing_anew(),
+            mock.patch.object(call, "choose_staging", side_effect=call.choose_staging) as choose,
+            taken() as names,
+        ):
             check_case(MEASURED, mesh, compiled)
     assert names == {PLAIN} and {each.args[0] for each in choose.call_args_list} == {"staged"}
 

@@ -16,6 +16,7 @@ from cp_kernels.diagnostics import display, progress, timing, tune
 from cp_kernels.diagnostics.timing import Outcome, Trial
 from cp_kernels.profile import file
 from cp_kernels.runtime import call
+from tests.choices import preparing_anew
 from tests.diagnostics.profiles import CPU, FLASH, PLAIN, SHAPE
 from tests.drift import by_rank, run_cases
 
@@ -25,6 +26,7 @@ def tuned(shape=SHAPE, seconds=1e6):
 
     def time_calls(run, repeats, device):
         with (
+            preparing_anew(),
             mock.patch.object(call, "prepare", side_effect=call.prepare) as prepare,
             mock.patch.object(chunked.KERNEL, "forward", side_effect=chunked.KERNEL.forward) as plain,
         ):

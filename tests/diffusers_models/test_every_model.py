@@ -62,12 +62,12 @@ def _attention_flops(query, key, value, *_, **__):
 def _work(model, inputs):
     ours, run = [], attention_op.run
 
-    def counted(spec):
+    def counted(spec, program):
         query, key, value = (x.transpose(1, 2).shape for x in (spec.inputs.query, spec.inputs.key, spec.inputs.value))
         if (layout := spec.placement.key_layout) is not None:
             key = (0, 0, int((layout[:, 2] - layout[:, 1]).sum()))
         ours.append(_attention_flops(query, key, value))
-        return run(spec)
+        return run(spec, program)
 
     formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter, patch.object(attention_op, "run", counted):

@@ -3,6 +3,7 @@
 from unittest import mock
 
 from cp_kernels.blocks import registry
+from tests.choices import preparing_anew
 from tests.ranks import run_ranks
 from tests.transformers_models.compare import compare_step
 from tests.transformers_models.tiny import preload, text_inputs, tiny_pair
@@ -14,7 +15,7 @@ preload("llama")
 def _kinds_of_call():
     model, reference = tiny_pair("llama")
     for rows, has_documents in ((([29],), False), (([29], [29]), False), (([29], [20, 9]), True)):
-        with mock.patch.object(registry, "choose", wraps=registry.choose) as choose:
+        with preparing_anew(), mock.patch.object(registry, "choose", wraps=registry.choose) as choose:
             compare_step(model, reference, **text_inputs(29), position_ids=packed_positions(*rows))
         assert {(call.args[1].causal, call.args[1].documents) for call in choose.call_args_list} == {
             (True, has_documents)
