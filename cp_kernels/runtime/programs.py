@@ -75,6 +75,8 @@ class Program:
         spec = self.spec(inputs)
         if keeps_a_plan and spec.key_states is None:  # that rank would not answer where its padding is
             spec = spec._replace(key_states=padding.unknown_states(1))
+        if inputs.query.is_cuda and torch.cuda.is_current_stream_capturing():  # its kernel may have had no proof
+            self._key = None
         self._runner = call.prepare(spec, seed, replays=self._key is not None)
         if self._key is not None and inputs.query.shape[0]:
             kept = plan_of(spec).programs

@@ -17,6 +17,7 @@ from bench.calls import python_calls
 from cp_kernels import Sharding
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.runtime import call
+from cp_kernels.runtime.options import Options
 from tests import cases
 from tests.attention.test_drift import failing_at
 from tests.cases import Case, check_case, run_case
@@ -97,6 +98,18 @@ def test_each_change_prepares_the_call_again():
     assert prepares()
     with torch.autocast("cpu"):
         assert [cp_kernels.attention(x, x, x).dtype for _ in range(2)] == [torch.bfloat16] * 2
+
+
+def test_every_option_is_in_the_key():
+    x = torch.randn(1, 8, 2, 8)
+    changes = {"scale": 0.1, "softcap": 2.0, "dropout": 0.5, "dropout_seed": 1, "return_lse": True}
+    changes |= {"block": "native", "ops": "torch", "schedule": "ring"}
+    assert changes.keys() == set(Options._fields)
+    cp_kernels.attention(x, x, x)
+    for name, value in changes.items():
+        with mock.patch.object(call, "prepare", wraps=call.prepare) as prepare:
+            cp_kernels.attention(x, x, x, **{name: value})
+        assert getattr(prepare.call_args.args[0].options, name) == value
 
 
 def check_a_warm_rank_beside_a_cold_one():

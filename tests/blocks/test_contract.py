@@ -17,6 +17,7 @@ from cp_kernels.runtime import programs
 from tests import cases
 from tests.blocks import stand_ins, suite
 from tests.cases import Case, check_case
+from tests.choices import preparing_anew
 from tests.marks import all_extended_but, extended
 from tests.ranks import make_mesh, run_ranks
 
@@ -96,7 +97,7 @@ def check_cudnn_needs_the_stride_fix():
     with stand_ins.standing_in("cudnn"):
         check_case(case)
         unfixed = mock.patch.object(FusedOps, "dense", lambda self, *tensors: tensors)
-        with unfixed, pytest.raises(AssertionError, match="out and dout must have the same strides"):
+        with preparing_anew(), unfixed, pytest.raises(AssertionError, match="out and dout must have the same strides"):
             check_case(case)
 
 

@@ -12,6 +12,7 @@ from cp_kernels.parallel.exchange import RingExchange
 from cp_kernels.parallel.transport import Transfer
 from cp_kernels.peers.communicators import build_mesh
 from tests import cases
+from tests.choices import preparing_anew
 from tests.simulator import TIMELINE, GpuFault, run_on_gpus, vendors
 
 CASE = cases.Case(device="cuda", dtype=torch.bfloat16, block="cudnn", ops="cuda")
@@ -110,12 +111,12 @@ def _remove_waits():
         cases.check_case(CASE, mesh)
     TIMELINE.check()
 
-    with mock.patch.object(RingExchange, "wait"):
+    with preparing_anew(), mock.patch.object(RingExchange, "wait"):
         cases.run_case(CASE, ring)
     has_fault("cudnn_attention reads what nccl::recv_ writes")
 
     late = []
-    with mock.patch.object(Transfer, "wait", lambda transfer: late.append(transfer)):
+    with preparing_anew(), mock.patch.object(Transfer, "wait", lambda transfer: late.append(transfer)):
         cases.run_case(CASE, ulysses)
     has_fault("reads what nccl::alltoall_base_ writes")
     for transfer in late:
