@@ -211,8 +211,8 @@ class _Recorder(TorchFunctionMode):
         steps, needed = [], {result}
         for step in reversed(self._steps):
             if step.result in needed or step.result in self._effects:
-                last_uses = {*step.arguments, step.result} - needed
-                steps.append(step._replace(last_uses=tuple(slot for slot in last_uses if self._slots[slot] is None)))
+                last_uses = [slot for slot in {*step.arguments, step.result} - needed if self._slots[slot] is None]
+                steps.append(_Step(step.function, step.arguments, step.result, step.packs, tuple(last_uses)))
                 needed.update(step.arguments)
         return steps[::-1]
 

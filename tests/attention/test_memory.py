@@ -70,6 +70,8 @@ def check_flat_over_steps():
     for index, (length, width) in enumerate(calls):  # none repeats, and there are more than any cache holds
         step(Sharding.contiguous(length, meshes[index % 2]), head_dim=width, window=(None, width))
         if index in (599, 999):
+            for each in range(100, 164):  # tapes differ in size, so the caches are to hold the same ones both times
+                step(Sharding.contiguous(each, meshes[each % 2]))
             gc.collect()  # empties the interpreter's free lists
             sizes.append((sys.getallocatedblocks(), live_tensors()))
     (blocks, tensors), (later_blocks, later_tensors) = sizes
