@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.api import validation
-from cp_kernels.api.mask import MaskLike, read_mask
+from cp_kernels.api.mask import Mask, MaskLike, read_mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid, MeshLike
@@ -131,7 +131,7 @@ def attention(
     if isinstance(key_mask, PaddedMask):
         key_mask, key_states = key_mask
     tensors, name, program = Inputs(query, key, value, sinks, key_mask, bias), None, None
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and (mask is None or (isinstance(mask, Mask) and mask._states is None)):
         others = key_states, scale, softcap, dropout, dropout_seed, return_lse, block, ops, schedule
         name, program = _look_up(tensors, grid, sharding, kv_sharding, (causal, window, cu_seqlens, mask), others)
     if program is not None:

@@ -35,8 +35,8 @@ _logger = logging.getLogger("cp_kernels")
 
 
 def is_steady(spec: Spec) -> bool:
-    """Whether one runner serves all calls of this spec: none has a seed of its own, or padding that the host reads."""
-    return not spec.options.dropout and not reads_padding(spec)
+    """Whether one runner serves all calls of this spec: none has its own seed or blocks, or padding to read."""
+    return not spec.options.dropout and spec.mask.states is None and not reads_padding(spec)
 
 
 def prepare(spec: Spec, seed: int, replays: bool = False) -> Runner:

@@ -87,6 +87,8 @@ class Program:
 
 def program_of(spec: Spec) -> Program:
     """Return the program that is kept for calls of this spec, or a new one."""
+    if not call.is_steady(spec):
+        return Program(spec, None)
     key = key_of(spec.inputs, spec.placement.grid, *flatten(spec)[len(spec.inputs) :])
     return find(key) or Program(spec, key)
 
@@ -94,7 +96,7 @@ def program_of(spec: Spec) -> Program:
 def key_of(tensors: Sequence[Tensor | None], grid: Grid, *settings: Any) -> Hashable | None:
     """Return all that a program depends on, or None for a call that is to be prepared anew.
 
-    That is the process's state, the kind of each of `tensors`, and the values of the `settings`, tensors or not.
+    That is the process's state, the kind of each of `tensors`, and the values of the `settings`, CPU tensors too.
     """
     if (grid.ring_group or grid.ulysses_group) and not has_peers(grid):
         return None
@@ -114,8 +116,6 @@ def key_of(tensors: Sequence[Tensor | None], grid: Grid, *settings: Any) -> Hash
         key.append(x if x is None else (x.shape, x.dtype, x.device, x.requires_grad))
     for each in settings:
         if isinstance(each, Tensor):
-            if not each.is_cpu:
-                return None
             each = each.numpy().tobytes()
         key.append(tuple(each) if isinstance(each, list) else each)
     return tuple(key)

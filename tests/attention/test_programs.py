@@ -112,6 +112,14 @@ def test_every_option_is_in_the_key():
         assert getattr(prepare.call_args.args[0].options, name) == value
 
 
+def test_blocks_that_are_chosen_on_the_device_are_never_kept():
+    x, matrix = torch.randn(1, 32, 2, 16), torch.eye(2, dtype=torch.bool).repeat(1, 2, 1, 1)
+    mask = cp_kernels.Mask.blocks(matrix, 16)
+    with mock.patch.object(call, "prepare", wraps=call.prepare) as prepare:
+        outs = [cp_kernels.attention(x, x, x, mask=each) for each in (mask, cp_kernels.Mask.blocks(~matrix, 16), mask)]
+    assert prepare.call_count == 3 and torch.equal(outs[0], outs[2]) and not torch.allclose(outs[0], outs[1])
+
+
 def check_a_warm_rank_beside_a_cold_one():
     sharding, x = Sharding.contiguous(8, make_mesh(2)), torch.ones(1, 4, 2, 8)
     attend = partial(cp_kernels.attention, x, x, x, sharding=sharding)
