@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from cp_kernels.private_api import PrivateApi, names_in
@@ -23,6 +24,11 @@ VERSION = PrivateApi("torch", "noticing that a BlockMask has changed", ("torch:T
 def version(x: Tensor) -> int:
     """It grows with every write to `x` or to a view of it."""
     return x._version
+
+
+def uncompiled(function: _Function) -> _Function:
+    """Wrap a callee that compiled code must leave its graph for. Eager code then imports no compiler."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def assume_constant_result(function: _Function) -> _Function:

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 from cp_kernels.blocks.contract import EMPTY, FULL, PATTERN_BITS
-from cp_kernels.compat import tree_leaves, version
+from cp_kernels.compat import tree_leaves, uncompiled, version
 from cp_kernels.plan.expression import UNKNOWN
 from cp_kernels.runtime.layouts import pack_words
 
@@ -56,7 +56,7 @@ def read_blocks(mask: BlockMask, batch: int, heads: int, on_host: bool) -> Block
     if mask.mask_mod is noop_mask and not on_host:
         partial, full = _partial_and_full(mask)
         return Blocks((partial | full).to(torch.uint8))
-    return (torch.compiler.disable(_cached) if torch.compiler.is_compiling() else _cached)(mask, batch, heads)
+    return uncompiled(_cached)(mask, batch, heads)
 
 
 def _cached(mask: BlockMask, batch: int, heads: int) -> Blocks:

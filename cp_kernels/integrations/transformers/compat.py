@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from importlib import import_module
 from types import CellType, FunctionType
 from typing import Any
 
@@ -16,6 +17,36 @@ MODELS = PrivateApi(
         "transformers.modeling_utils:PreTrainedModel._can_set_attn_implementation",
     ),
 )
+_FLASH_HOMES = ("transformers.modeling_flash_attention_utils", "transformers.integrations.flash_attention")
+FLASH = PrivateApi(
+    "transformers",
+    "substitute_hf_flash_attn",
+    (
+        *(f"{home}:_flash_attention_forward" for home in _FLASH_HOMES),
+        "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation",
+    ),
+    instead="use cp_kernels.parallelize",
+)
+
+
+def replace_flash_attention(patches: Patches, function: Callable[..., Any]) -> None:
+    """Make every flash attention call `function(stock, ...)`, and let a model ask for it where it is not installed."""
+    FLASH.require()
+    for home in _FLASH_HOMES:
+        patches.wrap(import_module(home), "_flash_attention_forward", function)
+
+    def choose(
+        stock: Callable[..., str], model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any
+    ) -> str:
+        try:
+            return stock(model, attn_implementation, *args, **kwargs)
+        except ImportError:  # it has found by then that the model takes flash attention
+            if attn_implementation != "flash_attention_2":
+                raise
+            return attn_implementation
+
+    model_class = import_module("transformers.modeling_utils").PreTrainedModel
+    patches.wrap(model_class, "_check_and_adjust_attn_implementation", choose)
 
 
 def attention_implementation(config: Any) -> str | None:
