@@ -4,6 +4,7 @@ from cp_kernels import integrations as _integrations
 from cp_kernels.api.attention import attention
 from cp_kernels.api.mask import Mask
 from cp_kernels.api.merge import merge
+from cp_kernels.api.register import register_block
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.backend import set_attention_backend
 from cp_kernels.integrations.transformers.head.log_probs import log_probs
@@ -24,6 +25,7 @@ __all__ = [
     "no_sync",
     "parallelize",
     "reduce_gradients",
+    "register_block",
     "set_attention_backend",
     "unparallelize",
     "unsharded",

@@ -2,16 +2,20 @@
 
 import argparse
 import os
+import runpy
 import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 
+from cp_kernels.blocks import registry
 from cp_kernels.diagnostics import check, display, launch, problem, progress, shared_gpu
+from cp_kernels.diagnostics.block_error import measure_block
 from cp_kernels.diagnostics.check import Finding, Result
 from cp_kernels.diagnostics.environment import environment, settings
 from cp_kernels.diagnostics.explain import explain
@@ -35,10 +39,11 @@ def main(argv: list[str] | None = None) -> int:
     if launch.under_torchrun() and (fault := launch.launch_problem()):
         _refuse(f"{fault}. Start it with torchrun, or unset LOCAL_RANK to run it alone")
     leads = not launch.under_torchrun() or int(os.environ["RANK"]) == 0
-    return _check(options.json, leads) if options.command == "check" else _tune(options, leads)
+    return _check(options, leads) if options.command == "check" else _tune(options, leads)
 
 
-def _check(as_json: bool, leads: bool) -> int:
+def _check(options: argparse.Namespace, leads: bool) -> int:
+    as_json, block = options.json, _registered(options.block, options.modules)
     try:
         active.named()
     except ValueError as error:
@@ -48,16 +53,40 @@ def _check(as_json: bool, leads: bool) -> int:
     display.print_facts(log, facts)
     findings = []
     with progress.listening(display.naming(log)):
-        for finding in _findings(leads):
+        for finding in _findings(leads) if block is None else measure_block(block, _own_device()):
             display.print_at_once(log, finding)
             findings.append(finding)
     if leads and as_json:
         print(display.findings_as_json(facts, findings))
     elif leads:
         display.print_findings(log, findings)
-    elif _also_shares_the_gpu():  # the first rank is still at it, and torchrun ends all when one fails
+    elif (
+        block is None and _also_shares_the_gpu()
+    ):  # the first rank is still at it, and torchrun ends all when one fails
         return 0
     return int(any(isinstance(finding, Result) and finding.status == FAILED for finding in findings))
+
+
+def _registered(block: str | None, modules: list[str]) -> str | None:
+    """Return the name, once the modules that may register it have run."""
+    if modules and block is None:
+        _refuse("--import registers a kernel for --block; name it there")
+    for module in modules:
+        try:
+            runpy.run_path(module) if module.endswith(".py") else import_module(module)
+        except Exception as error:
+            _refuse(f"--import {module} raised {type(error).__name__}: {error}")
+    if block not in (None, "auto", *registry.ALL_NAMES):
+        _refuse(
+            f"--block is {block!r}; it must be one of auto, {', '.join(registry.ALL_NAMES)}. For a kernel of your "
+            "own, pass the file that registers it as --import"
+        )
+    return block
+
+
+def _own_device() -> torch.device:
+    gpus = torch.cuda.device_count()
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus) if gpus else torch.device("cpu")
 
 
 def _findings(leads: bool) -> Iterator[Finding]:
@@ -201,12 +230,16 @@ def _shape_options(default_dtype: Dtype | None, described: str) -> argparse.Argu
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cp-kernels", description="Exact context-parallel attention.")
     commands = parser.add_subparsers(required=True, dest="command")
-    commands.add_parser(
+    add = commands.add_parser(
         "check",
         help="run every available kernel against the reference, and measure the links",
         description="Run every available kernel, forward and backward, against the unsharded reference, on one device "
         "and on meshes: of local ranks, or of torchrun's when started by it. Exits with 1 if any fails.",
-    ).add_argument("--json", action="store_true", help="print JSON instead of a table, and the progress on stderr")
+    ).add_argument
+    add("--json", action="store_true", help="print JSON instead of a table, and the progress on stderr")
+    add("--block", metavar="NAME", help="only measure this block kernel's error, on one device")
+    add("--import", dest="modules", action="append", default=[], metavar="MODULE", help="a module or a .py file that "
+        "calls register_block")  # fmt: skip
     add = commands.add_parser(
         "tune",
         parents=[_shape_options(None, "bfloat16 on a GPU, float32 on a CPU")],

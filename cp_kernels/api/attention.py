@@ -110,7 +110,8 @@ def attention(
         dropout_seed: The same on all ranks. With it, every mesh, schedule and kernel drops the same weights.
             Default: each rank draws one from torch's CPU generator, and all use the first rank's.
         return_lse: Also return the log-sum-exp: (batch, tokens, heads), fp32, with no gradient.
-        block: The kernel for the blocks: "auto", "cudnn", "flash", "native" or "triton". Default: CP_KERNELS_BLOCK.
+        block: The kernel for the blocks: "auto", "cudnn", "flash", "native" or "triton"; the inexact "sage" or
+            "flash-fp8"; or a name from `register_block`. Default: CP_KERNELS_BLOCK.
         ops: Who merges, packs and accumulates: "auto", "triton", "cuda", "cpp" or "torch". Default: CP_KERNELS_OPS.
         schedule: How a ring takes its peers: "ring" (one at a time, for the least memory), "staged" (several, for the
             fewest kernel calls) or "auto" (by a cost model, within a memory budget). Default: CP_KERNELS_SCHEDULE.

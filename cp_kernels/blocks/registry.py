@@ -1,15 +1,18 @@
 """Choosing the block kernel for a call."""
 
 import warnings
+from collections import ChainMap
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from cp_kernels.blocks import chunked, cudnn, cudnn_varlen, order, proof, sdpa_flags, sparse
+from cp_kernels.blocks import chunked, cudnn, cudnn_varlen, order, proof, quantized, sdpa_flags, sparse
 from cp_kernels.blocks.aten import cpu_flash, efficient
+from cp_kernels.blocks.blockwise import BlockwiseKernel
 from cp_kernels.blocks.contract import Kernel, KernelRequest
 from cp_kernels.blocks.flash import kernel as flash
+from cp_kernels.blocks.registered import Functions, RegisteredKernel, has_plain_blocks
 from cp_kernels.blocks.triton import kernel as triton
 from cp_kernels.profile.records import Profile, Shape
 
@@ -21,6 +24,8 @@ FAMILIES: dict[str, tuple[Kernel, ...]] = {
     "triton": (triton.KERNEL,),
 }
 NAMES = tuple(FAMILIES)
+REGISTERED: dict[str, Functions] = dict(quantized.READY)  # only taken by name
+ALL_NAMES = ChainMap[str, Any](REGISTERED, FAMILIES).keys()  # a view, so it has later ones too
 # A profile's ranking holds for calls that differ from the timed one in these.
 _NOT_TIMED = ("deterministic", "sdpa_flags", "sinks", "heads_per_kv")
 # What runs in a kernel's place when blocks are chosen for each head.
@@ -58,6 +63,8 @@ def choose(name: str, request: KernelRequest, profile: Profile | None = None, fa
 
     A profile only puts some of the candidates first, so it cannot make a call wrong or refused.
     """
+    if name in REGISTERED:
+        return _choose_registered(name, request, profile)
     kernels = order.row_for(request).kernels if name == "auto" else FAMILIES[name]
     passed_over: dict[str, str] = {}
     for kernel in (*_ranked(kernels, request, profile), *kernels):
@@ -70,6 +77,18 @@ def choose(name: str, request: KernelRequest, profile: Profile | None = None, fa
         passed_over[kernel.name] = reason
     # The last of a family is the one that needs nothing installed, so its reason is the one that matters.
     raise ValueError(f'block="{name}" cannot take this call: {passed_over[kernels[-1].name]}')
+
+
+def _choose_registered(name: str, request: KernelRequest, profile: Profile | None) -> Choice:
+    """With the kernel that `auto` would take for the blocks that it cannot express."""
+    if reason := REGISTERED[name].why_not(request):
+        raise ValueError(f'block="{name}" cannot take this call: {reason}')
+    if not has_plain_blocks(request):
+        return Choice(choose("auto", request, profile).kernel, {name: "it can express none of this call's blocks"})
+    whole_steps = tuple((kernel.name, "it takes no single block") for kernel in triton.VARIANTS)
+    built_in = choose("auto", request, profile, whole_steps).kernel
+    assert isinstance(built_in, BlockwiseKernel)
+    return Choice(RegisteredKernel(name, REGISTERED[name], built_in), {})
 
 
 def contenders(request: KernelRequest) -> tuple[Kernel, ...]:

@@ -16,6 +16,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from cp_kernels.diagnostics import progress
+from cp_kernels.diagnostics.block_error import INEXACT
 from cp_kernels.diagnostics.check import PASSED, Finding, Notice, Result
 from cp_kernels.diagnostics.explain import Explanation
 from cp_kernels.diagnostics.links import Overlap, PairRate
@@ -25,7 +26,7 @@ from cp_kernels.plan.gpus import Gpu
 from cp_kernels.profile import active
 from cp_kernels.profile.records import Shape
 
-_COLOURS = {PASSED: "green", FAILED: "bold red", UNAVAILABLE: "dim"}
+_COLOURS = {PASSED: "green", INEXACT: "yellow", FAILED: "bold red", UNAVAILABLE: "dim"}
 
 
 def console(stderr: bool = False, quiet: bool = False) -> Console:
@@ -102,7 +103,7 @@ def print_findings(out: Console, findings: Sequence[Finding]) -> None:
         elif isinstance(each, Notice):
             print_warning(out, each.warning)
     counts = Counter(result.status for result in results)
-    out.print(", ".join(f"{counts[status]} {status}" for status in _COLOURS))
+    out.print(", ".join(f"{counts[status]} {status}" for status in _COLOURS if counts[status] or status != INEXACT))
 
 
 def findings_as_json(facts: Mapping[str, str], findings: Sequence[Finding]) -> str:

@@ -64,7 +64,7 @@ def errors(
     be compared at every key. With `low_logits` all scores are near -120, where exp(-lse) overflows.
     """
     rows = _sampled_rows(shape.tokens, grid.world, device)
-    whole = [x.to(device, copy=True) for x in _drawn(shape.batch, shape.tokens, *shape[2:5], _dtype(shape))]
+    whole = random_inputs(shape, device)
     query, key, value, dout = whole
     if len(rows) < shape.tokens:
         # Averages over so many keys are tiny, and the limit's allowance for rounding would pass anything.
@@ -93,6 +93,11 @@ def errors(
         for name, ratio in rule(some, *inputs, visible=visible, key_mask=valid).items():
             found[name].append(ratio)
     return {name: torch.tensor(ratios).max().item() for name, ratios in found.items()}  # torch's max keeps a NaN
+
+
+def random_inputs(shape: Shape, device: torch.device) -> list[Tensor]:
+    """Whole q, k, v and dout, the same on every rank."""
+    return [x.to(device, copy=True) for x in _drawn(shape.batch, shape.tokens, *shape[2:5], _dtype(shape))]
 
 
 def norm_tolerance(dtype: torch.dtype) -> float:

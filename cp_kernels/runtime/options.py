@@ -6,7 +6,7 @@ each other's arguments compares every field.
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
@@ -53,7 +53,7 @@ def _flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def _one_of(names: Sequence[str], variable: str) -> Reader:
+def _one_of(names: Collection[str], variable: str) -> Reader:
     def read(name: str, value: str | None) -> str:
         if value is None:
             name, value = variable, os.environ.get(variable) or "auto"
@@ -73,7 +73,7 @@ class Options(NamedTuple):
     dropout: Annotated[float, _probability]
     dropout_seed: Annotated[int | None, _seed]
     return_lse: Annotated[bool, _flag]
-    block: Annotated[str, _one_of(registry.NAMES, "CP_KERNELS_BLOCK")]
+    block: Annotated[str, _one_of(registry.ALL_NAMES, "CP_KERNELS_BLOCK")]
     ops: Annotated[str, _one_of(ops.NAMES, "CP_KERNELS_OPS")]
     schedule: Annotated[str, _one_of(SCHEDULES, "CP_KERNELS_SCHEDULE")]
 

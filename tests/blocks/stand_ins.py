@@ -375,6 +375,11 @@ def _overflows_in_a_tile(q, k, scale):
     return (row_max.double() * scale_log2.double() - row_max * scale_log2).exp2().to(q.dtype).isinf()
 
 
+def _dequantized(x, descale, key):
+    assert descale.dtype == torch.float32 and descale.shape == (key.shape[0], key.shape[2]), "one for each K/V head"
+    return (x.float() * descale.repeat_interleave(x.shape[2] // key.shape[2], 1)[:, None, :, None]).bfloat16()
+
+
 def _package_function(module, name):
     def function(q, k, v, softmax_scale, softcap, **given):
         sides = given.get("window_size") or (given["window_size_left"], given["window_size_right"])
@@ -383,6 +388,9 @@ def _package_function(module, name):
         causal = given.get("causal", given.get("is_causal"))
         lengths = map(given.get, ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"))
         rest = (*lengths, softmax_scale, softcap, causal, *sides)
+        if q.dtype == torch.float8_e4m3fn:
+            assert module == "flash_attn_interface" and q.shape[-1] % 16 == 0 and q.shape[-1] == v.shape[-1]
+            q, k, v = (_dequantized(x, given[f"{n}_descale"], k) for n, x in zip("qkv", (q, k, v), strict=True))
         if "dout" not in given:
             out, lse = _flash_forward(q, k, v, *rest)
             if q.ndim == 4 and not softcap:

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-ADAPTERS = ("blocks/cudnn*.py", "blocks/flash/*.py", "blocks/aten/efficient.py")
+ADAPTERS = ("blocks/cudnn*.py", "blocks/flash/*.py", "blocks/aten/efficient.py", "blocks/quantized.py")
 
 _ON_ANY_DEVICE = ("why_not", "__init__")  # how the names of an adapter's other functions start
 

@@ -211,8 +211,8 @@ class FlashAttention3(Package):
             return f'its deterministic backward takes heads of at most 192, not {head_dim}; use block="auto"'
         return reason
 
-    def forward(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = self._call(self.module._flash_attn_forward, **self.options(problem))
+    def forward(self, problem: Problem, **descales: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = self._call(self.module._flash_attn_forward, **self.options(problem), **descales)
         return out, lse
 
     def backward(self, problem: Problem, out: Tensor, dout: Tensor, lse: Tensor) -> Gradients:
@@ -283,4 +283,5 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(getattr(function, "_init_fn", function)).parameters  # a custom op wraps its function
 
 
-BEST_FIRST = (FlashAttention4(), FlashAttention3(), FlashAttention2(), TorchFlash())
+FLASH_ATTENTION_3 = FlashAttention3()
+BEST_FIRST = (FlashAttention4(), FLASH_ATTENTION_3, FlashAttention2(), TorchFlash())
