@@ -1,4 +1,4 @@
-"""Time to the first token and cache bytes, sharded beside one rank: `torchrun ... -m bench.generation`."""
+"""The first token's time, the cache's bytes, and a decoding step's traffic: `torchrun ... -m bench.generation`."""
 
 import argparse
 import os
@@ -10,7 +10,8 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import cp_kernels
-from cp_kernels.integrations.transformers.generation.cache import cache_in
+from bench.meter import Meter
+from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES, cache_in
 
 
 def main() -> None:
@@ -30,6 +31,11 @@ def main() -> None:
             model = build_model(options, torch.bfloat16 if on_gpu else torch.float32)
             prompt = torch.randint(model.config.vocab_size, (1, options.tokens))
         compare(cp_kernels.parallelize(model, shard_generation=True), prompt, options.repeats)
+        model.set_attn_implementation("cp_triton")
+        made, read, collectives = count_steps(model, prompt)
+        if dist.get_rank() == 0:
+            reads = "" if on_gpu else f", reads {read:.2f} besides the weights,"  # the meter does not see Triton's
+            print(f"A step allocates {made:.2f} of the rank's cache{reads} and makes {collectives:g} collectives.")
     finally:
         dist.destroy_process_group()
 
@@ -72,6 +78,19 @@ def compare(model: Any, prompt: torch.Tensor, repeats: int) -> None:
         for name, seconds, size in rows:
             first_token = f"{seconds * 1e3:9.1f} ms {seconds / best[0]:5.2f}x"
             print(f"{name:<10} {first_token} {size / 2**20:9.1f} MiB {size / alone[1]:5.2f}x")
+
+
+@torch.no_grad()
+def count_steps(model: Any, prompt: torch.Tensor, steps: int = 32) -> tuple[float, float, float]:
+    """Return the mean step's bytes allocated and read, each over those of this rank's cache, and its collectives."""
+    output = model(prompt, use_cache=True, logits_to_keep=1)
+    cache, name = cache_in(output), next(name for name in CACHE_NAMES if name in output)
+    held = 0
+    with Meter() as meter:
+        for _ in range(steps):
+            output = model(output.logits.argmax(-1), **{name: cache})
+            held += sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    return meter.made_bytes / held, meter.read_bytes / held, meter.collectives / steps
 
 
 def _first_token(model: Any, prompt: torch.Tensor) -> tuple[float, int, torch.Tensor]:

@@ -7,19 +7,24 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _SENDS_NOTHING = ("recv_", "wait_tensor", "_wrap_tensor_autograd")
+_READS_NOTHING = ("new_", "empty", "zeros_like", "_unsafe_view")
 _RING_PASSES = {"allreduce_": 2, "_allgather_base_": 1, "_reduce_scatter_base_": 1}
 
 
 class Meter(TorchDispatchMode):
-    """`peak_bytes` is of the tensors made under it, results included. A kernel's own workspace is not seen."""
+    """`peak_bytes` is of the tensors made under it, results included. A kernel's own workspace is not seen.
+
+    `made_bytes` adds them all up. `read_bytes` adds up the arguments of torch's kernels, but for the parameters.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.collectives = self.sent_bytes = self.peak_bytes = 0
+        self.collectives = self.sent_bytes = self.peak_bytes = self.made_bytes = self.read_bytes = 0
         self._sizes: dict[StorageWeakRef, int] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,14 +39,22 @@ class Meter(TorchDispatchMode):
         results = op(*args, **(kwargs or {}))
         given = _storages((args, kwargs))
         made = {storage: size for storage, size in _storages(results).items() if storage not in given}
+        self.made_bytes += sum(made.values())
+        if not op.is_view and not op._opname.startswith(_READS_NOTHING):
+            read = tree_leaves(args[1:] if op._opname == "copy_" else args)
+            self.read_bytes += sum(x.nbytes for x in read if type(x) is Tensor and not _is_weight(x))
         if made:
             self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()} | made
             self.peak_bytes = max(self.peak_bytes, sum(self._sizes.values()))
         return results
 
 
+def _is_weight(x: Tensor) -> bool:
+    return isinstance(x._base, Parameter)
+
+
 def _storages(tree: Any) -> dict[StorageWeakRef, int]:
-    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if type(leaf) is Tensor]
+    storages = [leaf.untyped_storage() for leaf in tree_leaves(tree) if type(leaf) in (Tensor, Parameter)]
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
 
 

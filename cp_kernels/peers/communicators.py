@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from cp_kernels.parallel import compat
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.peers.state import add_whole_group
 
 # By default group, so that the meshes go when it is destroyed, and then by degrees.
 _meshes: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, int], DeviceMesh]] = WeakKeyDictionary()
@@ -51,9 +53,11 @@ def _new_mesh(world: dist.ProcessGroup, ring: int, ulysses: int) -> DeviceMesh:
     ranks = torch.arange(world.size(), device="cpu").view(-1, ring, ulysses)
     dims = {"ring": ranks.mT.flatten(0, 1), "ulysses": ranks.flatten(0, 1)}
     groups = [_own_group(rows.tolist(), f"cp_kernels_{name}", timeout, nccl) for name, rows in dims.items()]
-    return DeviceMesh.from_group(
-        groups, device_type, ranks[world.rank() // (ring * ulysses)], mesh_dim_names=tuple(dims)
-    )
+    own = ranks[world.rank() // (ring * ulysses)]
+    mesh = DeviceMesh.from_group(groups, device_type, own, mesh_dim_names=tuple(dims))
+    if min(ring, ulysses) > 1:
+        add_whole_group(Grid.of(mesh), _own_group(ranks.flatten(1).tolist(), "cp_kernels_whole", timeout, nccl))
+    return mesh
 
 
 def _prepare_gpu(world: dist.ProcessGroup) -> None:

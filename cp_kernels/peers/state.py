@@ -23,6 +23,7 @@ class Peers:
     def __init__(self, grid: Grid) -> None:
         self.grid = grid
         self.lock = threading.RLock()  # held from a call's check to its last message, and through a model's forward
+        self.whole_group = ""  # of a mesh of two dims that this package built
         self.comparisons = 0  # the same on all ranks, so it names a call
         self.failed = False  # a pass raised since the last comparison
         self.refused = False  # the last comparison raised, and so it did on all ranks
@@ -69,4 +70,19 @@ class Peers:
 def peers_of(grid: Grid) -> Peers:
     """The one object for a mesh of several ranks."""
     known = _peers.setdefault(group_of(grid.ring_group or grid.ulysses_group), {})
-    return known.get(grid.ulysses_group) or known.setdefault(grid.ulysses_group, Peers(grid))
+    second = grid.ring_group and grid.ulysses_group  # one group is one mesh, as a ring or under Ulysses
+    return known.get(second) or known.setdefault(second, Peers(grid))
+
+
+def add_whole_group(grid: Grid, group: dist.ProcessGroup) -> None:
+    """Give a mesh of two dims a group of all its ranks, in their order."""
+    peers = peers_of(grid)
+    peers.whole_group, _peers[group] = group.group_name, {"": peers}
+
+
+def as_ring(grid: Grid) -> Grid | None:
+    """Return the same ranks as one ring, with the same `Peers`. None if no one group has them all."""
+    name = (
+        peers_of(grid).whole_group if grid.ring_group and grid.ulysses_group else grid.ring_group + grid.ulysses_group
+    )
+    return Grid(grid.world, 1, grid.rank, 0, name, "", grid.checked) if name else None

@@ -2,33 +2,41 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.autograd import Function
 
 from cp_kernels.ops import select_ops
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.peers import agreement
+from cp_kernels.peers.state import as_ring
 from cp_kernels.plan.pieces import MAX_TERMS
 from cp_kernels.runtime.options import read_option
 
 
-def merge_ranks(out: Tensor, lse: Tensor, grid: Grid, ops: str | None) -> Tensor:
-    """From each rank's (batch, tokens, heads, head_dim) and its lse to the whole result, on every rank."""
-    return _Merge.apply(out, lse, grid, read_option("ops", ops))
+def merge_ranks(partial: Tensor, like: Tensor, sinks: Tensor | None, grid: Grid, ops: str | None) -> Tensor:
+    """Return the whole result on every rank, with the shape and dtype of `like`: (batch, tokens, heads, head_dim).
+
+    `partial` is this rank's out and then its lse, flat and in fp32. `sinks` are (heads,).
+    """
+    return _Merge.apply(partial, like, sinks, grid, read_option("ops", ops))
 
 
-class _Merge(torch.autograd.Function):
+class _Merge(Function):
     @staticmethod
-    def forward(ctx: Any, out: Tensor, lse: Tensor, grid: Grid, ops: str) -> Tensor:
+    def forward(ctx: Any, partial: Tensor, like: Tensor, sinks: Tensor | None, grid: Grid, ops: str) -> Tensor:
         with agreement.collective(grid, "attention to a sharded cache"):
-            gathered = transport.all_gather(torch.cat([out.flatten().float(), lse.flatten()]), grid)
-        outs = list(gathered[:, : out.numel()].unflatten(1, out.shape))
-        lses = list(gathered[:, out.numel() :].unflatten(1, lse.shape))
+            gathered = transport.all_gather(partial, as_ring(grid) or grid)
+        shape, rows = like.shape, like.shape[:3]
+        outs = list(gathered[:, : like.numel()].unflatten(1, shape))
+        lses = list(gathered[:, like.numel() :].unflatten(1, rows))
+        if sinks is not None:  # one more term, whose output is zero
+            outs.append(partial.new_zeros(shape[3]).expand(shape))
+            lses.append(sinks.float().expand(rows))
         while True:
             is_last = len(outs) <= MAX_TERMS
-            merged, merged_lse = (out if is_last else outs[0]).new_empty(out.shape), lse.new_empty(lse.shape)
-            select_ops(ops, out.device).merge(outs[:MAX_TERMS], lses[:MAX_TERMS], merged, merged_lse)
+            merged, merged_lse = (like if is_last else partial).new_empty(shape), partial.new_empty(rows)
+            select_ops(ops, like.device).merge(outs[:MAX_TERMS], lses[:MAX_TERMS], merged, merged_lse)
             if is_last:
                 return merged
             outs, lses = [*outs[MAX_TERMS:], merged], [*lses[MAX_TERMS:], merged_lse]

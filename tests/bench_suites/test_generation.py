@@ -6,9 +6,11 @@ from contextlib import redirect_stdout
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import cp_kernels
 from tests.ranks import run_ranks
+from tests.transformers_models.zoo import build, tokens
 
 generation = pytest.importorskip("bench.generation")
 
@@ -24,3 +26,18 @@ def test_two_ranks_keep_half_of_the_cache_each():
     first, second = run_ranks(2, _rows)
     assert [row.split()[-1] for row in first] == ["1.00x", "0.50x"]
     assert second == []
+
+
+def _counts(degrees):
+    model = build(num_attention_heads=4, num_key_value_heads=2, head_dim=128).eval()
+    prompt = tokens(1, 1024 * dist.get_world_size())
+    return generation.count_steps(cp_kernels.parallelize(model, **degrees), prompt)
+
+
+@pytest.mark.parametrize(
+    ("world", "degrees"), [(2, {"ring": 2}), pytest.param(4, {"ring": 2, "ulysses": 2}, marks=pytest.mark.extended)]
+)
+def test_a_step_reads_the_cache_once_and_does_not_copy_it(world, degrees):
+    for made, read, collectives in run_ranks(world, _counts, degrees):
+        assert made <= 0.2 and 1 <= read <= 1.1
+        assert round(collectives) == 2  # one for each layer

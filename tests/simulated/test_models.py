@@ -2,14 +2,18 @@
 
 import copy
 import os
+from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 
 import cp_kernels
+from cp_kernels.integrations.transformers.generation import own_keys
+from cp_kernels.triton_kernels import decode
 from tests.simulator import TIMELINE, run_on_gpus
-from tests.transformers_models.compare import compare_step, padding
-from tests.transformers_models.zoo import build, packed_positions, tokens
+from tests.transformers_models.compare import compare_outputs, compare_step, padding
+from tests.transformers_models.zoo import build, cache_of, packed_positions, tokens
 
 pytestmark = pytest.mark.extended
 
@@ -44,3 +48,31 @@ def _train():
 
 def test_a_language_model():
     run_on_gpus("H100", 2, _train)
+
+
+@torch.no_grad()
+def _decode():
+    os.environ["CP_KERNELS_OPS"] = "cuda"
+    reference = build("gemma2", num_attention_heads=3, num_key_value_heads=1)
+    model = cp_kernels.parallelize(copy.deepcopy(reference.cuda().eval()), ring=2)
+    prompt, steps = tokens(1, 21).cuda(), tokens(1, 3, seed=1).cuda().split(1, dim=1)
+    outputs = [each(prompt, use_cache=True) for each in (model, reference)]
+    for step in steps:
+        with TIMELINE.recording() as launches:
+            outputs[0] = model(step, **cache_of(outputs[0]))
+        outputs[1] = reference(step, **cache_of(outputs[1]))
+        compare_outputs(outputs[0].logits, outputs[1].logits, "the logits")
+    kernels = Counter(launch.kernel for launch in launches)
+    assert kernels["triton::decode_kernel"] == kernels["nccl::_allgather_base_"] == 2
+
+    own_keys._is_proven.cache_clear()
+    with mock.patch.object(decode, "launch_decode"), mock.patch.object(own_keys._logger, "warning") as warning:
+        logits = [
+            each(step, **cache_of(output)).logits for each, output in zip((model, reference), outputs, strict=True)
+        ]
+    compare_outputs(*logits, "without the kernel")
+    assert warning.call_args.args[-1] == "its results are wrong"
+
+
+def test_decoding():
+    run_on_gpus("H100", 2, _decode)

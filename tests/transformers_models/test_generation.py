@@ -48,6 +48,24 @@ def test_a_decoding_loop_by_hand(ring, ulysses):
     run_ranks(ring * ulysses, _by_hand, ring, ulysses)
 
 
+def _growth():
+    model, reference = _pair("gemma2", sliding_window=7)
+    with torch.inference_mode():  # whose tensors cannot be written afterwards
+        (_, cache), (_, right) = (_decode(each, 300, [1, 1], {}) for each in (model, reference))
+    name, addresses = next(iter(cache_of(reference(tokens())))), []
+    with torch.no_grad():
+        snapshot = copy.deepcopy(cache), copy.deepcopy(right)
+        for (own, whole), seeds in (((cache, right), range(8)), (snapshot, range(8, 11))):
+            for step in (tokens(2, 1, seed) for seed in seeds):
+                compare_outputs(model(step, **{name: own}).logits, reference(step, **{name: whole}).logits, "logits")
+                addresses.append(cache.layers[1].keys.data_ptr())
+    assert len(set(addresses[1:])) == 1  # each rank's first token has moved it out of inference mode
+
+
+def test_the_cache_grows_in_place():
+    run_ranks(2, _growth)
+
+
 def _bytes(layer):
     return sum(x.untyped_storage().nbytes() for x in (layer.keys, layer.values))
 
@@ -180,5 +198,6 @@ def test_the_merge_takes_any_number_of_ranks(world):
     lses[1] = -torch.inf  # a rank with no keys
     gathered = torch.cat([outs.flatten(1), lses.flatten(1)], dim=1)
     with mock.patch.object(merge_ranks.transport, "all_gather", return_value=gathered):
-        merged = merge_ranks.merge_ranks(outs[0], lses[0], Grid(), None)
-    torch.testing.assert_close(merged, (outs * lses.softmax(0)[..., None]).sum(0))
+        merged = merge_ranks.merge_ranks(gathered[0], outs[0], sinks := torch.randn(5), Grid(), None)
+    weights = torch.cat([lses, sinks.expand(1, 2, 3, 5)]).softmax(0)[:-1]
+    torch.testing.assert_close(merged, (outs * weights[..., None]).sum(0))

@@ -11,6 +11,8 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from cp_kernels.integrations.transformers.batch import Batch
+from cp_kernels.integrations.transformers.generation.room import Room
+from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.ops.indices import indices
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.sharded_tensor.tensor import ShardedTensor
@@ -27,30 +29,46 @@ _WITHOUT_KEYS = (LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None))
 
 
 class CacheOwnership:
-    """Which positions this rank keeps, in every layer: those of the prompt that it computed, then every `world`-th."""
+    """Which positions each rank keeps, in every layer: of a split prompt those that it computed, else every `world`-th.
+
+    Attributes:
+        prompt_length: Where the last split prompt ends.
+        is_open: Whether a sharded call is running on the cache.
+    """
 
     def __init__(self, grid: Grid, batch: Batch | None) -> None:
-        self.grid = grid
-        self.prompt_length = 0 if batch is None else batch.length
-        self._prompt = indices(() if batch is None else batch.layout[grid.rank]).host.numpy()  # ascending
-        self.is_open = False  # whether a sharded call is running on the cache
+        self.grid, self.prompt_length, self.is_open = grid, 0, False
+        self._owners = np.zeros(0, dtype=np.int32)  # the rank of each position before `prompt_length`
+        self._own = np.zeros(0, dtype=np.int64)  # and this rank's positions among those, ascending
+        if batch is not None:
+            self.add_prompt(batch, 0)
+
+    def add_prompt(self, batch: Batch, start: int) -> None:
+        """Note a split prompt, whose first token has that position."""
+        owners = np.arange(start + batch.length, dtype=np.int32) % self.grid.world
+        owners[: self.prompt_length] = self._owners[: self.prompt_length]
+        for rank, runs in enumerate(batch.layout):
+            owners[start + indices(runs).host.numpy()] = rank
+        self._owners, self._own, self.prompt_length = owners, np.flatnonzero(owners == self.grid.rank), len(owners)
+
+    def crop(self, length: int) -> None:
+        self.prompt_length = min(self.prompt_length, length)
 
     def held_before(self, position: int) -> int:
-        in_prompt = int(np.searchsorted(self._prompt, min(position, self.prompt_length)))
-        return in_prompt + len(self.decoded(0, position))
+        in_prompts = int(np.searchsorted(self._own, min(position, self.prompt_length)))
+        return in_prompts + len(self.decoded(0, position))
 
     def decoded(self, start: int, stop: int) -> range:
-        """This rank's positions in that range, past the prompt."""
+        """This rank's positions in that range, past the prompts."""
         start = max(start, self.prompt_length)
         return range(start + (self.grid.rank - start) % self.grid.world, stop, self.grid.world)
 
-    def positions(self, start: int, stop: int) -> Tensor:
-        """This rank's in that range, on the CPU."""
-        first, last = np.searchsorted(self._prompt, np.minimum([start, stop], self.prompt_length))
+    def columns(self, start: int, stop: int, device: torch.device) -> Tensor:
+        """Return this rank's positions in that range, counted from its start, without waiting for the device."""
+        first, last = np.searchsorted(self._own, np.minimum([start, stop], self.prompt_length))
         decoded = self.decoded(start, stop)
-        return torch.from_numpy(
-            np.concatenate([self._prompt[first:last], np.arange(decoded.start, stop, decoded.step)])
-        )
+        own = np.concatenate([self._own[first:last], np.arange(decoded.start, stop, decoded.step)])
+        return DeviceConstant(torch.from_numpy(own - start)).on(device)
 
 
 class ShardedLayer(DynamicLayer):
@@ -64,10 +82,10 @@ class ShardedLayer(DynamicLayer):
         DynamicLayer.__init__(self)
         self.ownership, self.sliding_window, self.is_sliding = ownership, sliding_window, sliding_window is not None
         self.start = self.cumulative_length = 0
-        self.record_past = False
+        self.record_past, self._rooms = False, (Room(), Room())
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Takes this rank's tokens of the prompt, or all of a later call's. Gives this rank's that those may see."""
+        """Takes this rank's tokens of a split prompt, or else all new ones. Gives this rank's that those may see."""
         ownership, before = self.ownership, self.cumulative_length
         if not ownership.is_open:
             raise RuntimeError(
@@ -84,10 +102,12 @@ class ShardedLayer(DynamicLayer):
             self.keys, self.values = (x.clone(memory_format=torch.contiguous_format) for x in new)
             self.device, self.is_initialized = self.keys.device, True
         elif new[0].shape[-2]:
-            self.keys, self.values = (
-                torch.cat(pair, dim=-2) for pair in zip((self.keys, self.values), new, strict=True)
-            )
-        visible = (key_states, value_states) if is_prompt else self._between(self._first_visible(before), None)
+            self.keys, self.values = map(Room.append, self._rooms, (self.keys, self.values), new)
+        if is_prompt and not before:
+            visible = key_states, value_states
+        else:
+            rows = self._rows(self._first_visible(before), None)
+            visible = self.keys[..., rows, :], self.values[..., rows, :]
         if not visible[0].shape[-2]:  # models cannot reshape an empty tensor, so they get a key that the mask hides
             visible = torch.zeros_like(key_states[..., :1, :]), torch.zeros_like(value_states[..., :1, :])
         if not self.record_past:
@@ -114,9 +134,9 @@ class ShardedLayer(DynamicLayer):
         if self._first_visible(length) < self.start:
             raise RuntimeError("this layer has dropped the keys that crop needs; call activate_past_recording first")
         if self.is_initialized:
-            self.keys, self.values = self._between(self.start, length)
+            self._keep(self.start, length)
             self.cumulative_length = length
-            self.ownership.prompt_length = min(self.ownership.prompt_length, length)
+            self.ownership.crop(length)
             self._forget_past(copy=False)
 
     def reset(self) -> None:
@@ -126,15 +146,20 @@ class ShardedLayer(DynamicLayer):
     def _first_visible(self, position: int) -> int:
         return 0 if self.sliding_window is None else max(position - self.sliding_window + 1, 0)
 
-    def _between(self, start: int, stop: int | None) -> tuple[Tensor, Tensor]:
+    def _rows(self, start: int, stop: int | None) -> slice:
         dropped = self.ownership.held_before(self.start)
-        rows = slice(*(None if at is None else self.ownership.held_before(at) - dropped for at in (start, stop)))
-        return self.keys[..., rows, :], self.values[..., rows, :]
+        return slice(*(None if at is None else self.ownership.held_before(at) - dropped for at in (start, stop)))
+
+    def _keep(self, start: int, stop: int | None) -> None:
+        rows = self._rows(start, stop)
+        self.keys, self.values = map(Room.narrow, self._rooms, (self.keys, self.values), (rows, rows))
+        self.start = start
 
     def _forget_past(self, copy: bool) -> None:
         if (first := self._first_visible(self.cumulative_length)) > self.start:
-            self.keys, self.values = (x.clone() if copy else x for x in self._between(first, None))
-            self.start = first
+            self._keep(first, None)
+            if copy:
+                self.keys, self.values = self.keys.clone(), self.values.clone()
 
 
 class ShardedHybridLayer(ShardedLayer, LinearAttentionLayer):
