@@ -5,7 +5,7 @@ from typing import NamedTuple
 from bench.problem import Shape
 from bench.settings import Rates
 from cp_kernels.plan.balance import balanced, in_rank_order
-from cp_kernels.plan.choice import Workload, choose_assignment, choose_staging
+from cp_kernels.plan.choice import Workload, choose_assignment, choose_staging, pass_seconds
 from cp_kernels.plan.cost import CostModel, Sizes
 from cp_kernels.plan.hardware import Hardware
 from cp_kernels.plan.mask import Visibility
@@ -21,6 +21,7 @@ class Prediction(NamedTuple):
     seconds: float
     floor_seconds: float  # of the arithmetic alone, shared evenly
     peak_bytes: int  # a bound on the tensors that the call makes, its results included
+    forward_seconds: float
 
 
 def with_rates(hardware: Hardware, rates: Rates, ring: int, ulysses: int) -> Hardware:
@@ -54,14 +55,6 @@ def predict(
         staging = choose_staging("auto", work, sizes, assumed, model.backward)
         return plan.schedule(staging, model.backward), staging, sizes
 
-    def seconds(plan: RingPlan, model: CostModel) -> float:
-        def attend(sizes: Sizes) -> float:
-            return model.ring_seconds(*chosen(plan, model, sizes))
-
-        return (
-            model.ulysses_seconds(assignment, work.queries, work.keys, sizes, attend) if assignment else attend(sizes)
-        )
-
     def peak_bytes(plan: RingPlan) -> int:
         """It is in backward."""
         results = length // world * (sizes.out_bytes + sizes.query_bytes + sizes.key_value_bytes)
@@ -74,5 +67,8 @@ def predict(
     floor = (
         mask.regions(length, length).pairs * shape.heads * (forward.pair_seconds(sizes) + backward.pair_seconds(sizes))
     )
-    slowest = max(seconds(plan, forward) + seconds(plan, backward) for plan in plans)
-    return Prediction(slowest, floor / world, max(map(peak_bytes, plans)))
+    passes = max(
+        ([pass_seconds(plan, work, sizes, ulysses, model, assumed) for model in (forward, backward)] for plan in plans),
+        key=sum,
+    )
+    return Prediction(sum(passes), floor / world, max(map(peak_bytes, plans)), passes[0])

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from bench import peers, ranks, step
 from bench.prediction import RANKS_PER_NODE, predict, with_rates
-from bench.problem import STEP, Problem, Shape
+from bench.problem import BACKWARD, FORWARD, STEP, Problem, Shape
 from bench.race import race
 from bench.results import Row, Table
 from bench.settings import Rates, Settings
@@ -22,10 +22,17 @@ from cp_kernels.plan.choice import choose_degrees
 
 _LENGTHS = {"256k": 1 << 18, "1M": 1 << 20, "4M": 1 << 22}
 _LINKS = (1.5, 0.4)  # Gbit/s: one that the arithmetic can hide, and one that it cannot
+# The degrees that move the same bytes here, and TFLOP/s on each GPU, forward and backward.
+_PUBLISHED: dict[str, tuple[tuple[int, int], int, int]] = {
+    "Ulysses": ((1, 8), 600, 580),
+    "all-gather": ((8, 1), 600, 515),
+    "MagiAttention": ((8, 1), 645, 530),
+}
 
 
 def run(settings: Settings) -> Iterator[Table]:
     yield _predictions(settings)
+    yield beside_published()
     settings = replace(settings, device=torch.device("cpu"))
     shape = shape_of(MODELS["slow-link"], 2, settings)
     links = (settings.link,) if settings.link else _LINKS
@@ -64,6 +71,21 @@ def _predictions(settings: Settings) -> Table:
     ]
     title = f"PREDICTION: one Llama layer's attention, {STEP}, causal, 32 heads (8 K/V) of 128, bfloat16"
     return Table("scale", title, rows, notes, plotted="predicted % of floor's speed", against="ranks")
+
+
+def beside_published() -> Table:
+    shape, rows = Shape(65536, 65536, 64, 8, "causal"), []
+    forward_flop = 4 * shape.keys**2 / 2 * shape.heads * shape.head_dim / 8
+    for name, (split, *published) in _PUBLISHED.items():
+        prediction = predict(shape, *split, itemsize=2, hardware=hardware.H100)
+        backward_seconds = prediction.seconds - prediction.forward_seconds
+        rates = forward_flop / prediction.forward_seconds / 1e12, 2.5 * forward_flop / backward_seconds / 1e12
+        for direction, ours, theirs in zip((FORWARD, BACKWARD), rates, published, strict=True):
+            values = {"predicted TFLOP/s": ours, "published TFLOP/s": theirs, "predicted / published": ours / theirs}
+            rows.append(Row(f"{step.split_name(*split)}, {direction}", name, values))
+    notes = ["Published: read off the charts of MagiAttention's cp_benchmark.md. Backward is fitted to it."]
+    title = "The prediction beside other libraries' speeds: 8 H100s, 8,192 tokens each, causal, 64 heads (8 K/V)"
+    return Table("scale-published", title, rows, notes, plotted="predicted / published")
 
 
 def _measured(shape: Shape, link: float, settings: Settings) -> Iterator[Row]:

@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from cp_kernels.plan.balance import in_rank_order
+from cp_kernels.plan.balance import balanced, in_rank_order
 from cp_kernels.plan.cost import CostModel, Sizes
 from cp_kernels.plan.hardware import H100, NETWORK_RATE, Hardware
 from cp_kernels.plan.heads import HeadAssignment, assign_heads
 from cp_kernels.plan.mask import Visibility
 from cp_kernels.plan.pieces import aligned
 from cp_kernels.plan.ring import RingPlan
-from cp_kernels.plan.runs import Layout, count
+from cp_kernels.plan.rows import Rows, seen_by
+from cp_kernels.plan.runs import Layout, count, ring_layout
 from cp_kernels.plan.stages import Staging, growing_widths
+from cp_kernels.plan.work import QueryWork
 
 SCHEDULES = ("ring", "staged")
 MOST_ULYSSES_GROUPS = 4
@@ -27,6 +29,8 @@ _LEAST_GROWTH = 3  # of "staged", however slow the link
 _WORTHWHILE = 1.01  # a choice that is predicted to gain less than this is not worth its extra calls
 _TOLERATED_IDLE = 1.15  # the busiest Ulysses rank's heads over the mean
 _RING_MARGIN = 1.1  # what a longer ring must gain, since masks that are not known yet leave its ranks uneven
+_FEWER_BYTES = 1.2  # by how much a ring must cut a call's bytes to take the place of the usual mesh
+_AS_FAST = 1.05  # which is within what the model can tell
 _SHORT_SHARD = 1024  # tokens a rank. Degrees are chosen for this, since long shards hide their messages on any mesh.
 
 
@@ -46,6 +50,14 @@ class Workload(NamedTuple):
         # Rounded, so that another draw of documents finds its choice in the cache.
         used = max(math.ceil(32 * math.sqrt(visible)), 1) / 32
         return Workload(len(queries), max(query_counts), max(key_counts), used)
+
+
+class Candidate(NamedTuple):
+    """A mesh's degrees, and what its ranks have agreed on."""
+
+    ring: int
+    ulysses: int
+    hardware: Hardware
 
 
 def choose_staging(schedule: str, work: Workload, sizes: Sizes, hardware: Hardware, backward: bool) -> Staging:
@@ -119,6 +131,64 @@ def choose_degrees(world: int, heads: int, kv_heads: int, ranks_per_node: int) -
     seconds = {ulysses: step_seconds(ulysses) for ulysses in range(1, world + 1) if suits(ulysses)}
     ulysses = max(ulysses for ulysses in seconds if seconds[ulysses] <= _RING_MARGIN * min(seconds.values()))
     return world // ulysses, ulysses
+
+
+@lru_cache(maxsize=16)
+def prefers_ring(
+    usual: Candidate, ring: Candidate, length: int, mask: Visibility, heads: int, kv_heads: int, training: bool
+) -> bool:
+    """Whether one ring of all ranks sends clearly less under this mask than the usual mesh, and is about as fast."""
+    sizes = Sizes(batch=1, heads=heads, kv_heads=kv_heads, head_dim=128, value_dim=128, itemsize=2)
+    meshes = [_BalancedMesh(each, length, mask) for each in (usual, ring)]
+    if meshes[0].sent_bytes(sizes) <= _FEWER_BYTES * meshes[1].sent_bytes(sizes):
+        return False
+    usual_seconds, ring_seconds = (mesh.seconds(sizes, training) for mesh in meshes)
+    return ring_seconds <= _AS_FAST * usual_seconds
+
+
+class _BalancedMesh:
+    def __init__(self, candidate: Candidate, length: int, mask: Visibility) -> None:
+        self._candidate, self._length, self._mask = candidate, length, mask
+        self._layout = ring_layout(balanced(length, candidate.ring, candidate.ulysses, mask), candidate.ulysses)
+        self._fetched = [0] * candidate.ring  # the keys that each rank of the ring needs from others
+        for rank, regions in enumerate(mask.regions(length, length).by_rank(self._layout)):
+            seen = seen_by(regions, own := Rows(self._layout[rank]))
+            self._fetched[rank] = count(seen) - count(own.at(seen))
+
+    def sent_bytes(self, sizes: Sizes) -> float:
+        """By all ranks, in forward."""
+        exchanged = self._length * (sizes.query_bytes + sizes.key_value_bytes + sizes.out_bytes)
+        return sum(self._fetched) * sizes.key_value_bytes + exchanged * (1 - 1 / self._candidate.ulysses)
+
+    def seconds(self, sizes: Sizes, training: bool) -> float:
+        """Of the rank with the most work, or the one with the most keys to fetch.
+
+        The real sizes are not known, so what does not grow with them is left out, as are the waves of tiles.
+        """
+        _, ulysses, hardware = self._candidate
+        hardware = hardware._replace(tile=1, multiprocessors=1, latency=0, call_seconds=0, message_seconds=0)
+        layout, work = self._layout, Workload.of(self._layout, self._layout, self._mask)
+        loads = list(map(QueryWork(self._mask.regions(self._length, self._length)).of, layout))
+        ranks = {each.index(max(each)) for each in (loads, self._fetched)}
+        models = [CostModel(hardware, backward) for backward in (False, True)[: 1 + training]]
+        plans = (RingPlan(layout, layout, self._mask, rank) for rank in ranks)
+        return max(sum(pass_seconds(plan, work, sizes, ulysses, model) for model in models) for plan in plans)
+
+
+def pass_seconds(
+    plan: RingPlan, work: Workload, sizes: Sizes, ulysses: int, model: CostModel, assumed: Hardware | None = None
+) -> float:
+    """Return the time of one rank's pass, with what "auto" chooses for the model's hardware, or else for `assumed`."""
+    assumed = assumed or model.hardware
+
+    def attend(group: Sizes) -> float:
+        staging = choose_staging("auto", work, group, assumed, model.backward)
+        return model.ring_seconds(plan.schedule(staging, model.backward), staging, group)
+
+    if ulysses == 1:
+        return attend(sizes)
+    assignment = choose_assignment("auto", work, sizes, assumed, ulysses)
+    return model.ulysses_seconds(assignment, work.queries, work.keys, sizes, attend)
 
 
 def _seconds(

@@ -56,7 +56,8 @@ class CostModel:
     def ring_seconds(self, schedule: Schedule, staging: Staging, sizes: Sizes) -> float:
         hardware, remote = self.hardware, [step for step in schedule.steps if step.width]
         groups = _head_groups(sizes, staging)
-        computing = {group: [self._step_seconds(step, group) for step in schedule.steps] for group in set(groups)}
+        share = 1 if not self.backward else hardware.ring_backward_share if remote else hardware.backward_share
+        computing = {each: [self._step_seconds(step, each, share) for step in schedule.steps] for each in set(groups)}
         sending = {group: [self._message_seconds(step, group) for step in remote] for group in set(groups)}
         by_turn = [seconds for group in groups for seconds in sending[group]]
 
@@ -117,8 +118,8 @@ class CostModel:
         each = [queries * (group.query_bytes + group.out_bytes) + keys * group.key_value_bytes for group in groups]
         return sum(each) + 2 * sum(each[:2])
 
-    def _step_seconds(self, step: Step, sizes: Sizes) -> float:
-        """As one launch. Vendor kernels take one for each block, which is the same for all but documents."""
+    def _step_seconds(self, step: Step, sizes: Sizes, share: float) -> float:
+        """As one launch, at that share of the rate. On documents a vendor's kernel may take more launches."""
         if not step.blocks:
             return 0.0
         hardware, pairs = self.hardware, sum(block.pairs for block in step.blocks)
@@ -129,7 +130,7 @@ class CostModel:
         # Equal tiles finish in whole waves. Short ones fill the end of a call, but it lasts as long as its longest.
         waves = math.ceil(tiles) if longest == 1 else max(tiles, longest)
         wave_pairs = hardware.multiprocessors * hardware.tile * pairs / rows
-        return hardware.call_seconds + waves * wave_pairs * self.pair_seconds(sizes)
+        return hardware.call_seconds + waves * wave_pairs * self.pair_seconds(sizes) / share
 
     def _message_seconds(self, step: Step, sizes: Sizes) -> float:
         """Of a step's K/V, or of their gradients."""

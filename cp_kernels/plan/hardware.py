@@ -20,6 +20,8 @@ class Hardware(NamedTuple):
     call_seconds: float  # what one more kernel call takes of the device's time, beyond its work
     message_seconds: float  # and what one more message does
     budget: float  # bytes, for the buffers and partial results of several peers at a time
+    backward_share: float = 1  # of `flop_rate`, that a backward reaches in one call
+    ring_backward_share: float = 1  # and in the steps of a ring, with its transfers of K/V and dK/dV beside them
 
 
 # Assumed on gigabit Ethernet. That leads to a few groups of heads, which cost a faster link little.
@@ -65,6 +67,8 @@ def gpu(capability: tuple[int, int] | None, multiprocessors: int, memory: int) -
         call_seconds=20e-6,
         message_seconds=2e-6,
         budget=memory // _BUDGET_SHARE,
+        backward_share=0.96,  # these two are fitted to the published speeds in `python -m bench scale`
+        ring_backward_share=0.86,
     )
 
 

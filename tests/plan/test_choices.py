@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.suites.scale import beside_published
 from cp_kernels.plan import hardware
 from cp_kernels.plan.balance import in_rank_order
-from cp_kernels.plan.choice import Workload, choose_assignment, choose_degrees, choose_staging
+from cp_kernels.plan.choice import Candidate, Workload, choose_assignment, choose_degrees, choose_staging, prefers_ring
 from cp_kernels.plan.cost import CostModel, Sizes
 from cp_kernels.plan.hardware import CPU, H100
 from cp_kernels.plan.mask import Visibility
@@ -123,3 +124,26 @@ def test_around_a_ring_no_kv_head_is_in_two_groups():
 )
 def test_choice_of_degrees(world, heads, kv_heads, per_node, degrees):
     assert choose_degrees(world, heads, kv_heads, per_node) == degrees
+
+
+def test_predictions_are_near_the_published_speeds():
+    ratios = [row.values["predicted / published"] for row in beside_published().rows]
+    assert len(ratios) == 6 and all(0.9 <= ratio <= 1.03 for ratio in ratios)
+
+
+@pytest.mark.parametrize(
+    ("world", "heads", "document", "device", "on_a_ring"),
+    [
+        (4, (8, 8), 150, CPU, True),
+        (4, (8, 8), 65536, CPU, False),  # Ulysses sends less
+        (4, (32, 8), 65536, CPU, True),
+        (4, (32, 8), 65536, H100, False),  # the ring sends less, but NVLink hides both, and its backward is slower
+        (8, (32, 8), 1024, H100, True),
+        (8, (32, 8), 65536, H100, False),
+    ],
+)
+def test_the_mesh_follows_the_mask(world, heads, document, device, on_a_ring):
+    mask = Visibility(right=0, documents=(*range(0, 65536, document), 65536))
+    assert (
+        prefers_ring(Candidate(1, world, device), Candidate(world, 1, device), 65536, mask, *heads, True) == on_a_ring
+    )
