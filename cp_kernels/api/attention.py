@@ -10,12 +10,13 @@ from torch import Tensor
 from cp_kernels.api import validation
 from cp_kernels.api.mask import Mask, MaskLike, read_mask
 from cp_kernels.api.sharding import Sharding
+from cp_kernels.ops.graphs import refuse_capture
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid, MeshLike
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.peers import agreement
 from cp_kernels.plan.balance import in_rank_order
-from cp_kernels.runtime import attention_op, compat, facts, programs
+from cp_kernels.runtime import attention_op, capture, compat, facts, programs
 from cp_kernels.runtime.kernel_choice import choose_kernels
 from cp_kernels.runtime.library import grid_fields
 from cp_kernels.runtime.options import Options, read_options
@@ -169,7 +170,10 @@ def attention(
     spec = spec if key_states is None else spec._replace(key_states=key_states)
     if name is not None:
         program = Program(spec, name, takes_as_given=all(map(operator.is_, tensors, spec.inputs)))
-    out, lse = attention_op.run(spec, program)
+    if torch.compiler.is_compiling() and capture.suits_a_graph(spec) and _has_parts(grid, sharding, kv_sharding):
+        out, lse = capture.run(spec, *[() if each is None else each._parts for each in (sharding, kv_sharding)])
+    else:
+        out, lse = attention_op.run(spec, program)
     return (out, lse.mT.contiguous()) if return_lse else out
 
 
@@ -193,8 +197,15 @@ def _look_up(
         return None, None
 
 
+def _has_parts(grid: Grid, sharding: Sharding | None, kv_sharding: Sharding | None) -> bool:
+    if sharding is None or kv_sharding is None:
+        return grid.world == 1 and kv_sharding is None
+    return len(sharding._parts) > 0 and len(kv_sharding._parts) > 0
+
+
 def _read_together(read: Callable[[], _LocalSpec], query: Tensor, grid: Grid, kv_sharding: Sharding | None) -> Spec:
     """Ask the ranks for their lengths. A fault on one rank, or a difference between ranks, is raised on all of them."""
+    refuse_capture("the exchange of the ranks' lengths", "pass a sharding")
     if isinstance(query, Tensor):
         transport.use_gpu(grid, query.device)
     try:

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from cp_kernels.blocks.contract import EMPTY, FULL, PATTERN_BITS
 from cp_kernels.compat import tree_leaves, uncompiled, version
+from cp_kernels.ops.graphs import WARM_UP, refuse_capture
 from cp_kernels.plan.expression import UNKNOWN
 from cp_kernels.runtime.layouts import pack_words
 
@@ -114,6 +115,7 @@ class _Trace(TorchFunctionMode):
 
 def _read(mask: BlockMask, batch: int, heads: int) -> Blocks:
     """`batch` and `heads` are 1 where `mask_mod` does not depend on them."""
+    refuse_capture("the first reading of a BlockMask", WARM_UP)
     partial, full = _partial_and_full(mask)
     shape = torch.broadcast_shapes(partial.shape, (batch, heads, 1, 1))
     states, places = full.expand(shape).int().contiguous(), partial.expand(shape).nonzero()

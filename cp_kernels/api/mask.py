@@ -12,6 +12,7 @@ from torch import Tensor
 from cp_kernels.api.validation import describe
 from cp_kernels.blocks.contract import Sparsity
 from cp_kernels.blocks.sparse import hidden_pairs
+from cp_kernels.ops.graphs import refuse_capture
 from cp_kernels.plan import expression
 from cp_kernels.plan.expression import CHOSEN_HEADER, UNBOUNDED, UNKNOWN
 from cp_kernels.plan.mask import Visibility
@@ -258,6 +259,8 @@ def read_integers(name: str, values: Sequence[int] | Tensor) -> Tensor:
     if isinstance(values, Tensor):
         if values.ndim != 1 or values.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"{name} is {describe(values)}; {needed}")
+        if values.is_cuda and not torch.compiler.is_compiling():
+            refuse_capture(f"{name} on the GPU, which the host must read", "pass a list")
         return values.to("cpu", torch.int64, copy=True)
     try:
         return _numbers(*[_integer(value) for value in values])

@@ -36,6 +36,7 @@ class Sharding:
     # The compiler cannot read the encoded layout, so the sizes that it needs stand beside it.
     _gathered_length: int = field(repr=False)  # the tokens of this rank's Ulysses group
     _shortest_length: int = field(repr=False)  # no rank has fewer tokens
+    _parts: layouts.Parts = field(default=(), repr=False)  # the layout again, unless it takes a tensor to describe
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (vars(self), address_of(self.grid))
@@ -56,7 +57,8 @@ class Sharding:
         """
         grid = Grid.of(mesh)
         length = read_length("length", length)
-        return _evenly_sized(length, grid, layouts.contiguous_layout(length, grid.world))
+        encoded = layouts.contiguous_layout(length, grid.world)
+        return _evenly_sized(length, grid, encoded, (layouts.CONTIGUOUS, length, 0, 0))
 
     @staticmethod
     def balanced(
@@ -83,7 +85,8 @@ class Sharding:
         grid = Grid.of(mesh)
         spec = read_mask(causal=mask is None, window=window, cu_seqlens=cu_seqlens, mask=mask)
         length = read_length("length", length)
-        return _evenly_sized(length, grid, layouts.balanced_layout(length, grid.ring, grid.ulysses, *spec))
+        parts = (layouts.BALANCED, length, spec.left, spec.right) if mask is None and cu_seqlens is None else ()
+        return _evenly_sized(length, grid, layouts.balanced_layout(length, grid.ring, grid.ulysses, *spec), parts)
 
     @staticmethod
     def zigzag(length: int, mesh: MeshLike, cu_seqlens: Sequence[int] | Tensor | None = None) -> "Sharding":
@@ -104,7 +107,8 @@ class Sharding:
         """
         grid, length = Grid.of(mesh), read_length("length", length)
         documents = None if cu_seqlens is None else read_documents(cu_seqlens)
-        return _evenly_sized(length, grid, layouts.zigzag_layout(length, grid.world, documents))
+        parts = (layouts.ZIGZAG, length, 0, 0) if documents is None else ()
+        return _evenly_sized(length, grid, layouts.zigzag_layout(length, grid.world, documents), parts)
 
     @staticmethod
     def from_positions(positions: Sequence[Sequence[int] | Tensor] | Tensor, mesh: MeshLike) -> "Sharding":
@@ -150,7 +154,7 @@ class Sharding:
             raise TypeError(f"Sharding.cat got {[type(part).__name__ for part in parts]}; it needs Shardings")
         if not all(part.grid.is_same_mesh(parts[0].grid) for part in parts):
             raise ValueError("Sharding.cat got shardings on different meshes; build them all on one")
-        offsets = [0]
+        offsets, numbers = [0], [number for part in parts for number in part._parts]
         for part in parts:
             offsets.append(offsets[-1] + part.length)
         return Sharding(
@@ -160,6 +164,7 @@ class Sharding:
             layouts.concatenated_layout([part._encoded for part in parts], offsets[:-1]),
             sum([part._gathered_length for part in parts]),
             sum([part._shortest_length for part in parts]),
+            tuple(numbers) if all([len(part._parts) > 0 for part in parts]) else (),  # noqa: C419
         )
 
     @staticmethod
@@ -233,9 +238,9 @@ def _with_sizes(sizes: list[int], grid: Grid, encoded: Tensor) -> Sharding:
     return Sharding(sum(sizes), sizes[grid.rank], grid, encoded, gathered, min(sizes))
 
 
-def _evenly_sized(length: int, grid: Grid, encoded: Tensor) -> Sharding:
+def _evenly_sized(length: int, grid: Grid, encoded: Tensor, parts: layouts.Parts) -> Sharding:
     gathered = sum([share(length, grid.world, rank) for rank in grid.ulysses_peers])
-    return Sharding(length, share(length, grid.world, grid.rank), grid, encoded, gathered, length // grid.world)
+    return Sharding(length, share(length, grid.world, grid.rank), grid, encoded, gathered, length // grid.world, parts)
 
 
 def _checked_dim(action: str, x: Tensor, dim: int, length: int, what: str) -> int:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from cp_kernels.ops.graphs import WARM_UP, refuse_capture
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.transport import GroupTransport, Transport
@@ -47,6 +48,7 @@ def connect(grid: Grid, device: torch.device) -> Network:
     assert any_group is not None
     agreed = _agreed.setdefault(any_group.group, {})
     if (grid, device) not in agreed:
+        refuse_capture("a mesh's first call", WARM_UP)
         agreed[grid, device] = _agree(grid, device, {"ring": ring, "ulysses": ulysses})
     return Network(ring, ulysses, *agreed[grid, device])
 

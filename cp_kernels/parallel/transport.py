@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.dlpack import to_dlpack
 
+from cp_kernels.ops.graphs import WARM_UP, refuse_capture
 from cp_kernels.parallel import compat
 from cp_kernels.parallel.mesh import Grid
 
@@ -85,12 +86,15 @@ class GroupTransport:
         self.size, self.rank = self.group.size(), self.group.rank()
         wires = _wires.setdefault(self.group, {})
         if device not in wires:
+            refuse_capture("a process group's first operation", WARM_UP)
             wire = _wire_device(self.group, device)
             # NCCL's first call on a group needs every rank, and a ring's first batch may involve only some.
             dist.all_reduce(torch.zeros(1, device=wire), group=self.group)
             wires[device] = wire
         self.wire = wires[device]
         self._on_stream = self.wire.type == "cuda"
+        if self.wire != device:
+            refuse_capture(f"{device.type} tensors that travel as {self.wire.type} ones", "use NCCL and GPU tensors")
 
     @property
     def group(self) -> dist.ProcessGroup:

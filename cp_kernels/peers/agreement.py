@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cp_kernels.ops.graphs import is_capturing
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.network import has_peers
 from cp_kernels.peers import differences
@@ -84,7 +85,7 @@ def collective(
         return
     peers = peers_of(grid)
     with peers.lock:
-        if checks(grid) or keeps_step(peers):
+        if not is_capturing() and (checks(grid) or keeps_step(peers)):
             require_agreement(grid, {CALL: call, **(facts or {})}, remedy)
         with Waiting(f"its peers' tensors in {call}"):
             yield
@@ -96,8 +97,9 @@ def require_agreement(
     """Raise on every rank unless all have the same facts. Return each rank's `numbers`, up to four, which may differ.
 
     This costs one small exchange between the hosts. The facts themselves travel only when their digests differ.
+    While a CUDA graph is captured the ranks do not meet, as they cannot in its replays.
     """
-    if not has_peers(grid):
+    if not has_peers(grid) or is_capturing():
         return [list(numbers)] * grid.world
     return compare(peers_of(grid), Claim(facts, remedy), numbers)
 
@@ -133,7 +135,7 @@ def refusal(grid: Grid, message: str) -> ValueError:
 
 def report_failure(grid: Grid, error: Exception) -> None:
     """Take this rank's part in the others' `require_agreement`, and make that raise a ValueError."""
-    if has_peers(grid):
+    if has_peers(grid) and not is_capturing():
         peers = peers_of(grid)
         with peers.lock:
             _report(peers, ["ValueError", "was given a bad argument", str(error)])
@@ -145,7 +147,7 @@ def report_abandoned(grid: Grid, error: BaseException | None) -> None:
     They get the error's type if it is Python's own or torch's OutOfMemoryError. A thread tells them, since they may be
     waiting for this rank elsewhere, as in FSDP.
     """
-    if not has_peers(grid):
+    if not has_peers(grid) or is_capturing():
         return
     peers = peers_of(grid)
     with peers.lock:

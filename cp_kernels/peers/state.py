@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from cp_kernels.ops.graphs import refuse_capture
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.transport import group_of
@@ -50,6 +51,7 @@ class Peers:
 
         Without the channel this is a collective, and on a GPU a host sync.
         """
+        refuse_capture(f"a call in which the ranks {what}", "make it outside the graph")
         with self.lock:
             return self.all_gather_unlocked(own, what)
 

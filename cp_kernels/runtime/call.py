@@ -156,8 +156,6 @@ def _out_dtype(spec: Spec) -> torch.dtype:
 def _for_kernels(inputs: Inputs) -> Inputs:
     mask, device = inputs.key_mask, inputs.query.device
     if mask is not None and mask.device != device:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise ValueError("a CUDA graph would replay this call's key_mask, which is on the CPU; move it to the GPU")
         # From a copy, since the user may change theirs at once.
         inputs = inputs._replace(key_mask=DeviceConstant(mask.clone(memory_format=torch.contiguous_format)).on(device))
     return _hiding_lowest(inputs)

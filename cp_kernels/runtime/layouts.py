@@ -4,6 +4,7 @@ The compiler treats a tensor's values as data, so a new length does not recompil
 (rank, start, stop); a rank holds its rows in their order, and empty ones mean nothing.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ from cp_kernels.runtime import compat
 from cp_kernels.runtime.library import define_op
 from cp_kernels.runtime.options import as_python
 from cp_kernels.runtime.spec import MaskSpec, decode_mask, schema_of
+
+# A layout that a few numbers fix: for each of its sequences in turn, the kind, the length and a window's two sides.
+Parts = tuple[int, ...]
+CONTIGUOUS, BALANCED, ZIGZAG = range(3)
 
 
 def encode(layout: Layout, rows: int = 0) -> Tensor:
@@ -68,6 +73,19 @@ def decode(encoded: bytes, world: int) -> Layout:
     for rank, start, stop in np.frombuffer(encoded, dtype=np.int64).reshape(-1, 3).tolist():
         held[rank].append((start, stop))
     return tuple(coalesce(runs) for runs in held)
+
+
+@lru_cache(maxsize=64)
+def from_parts(parts: Parts, ring: int, ulysses: int) -> Tensor:
+    """Return the encoded layout that `parts` describes."""
+    encoded, offsets, world = [], [0], ring * ulysses
+    for kind, length, left, right in zip(*[iter(parts)] * 4, strict=True):
+        if kind == BALANCED:
+            encoded.append(_balanced(length, ring, ulysses, left, right))
+        else:
+            encoded.append(_zigzag(length, world, None) if kind == ZIGZAG else _contiguous(length, world))
+        offsets.append(offsets[-1] + length)
+    return _concatenated(encoded, offsets[:-1])
 
 
 def _contiguous(length: int, world: int) -> Tensor:

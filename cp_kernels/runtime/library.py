@@ -27,9 +27,17 @@ def grid_from(place: list[int], ring_group: str, ulysses_group: str) -> Grid:
     return Grid(ring, ulysses, ring_rank, ulysses_rank, ring_group, ulysses_group, bool(checked))
 
 
-def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, communicates: bool = False) -> Any:
-    """Define an op for all devices. CUDA graphs leave it out: it plans on the host, from CPU tensors."""
-    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag))
+def define_op(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    communicates: bool = False,
+    capturable: bool = False,
+) -> Any:
+    """Define an op for all devices. Inductor's CUDA graphs leave it out, unless it is `capturable`."""
+    unsafe = () if capturable else (torch.Tag.cudagraph_unsafe,)
+    name = _LIBRARY.define(schema, tags=(*unsafe, torch.Tag.pt2_compliant_tag))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.cp_kernels, name).default
     if communicates:

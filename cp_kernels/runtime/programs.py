@@ -7,16 +7,18 @@ import ctypes
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from cp_kernels.blocks import registry, sdpa_flags
+from cp_kernels.ops.graphs import WARM_UP, refuse_capture
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.parallel.network import has_peers
+from cp_kernels.parallel.network import connect, has_peers
 from cp_kernels.parallel.runner import Gradients, Inputs, Results, Runner
 from cp_kernels.peers.state import peers_of
+from cp_kernels.plan.ring import RingPlan
 from cp_kernels.profile import active
 from cp_kernels.runtime import call, compat, padding
 from cp_kernels.runtime.call_agreement import Comparison
@@ -33,6 +35,7 @@ _getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.
 _logger = logging.getLogger("cp_kernels")
 _programs: WeakValueDictionary[Hashable, "Program"] = WeakValueDictionary()  # each lives as long as its plan
 find = _programs.get
+_have_run: WeakSet[RingPlan] = WeakSet()
 
 
 class Program:
@@ -64,25 +67,37 @@ class Program:
     def _run(self, direction: str, forward_number: int, body: Callable[..., _T], *arguments: Any) -> tuple[_T, int]:
         inputs, comparison = arguments[0], self._comparison
         with comparison.lock:
-            number, seed, keeps_a_plan = comparison.agree(inputs, direction, forward_number)
-            runner = self._runner or self._prepare(inputs, seed, keeps_a_plan)
+            if inputs.query.is_cuda and torch.cuda.is_current_stream_capturing():
+                number, runner = 0, self._for_a_graph(self.spec(inputs))
+            else:
+                number, seed, keeps_a_plan = comparison.agree(inputs, direction, forward_number)
+                runner = self._runner or self._prepare(self.spec(inputs), seed, keeps_a_plan)
             result = compat.as_kernel(inputs.query, body, runner, *arguments)
             for listener in comparison.listeners:
                 listener()
         return result, number
 
-    def _prepare(self, inputs: Inputs, seed: int, keeps_a_plan: bool) -> Runner:
-        spec = self.spec(inputs)
+    def _prepare(self, spec: Spec, seed: int, keeps_a_plan: bool) -> Runner:
         if keeps_a_plan and spec.key_states is None:  # that rank would not answer where its padding is
             spec = spec._replace(key_states=padding.unknown_states(1))
-        if inputs.query.is_cuda and torch.cuda.is_current_stream_capturing():  # its kernel may have had no proof
-            self._key = None
         self._runner = call.prepare(spec, seed, replays=self._key is not None)
-        if self._key is not None and inputs.query.shape[0]:
-            kept = plan_of(spec).programs
-            kept[:] = [*kept[1 - _MOST_OF_A_PLAN :], self]
-            _programs[self._key] = self
+        if spec.inputs.query.shape[0]:
+            _have_run.add((plan := plan_of(spec)).ring)
+            if self._key is not None:
+                plan.programs[:] = [*plan.programs[1 - _MOST_OF_A_PLAN :], self]
+                _programs[self._key] = self
         return self._runner
+
+    def _for_a_graph(self, spec: Spec) -> Runner:
+        """The ranks do not meet: they have in the warm-up, and a replay could not. Nor is a new runner kept."""
+        if spec.drawn_seed is not None:
+            refuse_capture("dropout, since each replay would drop the same weights", "pass dropout=0")
+        if spec.inputs.key_mask is not None and spec.inputs.key_mask.is_cpu:
+            refuse_capture("a key_mask on the CPU, which no replay would read", "move it to the GPU")
+        if (grid := spec.placement.grid).world > 1 and plan_of(spec).ring not in _have_run:
+            refuse_capture("the first call with these shardings and this mask, in which NCCL connects", WARM_UP)
+        connect(grid, spec.inputs.query.device)  # which refuses a mesh whose tensors pass through the host
+        return self._runner or call.prepare(spec, spec.options.dropout_seed or 0)
 
 
 def program_of(spec: Spec) -> Program:

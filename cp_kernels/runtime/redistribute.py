@@ -15,6 +15,7 @@ from torch import Tensor
 from cp_kernels.ops.indices import indices
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.network import has_peers
 from cp_kernels.peers import agreement
 from cp_kernels.plan.runs import Layout, Runs, count, with_rows
 from cp_kernels.runtime import facts
@@ -99,8 +100,9 @@ def _define(name: str, move: Callable[[Tensor, int, int, Layout, Grid], Tensor],
             if move is _take:
                 facts.note_split(grid, encoded)
             return move(x, dim, size, layout_of(encoded, grid.world), grid)
-        compared = (_facts(x, dim, encoded, grid), facts.REMEDY) if agreement.checks(grid) else ()
-        with agreement.collective(grid, "gather" if move is _gather else "gather's backward", *compared):
+        shared = _facts(x, dim, encoded, grid) if has_peers(grid) else None
+        remedy = facts.REMEDY if grid.checked else agreement.IN_STEP
+        with agreement.collective(grid, "gather" if move is _gather else "gather's backward", shared, remedy):
             return move(x, dim, size, layout_of(encoded, grid.world), grid)
 
     schema = f"{name}(Tensor x, int dim, SymInt size, Tensor encoded, {GRID_SCHEMA}) -> Tensor"

@@ -144,6 +144,5 @@ def test_predictions_are_near_the_published_speeds():
 )
 def test_the_mesh_follows_the_mask(world, heads, document, device, on_a_ring):
     mask = Visibility(right=0, documents=(*range(0, 65536, document), 65536))
-    assert (
-        prefers_ring(Candidate(1, world, device), Candidate(world, 1, device), 65536, mask, *heads, True) == on_a_ring
-    )
+    meshes = Candidate(1, world, device), Candidate(world, 1, device)
+    assert prefers_ring(*meshes, 65536, mask, *heads, training=True) == on_a_ring

@@ -123,7 +123,7 @@ def _check_streams_and_graphs():
     torch.cuda.current_stream().wait_stream(side)
     with TIMELINE.capture():
         outs.append(attend())
-        with pytest.raises(ValueError, match="a CUDA graph would replay this call's key_mask"):
+        with pytest.raises(ValueError, match="a CUDA graph cannot capture a key_mask on the CPU"):
             attend(key_mask=torch.ones(1, case.length, dtype=torch.bool))
     for out in outs:
         cases.check_results(case, None, {"out": out})

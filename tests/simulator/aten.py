@@ -95,7 +95,14 @@ def run_kernel(name, compute, arguments, written=(), gpu=None, launches=True):
         TIMELINE.allocate(tensor.untyped_storage(), stream)
     if launches:
         TIMELINE.launch_on(name, stream, on_gpu, changed, {key: x.stride() for key, x in given})
+        TIMELINE.captured(partial(_repeat, compute, on_gpu, results))
     return result
+
+
+def _repeat(compute, arguments, results):
+    with on_the_host([*arguments, *results]):
+        for kept, new in zip(results, tensors_in(compute()), strict=True):
+            kept.copy_(new)
 
 
 @cache
@@ -182,6 +189,7 @@ def _copy(target, source, non_blocking=False):
                 target.fill_(torch.nan if target.is_floating_point() else 1)
             else:
                 target.copy_(source)
+        TIMELINE.captured(partial(_repeat, partial(target.copy_, source), sides, [target]))
         for side in sides:
             stream, access = driver.current_stream(side.get_device()), "writes" if side is target else "reads"
             time = TIMELINE.launch_on("aten::copy_", stream, **{access: [side]})

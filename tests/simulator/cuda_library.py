@@ -41,6 +41,7 @@ def _launch(library, name, arguments, threads, stream):
     reads, writes = _REGIONS[name](struct.unpack(f"{len(arguments) // 8}q", arguments))
     reads, writes = ([region for region in regions if all(region.shape)] for regions in (reads, writes))
     TIMELINE.launch(f"cuda::{name}", (driver.current_stream()[0], stream), reads, writes)
+    TIMELINE.captured(partial(_launch, library, name, arguments, threads, stream))
     return getattr(library, name)(arguments, threads, 0)
 
 

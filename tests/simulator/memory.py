@@ -53,6 +53,7 @@ class Allocation:
     start: int
     stop: int
     stream: tuple  # the caching allocator gives the memory to this stream's next tensor as soon as it is freed
+    thread: int = 0
     recorded: set = field(default_factory=set)  # unless these streams, from `record_stream`, still use it
     accesses: dict = field(default_factory=dict)  # stream -> (region, whether it writes) -> (time, kernel)
 

@@ -50,6 +50,8 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
     def connect(self, gpu, is_message):
         """A group's first operation makes its communicator, with all ranks, each on a GPU of its own."""
         if self.stream is None:
+            if TIMELINE.graph is not None:
+                TIMELINE.fault("a communicator is made during a capture")
             if is_message:
                 TIMELINE.fault("a group's first operation is a message, which needs all of its ranks to take part")
             self._store.set(f"GPU {self.rank()}", str(gpu))
@@ -70,6 +72,7 @@ class Work(dist.Work):
 
     def wait(self, timeout=None):
         """The current stream waits. Here the host does too, for the bytes, but the timeline does not count that."""
+        TIMELINE.captured(lambda: self.repeated.wait())
         if self._on_host is not None:
             self._on_host.wait()
         for allocation, address, staged in self._arrivals:
@@ -97,6 +100,10 @@ def install():
             op = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
             library.impl(op, partial(_operation, op), "CUDA")
     return library
+
+
+def _work_of(posted):
+    return dist.Work.unbox(posted[-1] if isinstance(posted, tuple) else posted)
 
 
 def _operation(op, *values):
@@ -131,8 +138,9 @@ def _operation(op, *values):
     if is_message:
         TIMELINE.recorded_bytes += sum(x.nbytes for x in tensors if TIMELINE.owner_of(x))
     arrivals = [(TIMELINE.memory.find(x.data_ptr()), x.data_ptr(), staged[id(x)]) for x in written if x.numel()]
-    on_host_work = dist.Work.unbox(posted[-1] if isinstance(posted, tuple) else posted)
+    on_host_work = _work_of(posted)
     work = Work(on_host_work, stream, arrivals, held=read)
+    TIMELINE.captured(lambda: setattr(work, "repeated", _work_of(_operation(op, *values))))
     if stream == current or name == "barrier":
         work.wait()
     if name == "barrier":

@@ -5,11 +5,14 @@ holds, for each stream, the last kernel there that is sure to have ended. torch'
 as one location, so it would refuse a buffer whose parts are used by different streams.
 """
 
+import threading
 import traceback
 import weakref
 from collections import defaultdict
 from contextlib import contextmanager
 from typing import NamedTuple
+
+import torch
 
 from tests.simulator import driver
 from tests.simulator.memory import Allocation, Memory, Region
@@ -25,11 +28,26 @@ class Launch(NamedTuple):
     strides: dict  # of its tensor arguments, by name
 
 
+class Graph:
+    """A replay runs the captured kernels and messages again, and none of the Python around them."""
+
+    def __init__(self, stream):
+        self.stream, self.origin, self.streams = stream, None, set()
+        self.kernels, self.pool = [], []
+
+    def replay(self):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream):
+            for repeat in self.kernels:
+                repeat()
+        torch.cuda.synchronize()
+
+
 class Timeline:
     def __init__(self):
         self.launches, self.host_syncs, self.faults = [], [], []
         self.recorded_bytes = 0  # that `record_stream` has kept from the allocator
-        self.memory, self.capturing = Memory(), False
+        self.memory, self.graph = Memory(), None  # the one that is being captured
         self._clocks, self._host_clock, self._events = defaultdict(dict), {}, {}
         self._owners = {}  # allocations, by their storage
         self._downloads = []  # (stream, time, a function that writes the host's tensor)
@@ -63,19 +81,37 @@ class Timeline:
 
     @contextmanager
     def capture(self):
-        """torch says that a CUDA graph is being captured. The kernels still run, and nothing is replayed."""
-        self.capturing = True
+        """As `torch.cuda.graph`, but the kernels also run now. Yields the `Graph`.
+
+        The rules are those of "CUDA Graphs" in torch's notes on CUDA semantics, and of NCCL's user guide.
+        """
+        torch.cuda.synchronize()
+        self.graph = graph = Graph(torch.cuda.Stream())
         try:
-            with self.without_host_syncs("a graph's capture"):
-                yield
+            with torch.cuda.stream(graph.stream), self.without_host_syncs("a graph's capture"):
+                graph.origin = driver.current_stream()
+                self.launch("the capture's start", graph.origin)
+                yield graph
         finally:
-            self.capturing = False
+            self.graph = None
+        if any(self._clocks[each][each] > self._clocks[graph.origin].get(each, 0) for each in graph.streams):
+            self.fault("a capture ends before its stream has waited for another that joined it")
+        torch.cuda.synchronize()
+
+    def captured(self, repeat):
+        """`repeat` does a kernel's work again, on the same memory."""
+        if self.graph is not None:
+            self.graph.kernels.append(repeat)
 
     def launch(self, kernel, stream, reads=(), writes=(), strides=None):
         """Add a kernel that touches these regions. Returns its time."""
         clock = self._clocks[stream]
         _advance(clock, self._host_clock)
         clock[stream] = time = clock.get(stream, 0) + 1
+        if self.graph is not None:
+            self.graph.streams.add(stream)
+            if self.graph.origin not in clock:
+                self.fault(f"{kernel} runs during a capture, on a stream that has not joined it")
         self.launches.append(Launch(kernel, stream, strides or {}))
         for regions, writing in ((reads, False), (writes, True)):
             for region in regions:
@@ -115,7 +151,9 @@ class Timeline:
         if key in self._owners and self._owners[key].start != start:  # it was resized
             self._free(key)
         if storage.nbytes() and self.memory.find(start) is None:
-            self._owners[key] = Allocation(start, start + storage.nbytes(), stream)
+            self._owners[key] = Allocation(start, start + storage.nbytes(), stream, threading.get_ident())
+            if self.graph is not None:
+                self.graph.pool.append(storage)
             self.memory.add(self._owners[key])
             weakref.finalize(storage, self._free, key).atexit = False
 
@@ -125,6 +163,10 @@ class Timeline:
             for _, kernel in self._unfinished(allocation, allocation.stream, ignored=allocation.recorded):
                 return self.fault(f"a tensor is freed while {kernel} may still use it on another stream")
         return None
+
+    def made_by_this_thread(self):
+        """The live allocations that Inductor's warm-up would have taken from a graph's pool."""
+        return {each for each in self._owners.values() if each.thread == threading.get_ident()}
 
     def owner_of(self, tensor):
         """None for an alias in a storage of its own, which the caching allocator does not know."""

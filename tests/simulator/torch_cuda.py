@@ -73,11 +73,11 @@ def install(model):
 
     bindings = {
         "_cuda_getDeviceCount": lambda: GPU_COUNT,
-        "_cuda_getDevice": library.get_device,
+        "_cuda_getDevice": lambda: library.get_device(),
         "_cuda_setDevice": lambda gpu: (initialize(), library.set_device(gpu)),
         "_cuda_getCurrentStream": lambda gpu: (library.get_stream(gpu), gpu, _CUDA),
         "_cuda_getDefaultStream": lambda gpu: (0, gpu, _CUDA),
-        "_cuda_getCurrentRawStream": library.get_stream,
+        "_cuda_getCurrentRawStream": lambda gpu: library.get_stream(gpu),  # the compiler hashes these
         "_cuda_setStream": set_stream,
         "_cuda_synchronize": lambda: TIMELINE.synchronize_device(library.get_device()),
         "_cuda_getAllocatorBackend": lambda: "native",
@@ -90,9 +90,9 @@ def install(model):
         _lazy_init=initialize,
         _lazy_call=lambda function, **_: function(),
         _exchange_device=exchange_device,
-        _maybe_exchange_device=exchange_device,
+        _maybe_exchange_device=lambda gpu: exchange_device(gpu),
         _get_device_properties=lambda gpu: SimpleNamespace(**model._asdict()),
-        is_current_stream_capturing=lambda: TIMELINE.capturing,
+        is_current_stream_capturing=lambda: TIMELINE.graph is not None,
         default_generators=tuple(torch.Generator().manual_seed(0) for _ in range(GPU_COUNT)),
         Stream=Stream,
         Event=Event,

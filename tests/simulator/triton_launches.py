@@ -34,6 +34,7 @@ def install(model):
     touched = {}  # (allocation, whether it is written) -> a bool for each byte
 
     def launch(self, *args, **kwargs):
+        TIMELINE.captured(lambda: launch(self, *args, **kwargs))
         touched.clear()
         INTERPRETED.value = True  # for the kernels' ways around the interpreter's faults in bf16
         try:

@@ -16,6 +16,7 @@ from cp_kernels.integrations.transformers.generation.cache import (
 )
 from cp_kernels.integrations.transformers.inputs import Tokens
 from cp_kernels.integrations.transformers.state import Caching, CallState
+from cp_kernels.ops.graphs import refuse_capture
 from cp_kernels.parallel.mesh import Grid
 
 
@@ -60,6 +61,7 @@ def cache_to_fill(given: Any, decoder: Any, tokens: Tokens, call: CallState, can
 
 
 def start(cache: DynamicCache, grid: Grid, batch: Batch | None) -> CacheOwnership:
+    refuse_capture("a call that fills a sharded cache", "pass use_cache=False")
     ownership = CacheOwnership(grid, batch)
     shard_cache(cache, ownership)
     return ownership
@@ -68,6 +70,7 @@ def start(cache: DynamicCache, grid: Grid, batch: Batch | None) -> CacheOwnershi
 def check_continuation(ownership: CacheOwnership, grid: Grid) -> None:
     if torch.compiler.is_compiling():
         raise NotImplementedError("a compiled model cannot use a sharded cache; decode with the uncompiled one")
+    refuse_capture("a step on a sharded cache, which grows", "decode without a graph")
     if not ownership.grid.is_same_mesh(grid):
         raise ValueError("this cache was filled on another mesh, or another rank; fill it again with this model")
 
