@@ -10,8 +10,9 @@ from tests.transformers_models.zoo import build, tokens
 zoo = pytest.importorskip("tests.diffusers_models.zoo")
 
 
-def causal_lm_loop(line, folder, stream=False):
-    accelerator = accelerate.Accelerator(cpu=True)
+def causal_lm_loop(line, folder, stream=False, deepspeed=None, use_cpu=True):
+    plugin = deepspeed and accelerate.DeepSpeedPlugin(deepspeed | {"gradient_clipping": 2.0})
+    accelerator = accelerate.Accelerator(cpu=use_cpu, deepspeed_plugin=plugin)
     model = build()
     line(model, accelerator=accelerator)
     before = weights(model)

@@ -2,9 +2,11 @@
 
 import os
 import random
+import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -103,10 +105,42 @@ def fsdp_on_a_cpu():
         yield
 
 
+def with_deepspeed(stage, run, line, folder):
+    """One process alone has no engine, and equals the run without one."""
+    if not dist.is_initialized():
+        return run(line, folder)
+    zero = {"stage": stage, "reduce_bucket_size": 2000, "stage3_param_persistence_threshold": 0}
+    config = {"zero_optimization": zero | {"stage3_gather_16bit_weights_on_model_save": True}}
+    batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    # accelerate turns DeepSpeed on only without `cpu`, and chooses gloo only with it.
+    state, choose_backend = accelerate.PartialState, accelerate.PartialState._prepare_backend
+    with (
+        mock.patch.object(state, "_prepare_backend", lambda self, cpu, *args: choose_backend(self, True, *args)),
+        mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None),  # it is slow to compile, and needs AVX-512
+        mock.patch.dict(os.environ),
+    ):
+        try:
+            return run(line, folder, deepspeed=config | dict.fromkeys(batch, "auto"), use_cpu=False)
+        finally:
+            transformers.integrations.deepspeed.unset_hf_deepspeed_config()
+
+
 def tokenizer():
     words = {word: index for index, word in enumerate(["<pad>", "<end>", "user", "assistant", *WORDS])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="<pad>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<end>", chat_template=TEMPLATE
+    )
+
+
+def byte_tokenizer():
+    """GOLD takes no other kind."""
+    pieces = ["<pad>", "<end>", *sorted(set("Ġw0123456789userassistant"))]
+    pieces += [f"w{number}" for number in range(10, 10 + VOCABULARY - len(pieces))]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", eos_token="<end>", chat_template=TEMPLATE
     )
@@ -121,11 +155,13 @@ def dataset(row, size, stream=False):
 
 
 def weights(model):
-    return {
-        name: (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().clone()
-        for name, x in model.named_parameters()
-        if x.requires_grad
-    }
+    partitioned = [x for x in model.parameters() if hasattr(x, "ds_id")]
+    with sys.modules["deepspeed"].zero.GatheredParameters(partitioned) if partitioned else nullcontext():
+        return {
+            name: (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().clone()
+            for name, x in model.named_parameters()
+            if x.requires_grad
+        }
 
 
 def updates(model, before):
@@ -138,6 +174,7 @@ def _train(make, line, folder, predict=False, resume=False):
     before = weights(trainer.model)
     trainer.train()
     assert isinstance(trainer.model, FSDPModule) == bool(trainer.args.fsdp)
+    assert trainer.is_deepspeed_enabled == bool(trainer.args.deepspeed)
     if resume:
         trainer = make()
         line(trainer)
@@ -240,6 +277,44 @@ def trl_run(kind, line, folder, model=build, lora=False, stream=False, predict=F
         )
 
     return _train(make, line, folder, predict, resume)
+
+
+_DISTILLING = {
+    "Distillation": ("trl", lambda text: {"prompt": text()}, {"max_completion_length": 6}),
+    "GKD": ("trl.experimental.gkd", _chat, {"max_new_tokens": 6}),
+    "GOLD": ("trl.experimental.gold", _chat, {"max_completion_length": 6}),
+    "IWOPD": ("trl.experimental.iw_opd", _chat, {"max_completion_length": 6, "max_length": 40}),
+    "SDFT": (
+        "trl.experimental.sdft",
+        lambda text: {"prompt": text(), "privileged_context": text()},
+        {"max_completion_length": 6, "num_generations": 1, "distillation_topk": 5},
+    ),
+}
+
+
+def distillation_run(kind, line, folder, lora=False, **arguments):
+    """The teacher has other heads, and a window, by which its tokens lie elsewhere."""
+    home, row, defaults = _DISTILLING[kind]
+    with warnings.catch_warnings(action="ignore"):  # that it is experimental
+        home = import_module(home)
+    student, teacher = (folder / f"{name}-{os.getpid()}" for name in ("student", "teacher"))
+    _save(build(), student)
+    _save(build("mistral", num_attention_heads=2, num_key_value_heads=2, hidden_size=16), teacher)
+    words = byte_tokenizer() if kind == "GOLD" else tokenizer()
+    words.save_pretrained(teacher)
+
+    def make():
+        return getattr(home, f"{kind}Trainer")(
+            str(student),
+            args=getattr(home, f"{kind}Config")(str(folder), **ARGUMENTS | {"max_steps": 2} | defaults | arguments),
+            train_dataset=dataset(row, 15),
+            eval_dataset=dataset(row, 4),
+            processing_class=words,
+            peft_config=_lora() if lora else None,
+            **({} if kind == "SDFT" else {"teacher_model": str(teacher)}),
+        )
+
+    return _train(make, line, folder)
 
 
 def _save(model, folder):

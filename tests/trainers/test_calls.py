@@ -30,7 +30,7 @@ def _refused_trainers(folder):
     trainer = _trainer(folder)
     with pytest.raises(ValueError, match="a trainer has its own"):
         cp_kernels.parallelize(trainer, accelerator=trainer.accelerator)
-    for kind, message in (("DEEPSPEED", "DEEPSPEED"), ("FSDP", "FSDP1")):
+    for kind, message in (("MEGATRON_LM", "MEGATRON_LM"), ("FSDP", "FSDP1")):
         state = {"distributed_type": accelerate.DistributedType(kind), "fsdp_plugin": mock.Mock(fsdp_version=1)}
         with mock.patch.dict(vars(trainer.accelerator.state), state), pytest.raises(NotImplementedError, match=message):
             cp_kernels.parallelize(trainer)
@@ -46,12 +46,21 @@ def _refused_trainers(folder):
     with pytest.raises(RuntimeError, match=r"has no Trainer\.gather_function.*for parallelizing a Trainer"):
         cp_kernels.parallelize(trainer)
 
-    class Mine(trl.DistillationTrainer):
+    from trl.experimental.orpo import ORPOTrainer
+
+    class Mine(ORPOTrainer):
         def __init__(self):
             vars(self).update(vars(_trainer(folder)))
 
-    with pytest.raises(NotImplementedError, match=r"does not support trl.*DistillationTrainer"):
+    with pytest.raises(NotImplementedError, match=r"does not support trl.*ORPOTrainer"):
         cp_kernels.parallelize(Mine())
+
+    class Served(trl.DistillationTrainer):
+        __init__ = Mine.__init__
+
+    (served := Served()).args.use_vllm = True
+    with pytest.raises(NotImplementedError, match="with use_vllm each rank"):
+        cp_kernels.parallelize(served)
 
 
 def _loops():

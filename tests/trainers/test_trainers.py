@@ -1,13 +1,22 @@
 """A stock script with one more line equals the stock script on the data-parallel ranks alone."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from tests.ranks import run_ranks
 from tests.trainers.loops import causal_lm_loop, diffusion_loop
-from tests.trainers.runs import assert_same_run, run_all, trainer_run, trl_run, with_fsdp
+from tests.trainers.runs import (
+    assert_same_run,
+    distillation_run,
+    run_all,
+    trainer_run,
+    trl_run,
+    with_deepspeed,
+    with_fsdp,
+)
 from tests.transformers_models.tiny import IMAGE_TOKEN, tiny_model
 from tests.transformers_models.zoo import build, transformers
 
@@ -74,6 +83,8 @@ def _in_workers(line, folder):
 
 
 sft, dpo, grpo = (partial(trl_run, kind) for kind in ("SFT", "DPO", "GRPO"))
+distillation = partial(distillation_run, "Distillation")
+accumulating = partial(trainer_run, gradient_accumulation_steps=2, max_grad_norm=0.5)
 SHARING = {
     "trainer": partial(trainer_run, gradient_accumulation_steps=2, max_grad_norm=0.5, predict=True),
     "trainer-per-device-mean": partial(trainer_run, average_tokens_across_devices=False, eval_use_gather_object=True),
@@ -106,6 +117,20 @@ SHARING = {
     "loop": causal_lm_loop,
     "loop-stream": partial(causal_lm_loop, stream=True),
     "loop-diffusers": diffusion_loop,
+    "distillation": partial(distillation, gradient_accumulation_steps=2, beta=0.5),
+    "distillation-lora": partial(distillation, lora=True),
+    "distillation-fsdp": partial(with_fsdp, distillation),
+    "gkd": partial(distillation_run, "GKD", max_steps=3),
+    "gold": partial(distillation_run, "GOLD"),
+    "iw-opd": partial(distillation_run, "IWOPD"),
+    "sdft": partial(distillation_run, "SDFT"),
+    **{f"trainer-zero-{stage}": partial(with_deepspeed, stage, accumulating) for stage in (1, 2, 3)},
+    "trainer-zero-2-resumed": partial(with_deepspeed, 2, partial(trainer_run, **SAVING, **ADAM)),
+    "sft-zero-3": partial(with_deepspeed, 3, sft),
+    "sft-lora-zero-2": partial(with_deepspeed, 2, partial(sft, lora=True)),
+    "dpo-zero-3": partial(with_deepspeed, 3, dpo),
+    "distillation-zero-3": partial(with_deepspeed, 3, distillation),
+    **{f"loop-zero-{stage}": partial(with_deepspeed, stage, causal_lm_loop) for stage in (1, 3)},
 }
 if torch.cuda.is_available():
     del SHARING["trainer-liger"]  # on these CPU ranks it needs Triton's interpreter
@@ -114,11 +139,17 @@ TAKING_TURNS = {
     "grpo-lora": partial(grpo, lora=True, beta=0.1, loss_type="bnpo", entropy_coef=0.1, max_grad_norm=0.5),
     "grpo-fsdp": partial(with_fsdp, grpo),
     "grpo-experts-resumed": partial(grpo, model=EXPERTS, **SAVING),
+    **{
+        f"grpo-zero-{stage}": partial(with_deepspeed, stage, partial(grpo, beta=0.1, gradient_accumulation_steps=2))
+        for stage in (1, 2, 3)
+    },
     "rloo": partial(trl_run, "RLOO"),
 }
 ALL = SHARING | TAKING_TURNS
 if torch.__version__ < "2.10":  # with the oldest releases, the stock runs that resume fail on CPU ranks
     ALL = {name: run for name, run in ALL.items() if not name.endswith("resumed")}
+if not find_spec("deepspeed"):
+    ALL = {name: run for name, run in ALL.items() if "-zero-" not in name}
 QUICK = ["trainer", "sft-packing", "dpo", "loop", "loop-diffusers", "grpo"]
 LONGER = [
     "trainer-experts",
@@ -127,6 +158,8 @@ LONGER = [
     "sft-assistant-only",
     "sft-lora-resumed",
     "sft-fsdp",
+    "distillation",
+    "trainer-zero-3",
 ]
 # The degrees, the group of each rank, and the runs.
 LAYOUTS = {

@@ -40,8 +40,16 @@ def check_accelerator(accelerator: Accelerator, settings: Settings) -> bool:
     if settings.grad_reduction != "mean":
         raise ValueError(f'grad_reduction is {settings.grad_reduction!r}, but accelerate averages; leave it at "mean"')
     kind = accelerator.distributed_type
-    if kind in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA):
-        raise NotImplementedError(f"parallelize does not support accelerate's {kind.value}; use DDP or FSDP2")
+    if kind in (DistributedType.MEGATRON_LM, DistributedType.XLA):
+        raise NotImplementedError(
+            f"parallelize does not support accelerate's {kind.value}; use DDP, FSDP2 or DeepSpeed"
+        )
+    if kind == DistributedType.DEEPSPEED:
+        config = accelerator.state.deepspeed_plugin.deepspeed_config
+        if max(config.get("tensor_parallel", {}).get("autotp_size", 1), config.get("sequence_parallel_size", 1)) > 1:
+            raise NotImplementedError(
+                "parallelize cannot be combined with DeepSpeed's autotp_size or sequence_parallel_size; leave them out"
+            )
     if kind == DistributedType.FSDP and not accelerator.is_fsdp2:
         raise NotImplementedError("parallelize does not support FSDP1; set the FSDP version to 2")
     for name in ("cp_size", "sp_size", "tp_size"):

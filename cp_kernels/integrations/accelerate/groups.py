@@ -1,9 +1,10 @@
 """An accelerator for which a context-parallel group is one process.
 
-DDP and FSDP still average over all ranks, and a group's mean is its batch's gradient. So a script that scales by
-`num_processes`, or sums what `gather` returns, computes what it would on the data-parallel ranks alone.
+DDP, FSDP and DeepSpeed still average over all ranks, and a group's mean is its batch's gradient. So a script that
+scales by `num_processes`, or sums what `gather` returns, computes what it would on the data-parallel ranks alone.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
+from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import recursively_apply
 from torch import Tensor
 
@@ -107,6 +109,17 @@ class _Grouped(Accelerator):
         self._cp_items.split()
         return super().split_between_processes(*args, **kwargs)
 
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        if self.distributed_type != DistributedType.DEEPSPEED:
+            return super().prepare(*args, **kwargs)
+        with Patches() as own:
+            own.wrap(self.deepspeed_plugin, "fill_match", partial(_batch_of_all_ranks, self._cp_groups.size))
+            prepared = super().prepare(*args, **kwargs)
+        for each, given in zip(prepared if len(args) > 1 else [prepared], args, strict=True):
+            if type(each) is AcceleratedScheduler and each is not given:  # DeepSpeed's path skips `prepare_scheduler`
+                compat.step_for_each(each, self._cp_groups.count)
+        return prepared
+
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
         groups = self._cp_groups
         loader = compat.prepare_loader(super().prepare_data_loader, groups.count, groups.index, *args, **kwargs)
@@ -148,3 +161,10 @@ class _Grouped(Accelerator):
 
     def _is_first(self) -> bool:
         return dist.get_rank() == self._cp_groups.first
+
+
+def _batch_of_all_ranks(size: int, fill: Callable[..., None], *args: Any, **values: Any) -> None:
+    """The engine counts every rank as data-parallel, and checks its batch size against that."""
+    if "train_batch_size" in values:
+        values["train_batch_size"] *= size
+    fill(*args, **values)

@@ -13,6 +13,7 @@ from cp_kernels.integrations.accelerate import check_accelerator, join_groups
 from cp_kernels.integrations.accelerate.groups import Groups
 from cp_kernels.integrations.trainer import compat
 from cp_kernels.integrations.transformers.adapter import returning_logits
+from cp_kernels.integrations.trl import distillation
 from cp_kernels.model.hosts import Settings
 from cp_kernels.model.parallelize import apply_to_groups
 from cp_kernels.patches import Patches
@@ -20,7 +21,7 @@ from cp_kernels.patches import Patches
 
 def parallelize_trainer(trainer: Trainer, settings: Settings) -> None:
     compat.check_private_api(trainer)
-    takes_turns = trl.takes_turns(trainer)
+    kind = trl.kind_of(trainer)
     if "_cp_patches" in vars(trainer):
         raise ValueError(
             "this trainer is parallelized already; for other degrees, call cp_kernels.unparallelize on it first"
@@ -34,14 +35,19 @@ def parallelize_trainer(trainer: Trainer, settings: Settings) -> None:
     if not check_accelerator(trainer.accelerator, settings):
         return
     patches = Patches()
-    if takes_turns:
+    if kind is trl.Kind.TAKING_TURNS:
         from cp_kernels.integrations.trl.rollouts import take_turns
 
         take_turns(trainer, settings, patches)
     else:
+        if kind is trl.Kind.DISTILLING:
+            distillation.check_distillation(trainer)
         for model in trl.models_of(trainer):
             apply_to_groups(model, settings)
-        _count_groups(trainer, join_groups(trainer.accelerator, trainer.model, patches), patches)
+        groups = join_groups(trainer.accelerator, trainer.model, patches)
+        _count_groups(trainer, groups, patches)
+        if kind is trl.Kind.DISTILLING:
+            distillation.distill(trainer, groups, patches)
         _return_logits_where_read(trainer, patches)
         patches.wrap(trainer, "call_model_init", lambda build, *a, **k: apply_to_groups(build(*a, **k), settings))
     patches.set(trainer, "_cp_patches", patches)

@@ -6,8 +6,8 @@ its owner's gradients. The gathers' adjoints make the group's gradients add up t
 """
 
 import io
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,10 @@ import torch.distributed as dist
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from torch.nn.parallel import DistributedDataParallel
 
 from cp_kernels.integrations.trl import compat, models_of
+from cp_kernels.integrations.trl.switch import set_active, sharded
 from cp_kernels.model.hosts import Settings
 from cp_kernels.model.inputs import digest
 from cp_kernels.model.parallelize import apply_to_groups
@@ -38,7 +40,7 @@ def take_turns(trainer: Any, settings: Settings, patches: Patches) -> None:
             raise NotImplementedError(f'{name} needs a paged attention, which "cp_triton" is not; leave it off')
     for model in models_of(trainer):
         apply_to_groups(model, settings)
-        _set_active(model, False)  # generation, rewards and callbacks run on each rank's own inputs
+        set_active(model, False)  # generation, rewards and callbacks run on each rank's own inputs
     turns = _Turns(trainer)
     compat.route_scoring(trainer, patches, turns.score)
     patches.wrap(trainer, "training_step", turns.training_step)
@@ -51,6 +53,42 @@ class _Round:
     model: nn.Module
     turns: list[dict[str, Any]]  # each rank's inputs and seed
     scores: dict[str, Tensor]  # this rank's, as leaves
+
+
+class _Weighted(torch.autograd.Function):
+    """A scalar whose gradients are the given ones. Its value is not computed, since a padding's score may be NaN."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *scores: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return scores[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(gradient * scale for gradient in ctx.gradients)
+
+
+def _plain_backward(loss: Tensor, is_last: bool) -> None:
+    loss.backward()
+
+
+class _EngineBackward:
+    """DeepSpeed scales, reduces and steps inside the accelerator's backward. So that waits for the turns.
+
+    Until `patches` are undone, the trainer's own backward only reaches the scores.
+    """
+
+    def __init__(self, accelerator: Any, patches: Patches) -> None:
+        self._accelerator, self._options = accelerator, dict[str, Any]()
+        patches.set(accelerator, "backward", self._to_scores)
+
+    def _to_scores(self, loss: Tensor, **options: Any) -> None:
+        self._options = options
+        loss.backward()
+
+    def __call__(self, loss: Tensor, is_last: bool) -> None:
+        steps = is_last and self._accelerator.sync_gradients
+        self._accelerator.deepspeed_engine_wrapped.backward(loss, sync_gradients=steps, **self._options)
 
 
 class _Turns:
@@ -68,7 +106,7 @@ class _Turns:
         self.calls += 1
         seed = digest((self.trainer.args.seed, self.trainer.state.global_step, self.calls, dist.get_rank()))
         turns = self._exchange({"inputs": inputs, "seed": seed})
-        with torch.no_grad(), _sharded(model):
+        with torch.no_grad(), sharded(model):
             own = [self._run(model, turn) for turn in turns][self.grid.rank]
         if self.rounds is None or not torch.is_grad_enabled():
             return own
@@ -78,26 +116,30 @@ class _Turns:
 
     def training_step(self, step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         rounds = self.rounds = []
+        backward: Callable[[Tensor, bool], None] = _plain_backward
         try:
-            loss = step(*args, **kwargs)
+            with Patches() as patches:
+                if self.trainer.is_deepspeed_enabled:
+                    backward = _EngineBackward(self.trainer.accelerator, patches)
+                loss = step(*args, **kwargs)
         finally:
             self.rounds = None
         for each in rounds:
-            self._backward(each, last=each is rounds[-1])
+            self._backward(each, backward, last=each is rounds[-1])
         return loss
 
-    def _backward(self, round: _Round, last: bool) -> None:
+    def _backward(self, round: _Round, backward: Callable[[Tensor, bool], None], last: bool) -> None:
         grads = {name: x.grad for name, x in round.scores.items() if x.grad is not None}
         require_agreement(self.grid, {"the scores that the loss uses": list(grads)}, _IN_STEP)
         for rank, turn in enumerate(round.turns):
-            # DDP reduces once, after the last turn. FSDP2 has no `no_sync`, and keeps its gradients sharded.
+            # DDP reduces once, after the last turn. FSDP2 and DeepSpeed keep their gradients sharded.
             reduces = last and turn is round.turns[-1]
-            with _sharded(round.model), nullcontext() if reduces else getattr(round.model, "no_sync", nullcontext)():
+            defers = not reduces and isinstance(round.model, DistributedDataParallel)
+            with sharded(round.model), round.model.no_sync() if defers else nullcontext():  # type: ignore[operator]
                 with self.trainer.accelerator.autocast():
                     output = self._run(round.model, turn)
-                scores = [output[name] for name in grads]
-                own = rank == self.grid.rank
-                torch.autograd.backward(scores, list(grads.values()) if own else [torch.zeros_like(x) for x in scores])
+                weights = grads if rank == self.grid.rank else {name: torch.zeros_like(output[name]) for name in grads}
+                backward(_Weighted.apply(list(weights.values()), *(output[name] for name in weights)), reduces)
 
     def _run(self, model: nn.Module, turn: dict[str, Any]) -> Any:
         """Both runs of a turn draw the same dropout, and neither moves the generators that sample rollouts."""
@@ -115,17 +157,3 @@ class _Turns:
         rows = transport.all_gather(pad(data, (0, max(sizes) - len(data))), self.grid)
         files = [io.BytesIO(row[:size].numpy().tobytes()) for row, size in zip(rows, sizes, strict=True)]
         return send_to_device([torch.load(file, "cpu", weights_only=True) for file in files], self.device)
-
-
-def _set_active(model: nn.Module, active: bool) -> None:
-    for _, parallelism in parallelized_in(model, "parallelize"):
-        parallelism.transient.unsharded += -1 if active else 1
-
-
-@contextmanager
-def _sharded(model: nn.Module) -> Iterator[None]:
-    _set_active(model, True)
-    try:
-        yield
-    finally:
-        _set_active(model, False)
