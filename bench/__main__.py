@@ -25,7 +25,7 @@ from bench.problem import MASKS
 from bench.race import Unavailable, explain
 from bench.results import FAILED, UNAVAILABLE, Report, Row, Table
 from bench.settings import Rates, Settings
-from bench.suites import attention, blocks, gradients, host, kernels, models, replay, scale, stages, traffic
+from bench.suites import attention, blocks, gradients, host, kernels, models, replay, scale, sparse, stages, traffic
 from cp_kernels.diagnostics import progress
 from cp_kernels.diagnostics.outputs import why_not_writable
 
@@ -34,6 +34,7 @@ SUITES = {
     "attention": attention,
     "kernels": kernels,
     "blocks": blocks,
+    "sparse": sparse,
     "replay": replay,
     "stages": stages,
     "host": host,

@@ -1,5 +1,6 @@
 """Attention on one device: ours with a named block kernel, and torch's."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -68,8 +69,6 @@ def flex(problem: Problem, direction: str) -> Trial:
     """All masks but the block-sparse one are one function, and share a compilation. Making the mask is not timed."""
     from torch.nn.attention.flex_attention import create_block_mask
 
-    if problem.device.type == "cpu" and direction != FORWARD:
-        raise Unavailable("it has no backward on a CPU")
     shape, first, last = problem.shape, problem.first_key.int(), problem.last_key.int()
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -81,17 +80,29 @@ def flex(problem: Problem, direction: str) -> Trial:
 
     function = sees if problem.blocks is None else sees_block
     mask = create_block_mask(function, None, None, shape.queries, shape.keys, device=problem.device)
-    attend = partial(_compiled_flex(), block_mask=mask, enable_gqa=shape.kv_heads < shape.heads)
+    return flex_under(problem, direction, lambda: mask)
+
+
+def flex_under(problem: Problem, direction: str, mask: Callable[[], Any], autotunes: bool = False) -> Trial:
+    """`mask` returns the BlockMask, in each timed call."""
+    if problem.device.type == "cpu" and direction != FORWARD:
+        raise Unavailable("it has no backward on a CPU")
+    compiled, grouped = _compiled_flex(autotunes), problem.shape.kv_heads < problem.shape.heads
+
+    def attend(*inputs: Tensor) -> Tensor:
+        return compiled(*inputs, block_mask=mask(), enable_gqa=grouped)
+
     return problem.trial(partial(_heads_first, attend), direction)
 
 
 @cache
-def _compiled_flex() -> Any:
+def _compiled_flex(autotunes: bool) -> Any:
     from torch._functorch import config
     from torch.nn.attention.flex_attention import flex_attention
 
     config.donated_buffer = False  # or its backward could not run twice on one forward
-    return torch.compile(flex_attention, fullgraph=True, dynamic=False)
+    mode = "max-autotune-no-cudagraphs" if autotunes else None
+    return torch.compile(flex_attention, fullgraph=True, dynamic=False, mode=mode)
 
 
 def _heads_first(attend: Any, *inputs: Tensor) -> Tensor:

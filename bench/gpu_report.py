@@ -54,6 +54,7 @@ def phases(gpus: int) -> list[Phase]:
         [Part("attention", attention, 300, is_benchmark=True)] if gpus > 1 else [],
         benchmark("blocks", 600, "blocks"),
         benchmark("replay-8", 600, "replay --ranks 8"),
+        benchmark("sparse", 600, "sparse"),
         benchmark("kernels", 180, "kernels"),
         benchmark("host", 90, "host"),
         benchmark("replay-64", 300, "replay --ranks 64 --skip block= SDPA =staged"),

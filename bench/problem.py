@@ -103,7 +103,8 @@ class Problem:
     def flop(self, direction: str) -> int:
         return 2 * PRODUCTS[direction] * self.pairs * self.shape.heads * self.shape.head_dim
 
-    def visible(self, queries: slice = slice(None)) -> Tensor:
+    def visible(self, queries: slice = slice(None), kv_head: int = 0) -> Tensor:
+        """(queries, keys). These masks are the same for every head."""
         keys = torch.arange(self.shape.keys, device=self.device)
         if self.blocks is not None:
             return self.blocks[queries][:, keys // masks.BLOCK]
@@ -146,7 +147,7 @@ class Problem:
         for start in range(0, self.shape.queries, chunk):
             rows = slice(start, start + chunk)
             scores = query[rows] * self.shape.head_dim**-0.5 @ key[:, 0].T
-            out = scores.where(self.visible(rows)[:, None], -torch.inf).softmax(dim=-1) @ value[:, 0]
+            out = scores.where(self.visible(rows, kv_head)[:, None], -torch.inf).softmax(dim=-1) @ value[:, 0]
             out.backward(dout[rows].detach())
             outs.append(out.detach())
         return [torch.cat(outs), *(x.grad for x in (query, key, value) if x.grad is not None)]

@@ -51,6 +51,16 @@ def test_kernels_and_blocks_and_their_plots_from_saved_results(bench, tmp_path):
     assert {path.stem for path in (tmp_path / "plots").glob("*.png")} == set(tables)
 
 
+def test_sparse(bench):
+    tables = bench("sparse --tokens 1024 --heads 2")
+    for name in ("sparse-forward", "sparse-backward"):
+        rows = values(tables[name])
+        for case in ("blocks of 64", "blocks of 128"):
+            ours, dense = rows[case, "block=auto"], rows[case, "dense SDPA"]
+            assert ours["error"] < 1e-5 and "time / dense" in ours
+            assert ours["TFLOP/s"] * ours[TIME] == pytest.approx(dense["TFLOP/s"] * dense[TIME] / 8, rel=0.01)
+
+
 @pytest.mark.parametrize("world", [3, 8])
 def test_replay_is_exact_and_does_the_arithmetic_of_its_single_call(bench, world):
     tables = bench(f"replay --tokens 32 --heads 4 --ranks {world}")
