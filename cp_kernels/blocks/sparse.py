@@ -120,7 +120,8 @@ def _part(
     scoring = inputs.scoring._replace(sparsity=None).from_head(heads.start)
     if scoring.dropout is not None:
         scoring = scoring._replace(dropout=scoring.dropout._replace(first_row=batch.start))
-    key, value = (x[batch, :, kv_heads].index_select(1, keys) for x in (inputs.key, inputs.value))
+    # Along any dim but the first, index_select first copies all of a strided tensor.
+    key, value = (x.transpose(0, 1)[:, batch, kv_heads].index_select(0, keys).transpose(0, 1) for x in inputs[1:3])
     block = Block(0, query.shape[1], 0, len(keys), 1 - query.shape[1], len(keys) - 1)
     positions = inputs.positions[0][tokens], inputs.positions[1][keys]
     return _Part(queries, kv_heads, keys, BlockInputs(query, key, value, mask, bias, block, scoring, positions))
