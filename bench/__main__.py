@@ -25,7 +25,21 @@ from bench.problem import MASKS
 from bench.race import Unavailable, explain
 from bench.results import FAILED, UNAVAILABLE, Report, Row, Table
 from bench.settings import Rates, Settings
-from bench.suites import attention, blocks, gradients, host, kernels, models, replay, scale, sparse, stages, traffic
+from bench.suites import (
+    attention,
+    blocks,
+    gradients,
+    host,
+    kernels,
+    link,
+    models,
+    replay,
+    scale,
+    sparse,
+    stages,
+    traffic,
+    warm,
+)
 from cp_kernels.diagnostics import progress
 from cp_kernels.diagnostics.outputs import why_not_writable
 
@@ -37,7 +51,9 @@ SUITES = {
     "sparse": sparse,
     "replay": replay,
     "stages": stages,
+    "link": link,
     "host": host,
+    "warm": warm,
     "models": models,
     "gradients": gradients,
     "traffic": traffic,

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import cp_kernels
-from bench import agreement, planning, ranks, warm
+from bench import agreement, planning, ranks
 from bench.problem import BACKWARD, FORWARD, STEP, Problem, Shape, runner
 from bench.race import Trial, race
 from bench.results import Table
@@ -21,7 +21,6 @@ def run(settings: Settings) -> Iterator[Table]:
     yield _calls(settings)
     on_cpu = replace(settings, device=torch.device("cpu"))
     yield from ranks.on_own_ranks(partial(agreement.tables, on_cpu), settings.ranks or (2,))
-    yield from ranks.on_own_ranks(partial(warm.tables, on_cpu), settings.ranks or (2,), preload=warm.MODULES)
     yield from planning.tables(on_cpu)
 
 

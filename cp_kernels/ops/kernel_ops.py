@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from cp_kernels.plan.pieces import MAX_TERMS, Packing
 
 SLOTS = 2 * MAX_TENSORS  # `kSlots` in csrc/api.h
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `Dtype` there
+_DEVICE = attrgetter("device")
 
 
 class KernelOps(FusedOps):
@@ -53,7 +55,7 @@ class KernelOps(FusedOps):
             self._launch_copy(jobs.rows.on(self._common_device(slots)), addresses, jobs.tiles)
 
     def _common_device(self, tensors: Sequence[Tensor]) -> torch.device:
-        devices = [tensor.device for tensor in tensors]
+        devices = list(map(_DEVICE, tensors))
         if devices.count(devices[0]) != len(devices) or devices[0].type != self._device_type:
             got = ", ".join(map(str, devices))
             raise ValueError(f"ops={self.name!r} needs all tensors on one {self._device_type} device, but got {got}")

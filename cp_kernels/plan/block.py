@@ -38,13 +38,13 @@ class Block(NamedTuple):
 
     @property
     def is_full(self) -> bool:
-        return not (self.has_lower_edge or self.has_upper_edge)
+        return self.lower <= self.k_start - (self.q_stop - 1) and self.upper >= self.k_stop - 1 - self.q_start
 
     @property
     def is_causal(self) -> bool:
         """A square's lower triangle: the one shape on which top-left and bottom-right causality agree."""
-        on_diagonal = self.queries == self.keys and self.upper == self.k_start - self.q_start
-        return on_diagonal and self.has_upper_edge and not self.has_lower_edge
+        q_start, q_stop, k_start, k_stop, lower, upper = self  # each launch asks, so it calls no other property
+        return 1 < q_stop - q_start == k_stop - k_start and upper == k_start - q_start and lower <= k_start - q_stop + 1
 
     @property
     def has_one_key_a_row(self) -> bool:

@@ -55,7 +55,8 @@ def sharding_facts(grid: Grid, queries: Tensor | None, keys: Tensor | None) -> d
     """From encoded layouts."""
     sharding = _layout_fact(queries, grid.world)
     kv_sharding = sharding if keys is queries else _layout_fact(keys, grid.world)
-    return {"sharding": sharding, "kv_sharding": kv_sharding, _OWN_SHARDING: _is_own(grid)}
+    degrees = grid.ring, grid.ulysses  # the same ranks may serve as several meshes
+    return {"sharding": sharding, "kv_sharding": kv_sharding, "ring x Ulysses": degrees, _OWN_SHARDING: _is_own(grid)}
 
 
 def note_split(grid: Grid, encoded: Tensor) -> None:

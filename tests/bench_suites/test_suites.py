@@ -113,6 +113,14 @@ def test_models(bench):
     assert len(rows) == 4 and all("time / plan" in row for row in rows.values())
 
 
+@pytest.mark.extended
+def test_link(bench):
+    (table,) = bench("link --tokens 32 --heads 2").values()
+    skip_without_a_slow_link(table)
+    (busy,) = (row["ms"] for (case, _), row in values(table).items() if case == "calculated")
+    assert len(values(table)) == 8 and busy == pytest.approx(2 * 3 * 2 * 32 * 2 * 128 * 4 * 8 / 1.5e6)
+
+
 def test_host(bench):
     tables = bench("host --tokens 32")
     assert len(values(tables["host-call"])) == 2 * 3 * 2

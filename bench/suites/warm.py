@@ -1,7 +1,8 @@
-"""What a warm forward costs the host: a call beside the same exchange in plain torch, and a block in a model."""
+"""What a warm forward costs the host: a call beside plain torch, and a block beside the unsharded one."""
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import cp_kernels
+from bench import ranks
 from bench.calls import python_calls
 from bench.race import Trial, race
 from bench.results import UNAVAILABLE, Row, Table
@@ -23,6 +25,11 @@ _TOKENS, _HEADS_A_RANK, _HEAD_DIM = 16, 2, 16
 _OURS, _PLAIN = "cp_kernels", "plain torch"
 
 Model = tuple[torch.nn.Module, dict[str, Any]]  # with its inputs
+
+
+def run(settings: Settings) -> Iterator[Table]:
+    job = partial(tables, replace(settings, device=torch.device("cpu")))
+    yield from ranks.on_own_ranks(job, settings.ranks or (2,), preload=MODULES)
 
 
 def tables(settings: Settings) -> Iterator[Table]:
@@ -49,7 +56,7 @@ def call_table(settings: Settings) -> Table:
 
 def block_table() -> Table:
     world, rows = dist.get_world_size(), []
-    for name, build in (("Flux", _flux), ("Llama", _llama)):
+    for name, build in (("Flux", flux), ("Llama", llama)):
         try:
             stock = _calls_of_a_block(build, None)
         except ImportError as error:
@@ -75,7 +82,7 @@ def _calls_of_a_block(build: Callable[[int], Model], degrees: Any) -> int:
     return counts[1] - counts[0]
 
 
-def _flux(blocks: int) -> Model:
+def flux(blocks: int) -> Model:
     from diffusers import FluxTransformer2DModel
 
     world = dist.get_world_size()
@@ -92,7 +99,7 @@ def _flux(blocks: int) -> Model:
     }
 
 
-def _llama(blocks: int) -> Model:
+def llama(blocks: int) -> Model:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     world = dist.get_world_size()
