@@ -8,6 +8,7 @@ from cp_kernels.api.register import register_block
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.backend import set_attention_backend
 from cp_kernels.integrations.transformers.head.log_probs import log_probs
+from cp_kernels.integrations.transformers.head.map_logits import map_logits
 from cp_kernels.model.broadcast import broadcast
 from cp_kernels.model.gradients import no_sync, reduce_gradients
 from cp_kernels.model.parallelize import parallelize, unparallelize, unsharded
@@ -21,6 +22,7 @@ __all__ = [
     "attention",
     "broadcast",
     "log_probs",
+    "map_logits",
     "merge",
     "no_sync",
     "parallelize",

@@ -116,7 +116,7 @@ def _inputs():
     check_log_probs(model, reference, input_ids=IDS, labels=LABELS, position_ids=packed_positions([20, 41], [61]))
     check_loss(model, reference, input_ids=IDS, labels=IDS.masked_fill(torch.arange(61) != 60, -100))  # on one rank
     with cp_kernels.unsharded(model):
-        check_log_probs(model, reference, lambda _: None, input_ids=IDS + 0, labels=LABELS.roll(dist.get_rank()))
+        check_log_probs(model, reference, input_ids=IDS + 0, labels=LABELS.roll(dist.get_rank()))
     valid = (torch.arange(61) < torch.tensor([[61], [9]])).long()
     right = right_log_probs(reference, IDS.masked_fill(valid == 0, -100), input_ids=IDS, attention_mask=valid)
     with torch.inference_mode():
@@ -146,7 +146,7 @@ def _wrappers():
         fully_shard(
             unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=torch.bfloat16 if unit is not model else None)
         )
-    check_log_probs(model, reference, lambda _: None, input_ids=IDS, labels=LABELS)  # the scores are not rounded
+    check_log_probs(model, reference, input_ids=IDS, labels=LABELS)  # the scores are not rounded
 
 
 def _kept():

@@ -30,7 +30,7 @@ class ModelCall(CallState):
         super().__init__(adapter, root, sharded)
         self.starts_outside, is_model = not adapter.is_decoder(root), parallelism_of(root) is not None
         self._names = adapter.names_of(root)
-        self._is_stock = not sharded and "cp_log_probs" not in kwargs
+        self._is_stock = not sharded and "cp_score" not in kwargs
         if self._is_stock:
             return
         inputs = by_name(self._names, args, kwargs)
@@ -41,8 +41,8 @@ class ModelCall(CallState):
 
     def _choose_head(self, model: nn.Module, inputs: dict[str, Any]) -> None:
         self.labels, kept = inputs.get("labels"), inputs.get("logits_to_keep", 0)
-        if inputs.get("cp_log_probs"):
-            self.local_head = self.wants_log_probs = True
+        if inputs.get("cp_score"):
+            self.local_head, self.score = True, inputs["cp_score"]
         elif isinstance(kept, Tensor) or kept:
             if "logits_to_keep" in self._names and not inputs.get("fused_lm_head"):
                 self.kept = kept
@@ -68,8 +68,8 @@ class ModelCall(CallState):
             return args, kwargs
         inputs = by_name(self._names, args, kwargs)
         self.given_tokens = inputs.get("input_ids"), inputs.get("inputs_embeds")
-        if self.wants_log_probs:
-            del inputs["cp_log_probs"], inputs["labels"]
+        if self.score is not None:
+            inputs = {name: x for name, x in inputs.items() if name not in ("cp_score", "labels")}
         elif self.kept is not None:
             inputs["logits_to_keep"] = keep_all(self.kept)
         elif self.fused is not None:
@@ -88,7 +88,7 @@ class ModelCall(CallState):
             return decoder.leave(self, module, output) if self.sharded else output
         if self._is_stock or module is not self.root:
             return output
-        self.close()  # `log_probs` calls the head itself
+        self.close()  # `score` calls the head itself
         fields = model_outputs(module, dict(output.items()), self)
         if self.sharded and self.adapter.generating:  # so that rounding cannot part the ranks' tokens
             copy_from_first(fields["logits"], self.parallelism.grid)

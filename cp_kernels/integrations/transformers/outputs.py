@@ -8,7 +8,6 @@ from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.transformers.batch import Batch
 from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES
 from cp_kernels.integrations.transformers.head.kept import gather_kept
-from cp_kernels.integrations.transformers.head.loss import label_log_probs
 from cp_kernels.integrations.transformers.state import CallState
 
 
@@ -31,9 +30,8 @@ def decoder_output(name: str, value: Any, call: CallState) -> Any:
 
 
 def model_outputs(model: nn.Module, fields: dict[str, Any], call: CallState) -> dict[str, Any]:
-    if call.reached_decoder and call.wants_log_probs:
-        assert call.labels is not None
-        return {"logits": label_log_probs(fields["logits"], call.labels, call.batch)}
+    if call.reached_decoder and call.score is not None:
+        return {"logits": call.score(fields["logits"], call.labels, call.batch)}
     if call.reached_decoder and call.fused is not None and "loss" in fields:
         return call.fused.whole_outputs({name: x for name, x in fields.items() if name != "logits"}, call.batch)
     if not call.reached_decoder or (call.local_head and call.batch is not None and not call.reached_loss):

@@ -26,7 +26,7 @@ class CallState(ShardedCall):
         self.labels: Tensor | None = None
         self.local_head = False  # the head gets only this rank's tokens
         self.deferred: Any = None  # the `Patches` that make it take a chunk at a time
-        self.wants_log_probs = False
+        self.score: Any = None  # `score(logits, labels, batch)` stands for the logits: the keyword `cp_score`
         self.fused: Any = None  # a `FusedHead`
         self.kept: int | Tensor | None = None  # the caller's logits_to_keep, if it drops tokens
         self.batch: Any = None  # a `Batch`, if the tokens were split

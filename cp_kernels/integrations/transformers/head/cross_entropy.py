@@ -5,19 +5,15 @@ are at hand, which costs the head's usual three products. Per-token losses do no
 which repeats the forward product, unless the head is frozen: each token's gradient is then only scaled.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import get_device_states, set_device_states
 
-_CHUNKS = 6  # a chunk holds two to four fp32 copies of its logits, so this stays below one copy of them all
-_MOST_TOKENS = 4096  # longer chunks are no faster
+from cp_kernels.integrations.transformers.head.chunks import Projection, RandomState, accumulate, chunk_size, slices_of
 
 
 def chunked_cross_entropy(
@@ -31,16 +27,11 @@ def chunked_cross_entropy(
 ) -> Tensor:
     """In fp32: the sum of the tokens' losses, or each token's, shaped as `labels` and 0 where ignored.
 
-    `logits_of` takes (1, tokens, features) of `hidden`, and uses no trainable parameter but those of `head`.
+    `head` and `logits_of` are a `Projection`'s.
     """
     scored = (labels.flatten() != ignore_index).nonzero().flatten()  # ignored tokens never reach the head
-    projection = _Projection(head, logits_of)
-    parameters = {  # one that two modules share is listed for each
-        name: parameter
-        for prefix, module in projection.named_modules()
-        for name, parameter in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
-        if parameter.requires_grad
-    }
+    projection = Projection(head, logits_of)
+    parameters = projection.trainable()
     chunks = _Chunks(projection, list(parameters), labels.flatten()[scored], hidden)
     inputs = (hidden.flatten(0, -2).index_select(0, scored.to(hidden.device)), *parameters.values())
     # fp16 gradients need the loss scale, which arrives only in backward.
@@ -53,29 +44,15 @@ def chunked_cross_entropy(
     return losses.new_zeros(labels.numel()).index_copy(0, scored.to(losses.device), losses).view(labels.shape)
 
 
-class _Projection(nn.Module):
-    """`logits_of` as a module, so that `functional_call` can give the head other parameters."""
-
-    def __init__(self, head: nn.Module, logits_of: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.head, self.logits_of = head, logits_of
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.logits_of(hidden.unsqueeze(0)).squeeze(0)
-
-
 class _Chunks:
     """The two passes over the chunks. Both take `inputs`: (tokens, features), then the trainable parameters."""
 
-    def __init__(self, projection: _Projection, names: list[str], labels: Tensor, hidden: Tensor) -> None:
+    def __init__(self, projection: Projection, names: list[str], labels: Tensor, hidden: Tensor) -> None:
         self.projection, self.names, self.labels = projection, names, labels
         self.device_type = hidden.device.type
         self.autocast = torch.is_autocast_enabled(self.device_type)
         self.dtype = torch.get_autocast_dtype(self.device_type) if self.autocast else hidden.dtype
-        # Each chunk adds to the weight's gradient. With few tokens for its features, that costs more than its products.
-        size = max(min(math.ceil(hidden.shape[:-1].numel() / _CHUNKS), _MOST_TOKENS), hidden.shape[-1] // 2, 1)
-        # With no token there is still one chunk, since DDP waits for every gradient.
-        self.slices = [slice(start, start + size) for start in range(0, max(len(labels), 1), size)]
+        self.slices = slices_of(len(labels), chunk_size(hidden))
 
     def losses(self, hidden: Tensor) -> Tensor:
         return torch.cat([self._score(self.projection(hidden[rows]), rows)[0] for rows in self.slices])
@@ -93,7 +70,7 @@ class _Chunks:
                 chunk = hidden[rows].detach().requires_grad_()
                 loss, (hidden_grad[rows], *grads) = self._differentiate(chunk, named, rows, weights)
                 losses.append(loss)
-                totals = [_accumulate(total, grad) for total, grad in zip(totals, grads, strict=True)]
+                totals = [accumulate(total, grad) for total, grad in zip(totals, grads, strict=True)]
                 del grads
         return losses, [hidden_grad, *totals]
 
@@ -119,12 +96,6 @@ class _Chunks:
 
     def _autocast(self, enabled: bool) -> torch.autocast:
         return torch.autocast(self.device_type, self.dtype if enabled else None, enabled)
-
-
-def _accumulate(total: Tensor | None, grad: Tensor | None) -> Tensor | None:
-    if grad is None:
-        return total
-    return grad.to(torch.promote_types(grad.dtype, torch.float32)) if total is None else total.add_(grad)
 
 
 class _Summed(torch.autograd.Function):
@@ -157,21 +128,12 @@ class _FrozenHead(torch.autograd.Function):
 class _PerToken(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chunks: _Chunks, *inputs: Tensor) -> Tensor:
-        ctx.chunks, ctx.generators = chunks, (torch.get_rng_state(), *get_device_states(inputs[0]))
+        ctx.chunks, ctx.random_state = chunks, RandomState(inputs[0])
         ctx.save_for_backward(*inputs)
         return chunks.losses(inputs[0])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
-        with _replaying(ctx.chunks.device_type, *ctx.generators):
+        with ctx.random_state.replayed():
             return None, *ctx.chunks.gradients(ctx.saved_tensors, weights)[1]
-
-
-@contextmanager
-def _replaying(device_type: str, cpu_state: Tensor, devices: list[int], states: list[Tensor]) -> Iterator[None]:
-    """An adapter's dropout must draw the forward's masks again."""
-    with torch.random.fork_rng(devices, device_type=device_type):
-        torch.set_rng_state(cpu_state)
-        set_device_states(devices, states, device_type=device_type)
-        yield

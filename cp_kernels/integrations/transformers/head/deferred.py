@@ -13,16 +13,18 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from cp_kernels.compat import tree_map_only
+from cp_kernels.integrations.transformers.head.chunks import Projection
 from cp_kernels.integrations.transformers.head.cross_entropy import chunked_cross_entropy
 from cp_kernels.integrations.transformers.state import current_call
 from cp_kernels.model import compat
 from cp_kernels.patches import Patches
 
 Step = Callable[[Tensor], Tensor]
+Use = Callable[[Projection, Tensor], Tensor]
 
 _POINTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "float", "contiguous"}
 _KNOWN_PROPERTIES = (Tensor.dtype.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
-_FSDP, _TENSOR_PARALLEL = "torch.distributed.fsdp", "torch.distributed.tensor"
+_FSDP, _TENSOR_PARALLEL, _ZERO = "torch.distributed.fsdp", "torch.distributed.tensor", "deepspeed"
 
 
 class DeferredLogits(Tensor):
@@ -62,30 +64,43 @@ class DeferredLogits(Tensor):
                 self.computed = _apply(self.steps, self.head(self.hidden))
         return self.computed
 
-    def cross_entropy(self, labels: Tensor, *, ignore_index: int, summed: bool) -> Tensor:
-        head, steps = self.head, self.steps
-        results = []
+    def inside_head(self, use: Use) -> Tensor:
+        """Return `use(projection, hidden)`, which runs while the head has its whole weights."""
+        head, steps, autocast, results = self.head, self.steps, self.autocast, []
 
-        def score(project: Step, hidden: Tensor) -> Tensor:
-            options: dict[str, Any] = {"ignore_index": ignore_index, "summed": summed}
-            results.append(chunked_cross_entropy(head, lambda x: _apply(steps, project(x)), hidden, labels, **options))
+        def forward(project: Step, hidden: Tensor) -> Tensor:
+            def logits_of(chunk: Tensor) -> Tensor:
+                with autocast():
+                    return _apply(steps, project(chunk))
+
+            results.append(use(Projection(head, logits_of), hidden))
             return results[0]
 
-        with self.autocast():
-            if _FSDP not in _hook_owners(head):
-                return score(head, self.hidden)
-            # FSDP communicates at each call, and ranks have different numbers of chunks. So all go inside one call.
-            with Patches() as patches:
-                patches.set(head, "forward", partial(score, head.forward))
-                head(self.hidden)
-        return results[0]  # FSDP has hooked this tensor, but returns it rounded to its output dtype
+        if not (owners := _hook_owners(head) & {_FSDP, _ZERO}):
+            return forward(head, self.hidden)
+        # These communicate at each call, and ranks have different numbers of chunks. So all go inside one call.
+        with Patches() as patches:
+            patches.set(head, "forward", partial(forward, head.forward))
+            output = head(self.hidden)
+        return results[0] if _FSDP in owners else output  # FSDP has hooked it, but returns it rounded to its dtype
+
+
+def with_projection(logits: Tensor, use: Use) -> Tensor:
+    """Return `use(projection, hidden)`, where `projection` gives the logits of any tokens of `hidden`."""
+    if isinstance(logits, DeferredLogits):
+        if logits.computed is None:
+            return logits.inside_head(use)
+        logits = logits.computed
+    return use(Projection(nn.Identity(), Tensor.clone), logits)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, *, ignore_index: int, summed: bool) -> Tensor:
     """Of deferred or real logits, in fp32: the sum over the tokens, or each token's, 0 where ignored."""
     if isinstance(logits, DeferredLogits):
         if logits.computed is None and logits.hidden.shape[:-1] == labels.shape:
-            return logits.cross_entropy(labels, ignore_index=ignore_index, summed=summed)
+            score = partial(chunked_cross_entropy, labels=labels, ignore_index=ignore_index, summed=summed)
+            with logits.autocast():
+                return logits.inside_head(lambda each, hidden: score(each.head, each.logits_of, hidden))
         logits = logits.compute()
     losses = nn.functional.cross_entropy(
         logits.float().flatten(0, -2),
@@ -129,11 +144,13 @@ def _can_chunk(head: nn.Module) -> bool:
         return False
     inner = set().union(*(_hook_owners(module) for module in head.modules() if module is not head))
     is_fsdp1 = type(head).__module__.startswith(_FSDP) and not _hook_owners(head)
-    return not is_fsdp1 and inner <= {_TENSOR_PARALLEL} and _hook_owners(head) in (set(), {_FSDP}, {_TENSOR_PARALLEL})
+    is_known = _hook_owners(head) in (set(), {_FSDP}, {_TENSOR_PARALLEL}, {_ZERO})
+    return not is_fsdp1 and inner <= {_TENSOR_PARALLEL} and is_known
 
 
 def _hook_owners(module: nn.Module) -> set[str]:
     owners = {".".join((getattr(hook, "__module__", None) or "").split(".")[:3]) for hook in compat.hooks_on(module)}
+    owners = {_ZERO if owner.startswith("deepspeed.") else owner for owner in owners}  # some are behind its decorators
     return owners - {"cp_kernels.model.streams"}
 
 
