@@ -105,10 +105,20 @@ def fsdp_on_a_cpu():
         yield
 
 
+@contextmanager
+def _group_of_one():
+    """An engine needs a process group even in one process, and remembers it."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with (
+        mock.patch.dict(os.environ, RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"),
+        mock.patch("deepspeed.comm.comm.cdb", None),
+        mock.patch("deepspeed.utils.groups._WORLD_GROUP", None),
+    ):
+        yield
+    dist.destroy_process_group()
+
+
 def with_deepspeed(stage, run, line, folder):
-    """One process alone has no engine, and equals the run without one."""
-    if not dist.is_initialized():
-        return run(line, folder)
     zero = {"stage": stage, "reduce_bucket_size": 2000, "stage3_param_persistence_threshold": 0}
     config = {"zero_optimization": zero | {"stage3_gather_16bit_weights_on_model_save": True}}
     batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
@@ -118,6 +128,7 @@ def with_deepspeed(stage, run, line, folder):
         mock.patch.object(state, "_prepare_backend", lambda self, cpu, *args: choose_backend(self, True, *args)),
         mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None),  # it is slow to compile, and needs AVX-512
         mock.patch.dict(os.environ),
+        nullcontext() if dist.is_initialized() else _group_of_one(),
     ):
         try:
             return run(line, folder, deepspeed=config | dict.fromkeys(batch, "auto"), use_cpu=False)
