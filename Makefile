@@ -11,6 +11,7 @@ DEMO_FLAGS := $(if $(filter-out 0,$(SHARE_GPU)),--share-gpu)
 REPORT_FLAGS := $(if $(filter-out 0,$(QUICK)),--quick)
 READY := $(VENV)/.installed
 FLASH_ATTN_4 := $(VENV)/flash-attn-4/.installed
+ECOSYSTEM := $(VENV)/ecosystem/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal --durations 5
 
 .PHONY: demo test test-extended test-slow test-torchtitan test-versions soak lint bench gpu-report
@@ -23,7 +24,7 @@ test: $(READY)
 	$(PYTEST) -m "not slow and not extended"
 
 # The compile matrices and the surveys of every model.
-test-extended: $(READY) $(FLASH_ATTN_4)
+test-extended: $(READY) $(FLASH_ATTN_4) $(ECOSYSTEM)
 	$(PYTEST) -m "extended and not slow"
 
 # Installs in clean environments, sanitizers, and the longer surveys.
@@ -63,7 +64,7 @@ $(READY): $(PINS) pyproject.toml setup.py $(shell find csrc -type f)
 	touch $@
 
 # In a folder that only its own tests put on the path. With no dependencies but the pinned ones, torch stays as it is.
-$(FLASH_ATTN_4): requirements-flash-attn-4.txt | $(READY)
+$(VENV)/%/.installed: requirements-%.txt | $(READY)
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@

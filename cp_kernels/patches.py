@@ -65,6 +65,9 @@ class Patches:
             if (owner := reference()) is not None and name in vars(owner) and vars(owner)[name] is ours:
                 _write(owner, name, *theirs)
 
+    def __bool__(self) -> bool:
+        return bool(self._attributes or self._hooks or self._others)
+
     def __enter__(self) -> Self:
         return self
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 import torch.distributed as dist
 
+from tests.known import Known
 from tests.ranks import run_ranks
 
 
@@ -41,7 +42,7 @@ def recording_masks(model):
         for name, module in model.named_modules():
             if isinstance(module, torch.nn.Dropout) and module.p:
                 record = lambda module, args, x, name=name: masks[name].append(x != 0)  # noqa: E731
-                hooks.enter_context(module.register_forward_hook(record))
+                hooks.enter_context(module.register_forward_hook(Known(record)))
         yield masks
 
 

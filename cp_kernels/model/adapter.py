@@ -1,22 +1,23 @@
 """Connecting a host's model to `ShardedCall`: the adapter's questions, and the hooks that ask them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from cp_kernels import patches
 from cp_kernels.compat import assume_constant_result
-from cp_kernels.model import checkpoints, compat, streams
+from cp_kernels.model import checkpoints, compat, compiled_blocks, known
+from cp_kernels.model.blocks import repeated_blocks
 from cp_kernels.model.call import Arguments, ShardedCall, abandon
+from cp_kernels.model.gather_log import GatherLog
 from cp_kernels.model.state import ATTRIBUTE, THREAD, Parallelism, parallelism_of, running
 from cp_kernels.patches import Patches, Ref
-
-# Their modules draw random numbers only for each token, and their hooks and patches draw none.
-_KNOWN_PACKAGES = ("torch.", "cp_kernels.", "peft.", "accelerate.", "liger_kernel.", "bitsandbytes.", "deepspeed.")
+from cp_kernels.sharded_tensor import Domain
+from cp_kernels.sharded_tensor.custom_functions import gather_for_custom_functions
+from cp_kernels.sharded_tensor.rules.flex import split_flex_attention
 
 
 class Adapter:
@@ -24,7 +25,6 @@ class Adapter:
 
     package = ""  # the host's
     advice = ""  # for ranks that were given different inputs
-    verified_with: tuple[tuple[str, Any], ...] = ()  # the arguments with which `verify` calls the model by default
 
     def entries(self, model: nn.Module) -> list[nn.Module]:
         """Return the modules at which tokens enter and leave. A call may start at any of them."""
@@ -36,8 +36,12 @@ class Adapter:
     def place(self, model: nn.Module, placed: Patches) -> None:
         """Put the hooks inside the model. They are undone and placed again when its modules change."""
 
-    def place_around_hooks(self, model: nn.Module, placed: Patches) -> None:
-        """The same for hooks that depend on others' hooks, and are placed again when those change too."""
+    def place_around_hooks(self, model: nn.Module, touched: set[nn.Module], placed: Patches) -> None:
+        """The same for hooks that depend on `find_touched`, and are placed again when others' hooks change too."""
+
+    def uses_sharded_tensors(self) -> bool:
+        """Whether a call may, with the hooks as they are placed now."""
+        return True
 
     def remove(self, model: nn.Module) -> None:
         """Undo any change that is not one of the model's `Patches`."""
@@ -45,20 +49,40 @@ class Adapter:
     def can_read_weights(self, model: nn.Module) -> bool:
         return True
 
-    def is_known(self, module: nn.Module) -> bool:
-        """Whether each random number that the module's own forward draws belongs to one token."""
-        forwards = [type(module).forward, *filter(None, [vars(module).get("forward")])]
-        return isinstance(module, nn.Dropout) or all(map(self.is_known_code, forwards))
+    def verified_with(self, model: nn.Module) -> dict[str, Any]:
+        """Return the arguments with which `verify` calls `model`, which may be a wrapper, by default."""
+        return {}
 
-    def is_known_code(self, function: Callable[..., Any]) -> bool:
-        packages = (*_KNOWN_PACKAGES, f"{self.package}.")
-        if isinstance(function, partial):  # torch's `checkpoint`, say, may run anything
-            return self.is_known_code(function.func) and not compat.module_of(function).startswith("torch.")
-        # `functools.wraps` hides a wrapper's module, and a decorator's globals hide the function's.
-        home = compat.module_of(function)
-        return all(
-            name.startswith(packages) for name in (home, getattr(function, "__globals__", {}).get("__name__", home))
-        )
+    def as_stock(self, model: nn.Module, patches: Patches) -> None:
+        """Until `patches` are undone, make an unsharded call attend as the model did before it was parallelized."""
+
+    def is_known(self, module: nn.Module) -> bool:
+        """Whether the module's own forward may run on plain tensors of a rank's tokens."""
+        return known.is_known_layer(module, self.package)
+
+    def is_known_hook(self, hook: Callable[..., Any]) -> bool:
+        return known.is_known_code(hook, self.package)
+
+    def find_touched(self, model: nn.Module) -> set[nn.Module]:
+        """Return the modules whose forward may run unknown code: its own, a child's, or a child's hook."""
+        touched: set[nn.Module] = set()
+        has_global_hooks, entries = not all(map(self.is_known_hook, compat.global_hooks())), self.entries(model)
+        in_blocks = {part for block in repeated_blocks(model) for part in block.modules()}
+
+        def visit(module: nn.Module) -> bool:
+            """Return whether the module or its hooks are unknown. An entry's hooks run outside the split."""
+            is_known = self.is_known(module) and not (module in in_blocks and self.mixes_tokens(module))
+            if any([visit(child) for child in module.children()]) or not is_known or has_global_hooks:  # noqa: C419
+                touched.add(module)
+            hooks = () if module in entries else compat.hooks_on(module)
+            return module in touched or not all(map(self.is_known_hook, hooks))
+
+        visit(model)
+        return touched
+
+    def mixes_tokens(self, module: nn.Module) -> bool:
+        """For a layer inside a repeated block, where a user may have put it."""
+        return known.mixes_tokens(module)
 
 
 def attach(model: nn.Module, parallelism: Parallelism, adapter: Adapter) -> None:
@@ -66,15 +90,14 @@ def attach(model: nn.Module, parallelism: Parallelism, adapter: Adapter) -> None
     compat.MODULES.require()
     parallelism.model, parallelism.adapter = Ref(model), adapter
     parallelism.patches.set(model, ATTRIBUTE, parallelism)
-    for module in adapter.entries(model):
+    entries = adapter.entries(model)
+    for module in entries:
         hooks = _Hooks(parallelism, module)
         compat.around_calls(module, parallelism.patches, hooks.guard)
-        parallelism.patches.add_hooks(
-            module.register_forward_pre_hook(hooks.enter, with_kwargs=True),
-            # Before FSDP's and DeepSpeed's hooks, which must see the outputs that backward will start from.
-            module.register_forward_hook(hooks.leave, prepend=True),
-        )
-    follow(parallelism, model, compiling=True)
+        parallelism.patches.add_hooks(*hooks.register(module))
+        if module is entries[-1]:
+            compat.around_forward(module, parallelism.patches, hooks.forward)
+    follow(parallelism, model)
 
 
 def detach(model: nn.Module) -> None:
@@ -87,29 +110,38 @@ def detach(model: nn.Module) -> None:
         patches.release(parallelism)
 
 
-def follow(parallelism: Parallelism, model: nn.Module, compiling: bool) -> None:
+def follow(parallelism: Parallelism, model: nn.Module) -> None:
     """Keep the hooks in step with the model: its adapters, processors, checkpointing and others' hooks."""
-    transient, modules = parallelism.transient, list(model.modules())
+    transient, modules = parallelism.transient, compat.all_modules(model)
     checkpoints.place(modules, parallelism)
-    if is_rebuilt := transient.structure != _structure(modules):
+    is_rebuilt = transient.structure != compat.structure_of(modules)
+    if is_rebuilt or transient.hooks != compat.hook_ids(modules):
+        _place(parallelism, model, modules, is_rebuilt)
+        transient.structure, transient.hooks = compat.structure_of(modules), compat.hook_ids(modules)
+    if parallelism.adapter.uses_sharded_tensors():  # these reach code that `__torch_function__` does not
+        gather_for_custom_functions(parallelism)
+        checkpoints.follow_torchs(parallelism)
+        split_flex_attention(parallelism, _tracked_domain)
+
+
+def _tracked_domain() -> Domain | None:
+    call = THREAD.running.call
+    return call.domain if call is not None and call.sharded and call.tracked else None
+
+
+def _place(parallelism: Parallelism, model: nn.Module, modules: list[nn.Module], is_rebuilt: bool) -> None:
+    transient, adapter = parallelism.transient, parallelism.adapter
+    parallelism.around_hooks.undo()
+    if is_rebuilt:
         parallelism.placed.undo()
-        parallelism.adapter.place(model, parallelism.placed)
-        transient.paths = [path for path, _ in model.named_modules()]
-    starts_training = not (transient.has_scopes or compiling) and any(module.training for module in modules)
-    if is_rebuilt or starts_training or transient.hooks != list(map(compat.hook_ids, modules)):
-        adapter = parallelism.adapter
-        parallelism.around_hooks.undo()
-        hooks = (hook for module in modules for hook in compat.hooks_on(module))
-        transient.is_stock = all(map(adapter.is_known, modules)) and all(map(adapter.is_known_code, hooks))
-        adapter.place_around_hooks(model, parallelism.around_hooks)
-        transient.has_scopes |= starts_training
-        if transient.has_scopes and not transient.is_stock:
-            streams.place_scopes(model, parallelism, parallelism.around_hooks)
-        transient.structure, transient.hooks = _structure(modules), list(map(compat.hook_ids, modules))
-
-
-def _structure(modules: list[nn.Module]) -> list[Any]:
-    return [(ref(module), compat.own_parts(module)) for module in modules]
+        adapter.place(model, parallelism.placed)
+        paths = {module: path for path, module in model.named_modules()}
+        transient.paths = [paths[module] for module in modules]
+        parallelism.domain.on_gather = GatherLog(parallelism)
+    touched = adapter.find_touched(model)
+    transient.is_stock = not touched
+    adapter.place_around_hooks(model, touched, parallelism.around_hooks)
+    compiled_blocks.place(modules, parallelism, parallelism.around_hooks)
 
 
 class _Hooks:
@@ -118,9 +150,18 @@ class _Hooks:
     def __init__(self, parallelism: Parallelism, module: nn.Module) -> None:
         self._parallelism, self._module = parallelism, Ref(module)
 
+    def register(self, module: nn.Module) -> list[RemovableHandle]:
+        self._handles = [
+            module.register_forward_pre_hook(self.enter, with_kwargs=True),
+            module.register_forward_hook(self.leave),
+        ]
+        return self._handles
+
     def guard(self, call_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Around the module's hooks and forward. A hook would not see a KeyboardInterrupt."""
         outer, module = THREAD.running.call, self._module()
+        id(module)  # makes the compiler trace each model anew, so that the constant methods run for it on all ranks
+        self._make_innermost()
         if not self._starts_call(module):
             return call_module(module, *args, **kwargs)
         begun = -1 if torch.compiler.is_compiling() else self._parallelism.transient.calls
@@ -130,17 +171,31 @@ class _Hooks:
             abandon(self._parallelism, outer, error, has_begun=begun != self._parallelism.transient.calls)
             raise
 
+    def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Around the module's forward, which a caller may reach without its hooks."""
+        module, call = self._module(), running(self._parallelism)
+        if not self._is_attached() or (call is not None and any([module is each for each in call.entered])):  # noqa: C419
+            return stock(*args, **kwargs)
+
+        def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            args, kwargs = self.enter(module, args, kwargs)
+            return self.leave(module, args, stock(*args, **kwargs))
+
+        return self.guard(call_module, *args, **kwargs)
+
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        id(module)  # makes the compiler trace each model anew, so that the constant methods run for it on all ranks
         parallelism = self._parallelism
         if self._starts_call(module):
-            self._follow(torch.compiler.is_compiling())
+            self._follow()
             sharded = parallelism.active and parallelism.connect()
             args, kwargs = parallelism.adapter.start(module, sharded, args, kwargs).begin(args, kwargs)
-        return THREAD.running.call.enter(module, args, kwargs)
+        call = THREAD.running.call
+        call.entered = (*call.entered, module)
+        return call.enter(module, args, kwargs)
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         call = THREAD.running.call
+        call.entered = call.entered[:-1]
         output = call.leave(module, output)
         return call.finish(output) if module is call.root else output
 
@@ -149,9 +204,19 @@ class _Hooks:
         return call is None or call.root is module
 
     @assume_constant_result
-    def _follow(self, compiling: bool) -> None:
+    def _is_attached(self) -> bool:
+        """Another library may have wrapped our forward, which then outlives `detach`."""
+        return bool(self._parallelism.patches)
+
+    @assume_constant_result
+    def _make_innermost(self) -> None:
+        """Others' hooks then see the module from outside. FSDP's must see the outputs that backward starts from."""
+        compat.make_innermost(self._module(), *self._handles)
+
+    @assume_constant_result
+    def _follow(self) -> None:
         if self._parallelism.model() is None:  # a user may keep only a part, such as a decoder
             self._parallelism.model = self._module
         model = self._parallelism.model()
         assert model is not None, "it is running"
-        follow(self._parallelism, model, compiling)
+        follow(self._parallelism, model)

@@ -10,7 +10,7 @@ from cp_kernels.model.checksums import Pending, sample, sketch
 from cp_kernels.model.coverage import uncovered
 from cp_kernels.model.inputs import digest, local, ranks_apart
 from cp_kernels.model.reduction import DENSE, IN_STEP, Reduction
-from cp_kernels.model.state import Parallelism
+from cp_kernels.model.state import Parallelism, parallelism_of
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Patches
 from cp_kernels.peers import agreement
@@ -97,6 +97,8 @@ class Backward:
         self._defers |= any(link.has_run and link.is_deferred for link in links)
         is_partial, reached = compat.is_partial_backward(), []
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        if others := _of_other_models(model, self._parallelism):
+            trainable = {name: parameter for name, parameter in trainable.items() if id(parameter) not in others}
         self._known = by_fsdp | set(map(id, trainable.values()))
         for name, parameter in trainable.items():
             if id(parameter) in by_fsdp:
@@ -188,6 +190,14 @@ class Backward:
         if self._send_arrived in self._peers.listeners:
             self._peers.listeners.remove(self._send_arrived)
         self._reduction.buckets.wait()
+
+
+def _of_other_models(wrapper: nn.Module, parallelism: Parallelism) -> set[int]:
+    """Return the ids of the parameters that belong only to other parallelized models, whose backward reduces them."""
+    if (own := parallelism.model()) is None or own is wrapper:
+        return set()
+    others = (part for part in wrapper.modules() if parallelism_of(part) not in (None, parallelism))
+    return {id(x) for model in others for x in model.parameters()} - set(map(id, own.parameters()))
 
 
 def _mean(grid: Grid, name: str, gradient: Tensor | None) -> Tensor | None:

@@ -11,7 +11,9 @@ What must happen on every run of a compiled graph is done by ops. They find the 
 
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +32,8 @@ from cp_kernels.profile import active
 from cp_kernels.runtime.adjoints import scale_gradient, sum_gradient
 from cp_kernels.runtime.library import define_op
 from cp_kernels.runtime.options import read_option
-from cp_kernels.sharded_tensor import Domain
+from cp_kernels.sharded_tensor import Wrapper, whole
+from cp_kernels.sharded_tensor.steps import to_whole
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -45,18 +48,26 @@ class ShardedCall:
         sharded: False inside `unsharded`, where a call only carries the model's options.
         zero: Compiled code that communicates or draws must depend on it, so that the steps before have run.
         identity: What the backward needs to know of the call. Its last entry is a seed that all ranks share.
-        domain: That of its sharded tensors, if the whole model runs on those.
+        tracked: The model runs on sharded tensors, and not on plain tensors of this rank's tokens.
+        entered: The adapter's entries that are running.
         made_keys: An attention module has made its keys, and has yet to call the backend.
     """
 
     zero: Tensor
     identity: Tensor
+    tracked = False
     _used: UsedTensors | None = None
 
     def __init__(self, parallelism: Parallelism, root: nn.Module, sharded: bool) -> None:
         self.parallelism, self.root, self.sharded = parallelism, root, sharded
         self.outer, self.made_keys = THREAD.running.call, False
-        self.domain: Domain | None = None
+        self.domain = parallelism.domain
+        self.entered: tuple[nn.Module, ...] = ()
+
+    @property
+    def has_shards(self) -> bool:
+        """Whether any part of the model may run on sharded tensors."""
+        return self.tracked
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Start the call on all ranks. Return the arguments, whose gradients will be whole."""
@@ -65,6 +76,8 @@ class ShardedCall:
             return args, kwargs
         if torch.compiler.is_compiling():
             _guard_the_graph()
+        else:
+            args, kwargs = _plain((args, kwargs), self.has_shards)
         inputs = self.compared(args, kwargs)
         self.zero, self.identity = _BEGIN(self.parallelism.transient.ticket, *self._describe(inputs))
         if torch.is_grad_enabled() and any([_needs_gradient(x) for x in tree_leaves((args, kwargs))]):  # noqa: C419
@@ -79,10 +92,16 @@ class ShardedCall:
         """Return the arguments for one of the adapter's `entries`."""
         raise NotImplementedError
 
-    def use_own_stream(self, module: nn.Module) -> None:
-        """From here on, `module` runs on plain tensors of this rank's tokens, so its dropout masks must be its own."""
-        is_own, has_scopes = _choose_stream(self.parallelism, module, torch.compiler.is_compiling())
-        self.zero = self.zero + _ENTER_ROWS(self.parallelism.transient.ticket, is_own, has_scopes)
+    def after_begin(self, values: Any) -> Any:
+        """Return the nest `values`, with tensors that compiled code computes after the steps so far."""
+        if not torch.compiler.is_compiling():
+            return values
+        zero = self.zero
+        return tree_map_only(Tensor, lambda x: x if x.dtype == torch.bool else x + zero.to(x.dtype), values)
+
+    def use_own_stream(self) -> None:
+        """From here on, known code runs on this rank's plain rows, so its dropout masks must be its own."""
+        self.zero = self.zero + _ENTER_ROWS(self.parallelism.transient.ticket)
 
     def use_shared_stream(self, computed: Any) -> None:
         """From here on, the tokens are whole again. `computed` holds the last results of this rank's stream."""
@@ -95,11 +114,17 @@ class ShardedCall:
     def finish(self, output: Any) -> Any:
         """End the call on all ranks, and return the model's output."""
         self.close()
+        if self.sharded and self.has_shards:
+            output = self.gathered(output)
         THREAD.running.call = self.outer
         if not self.sharded:
             return output
         _END(self.parallelism.transient.ticket, _dependencies(output))
         return tree_map_only(Tensor, self.final_output, output) if torch.is_grad_enabled() else output
+
+    def gathered(self, output: Any) -> Any:
+        """Return the nest `output` with plain tensors. A sharded one inside an object is gathered when it is used."""
+        return tree_map_only(Tensor, to_whole, output)
 
     def close(self) -> None:
         """Undo what `enter` changed. It runs once, whether the call finishes or raises."""
@@ -171,6 +196,7 @@ class _Run(NamedTuple):
     parallelism: Parallelism
     depth: int  # of the thread's random streams, before the call
     unlock: Callable[[], None]
+    was_open: bool  # the model's domain
 
 
 class _Open(threading.local):
@@ -206,7 +232,39 @@ def _begin(
         if has_gradients and fsdp.join(parallelism):
             gradients.warn_if_averaged(parallelism, "FSDP")
     streams.fork(device, seed := by_rank[0][3])
-    return _zero(), torch.tensor([int(ticket), by_rank[0][0] ^ by_rank[0][1], seed], device="cpu")
+    identity = torch.tensor([int(ticket), by_rank[0][0] ^ by_rank[0][1], seed], device="cpu")
+    domain = parallelism.domain
+    domain.is_open, domain.training, domain.on_whole = True, has_gradients, partial(_watch, ref(parallelism), identity)
+    return _zero(), identity
+
+
+def _watch(reference: Callable[[], Parallelism | None], identity: Tensor, x: Tensor) -> None:
+    """Make the gradient of `x` start the model's backward, unless that of an output has."""
+    if (parallelism := reference()) is None or parallelism.grid.world == 1:
+        return
+    used = None
+    if not parallelism.domain.is_open:
+        (used := UsedTensors(parallelism)).find(x)
+
+    def reach(_: Tensor) -> None:
+        if parallelism.transient.backward is None:
+            backward.reach_output(parallelism, int(identity[1]), None)
+            (used or UsedTensors(parallelism)).adopt()
+        elif used is not None:
+            used.adopt()
+
+    x.register_hook(reach)
+
+
+def _plain(arguments: Arguments, has_shards: bool) -> Arguments:
+    """An input may have been kept from another call. And the rules read a mask's strides, which may differ by rank."""
+
+    def repeats_a_row(x: Tensor) -> bool:
+        return has_shards and x.ndim > 1 and x.layout == torch.strided and x.shape[-2] > 1 and x.stride(-2) == 0
+
+    if not any(isinstance(x, Wrapper) or (isinstance(x, Tensor) and repeats_a_row(x)) for x in tree_leaves(arguments)):
+        return arguments
+    return tree_map_only(Tensor, lambda x: x.contiguous() if repeats_a_row(x) else whole(x), arguments)
 
 
 def _settings(parallelism: Parallelism, modes: str) -> dict[str, object]:
@@ -217,7 +275,7 @@ def _settings(parallelism: Parallelism, modes: str) -> dict[str, object]:
 
 
 def _open_run(parallelism: Parallelism) -> None:
-    _open.runs.append(_Run(parallelism, streams.depth(), _lock(parallelism)))
+    _open.runs.append(_Run(parallelism, streams.depth(), _lock(parallelism), parallelism.domain.is_open))
     parallelism.transient.calls += 1
 
 
@@ -239,15 +297,16 @@ def _lock(parallelism: Parallelism) -> Callable[[], None]:
     return unlock
 
 
-def _enter_rows(ticket: Tensor, is_own: bool, has_scopes: bool) -> Tensor:
+def _enter_rows(ticket: Tensor) -> Tensor:
     parallelism = by_ticket(int(ticket))
     assert parallelism is not None, "its model is running"
-    streams.enter_rows(parallelism, is_own, has_scopes)
+    streams.enter_rows(parallelism)
     return _zero()
 
 
 def _end(ticket: Tensor, outputs: list[Tensor]) -> None:
-    parallelism, depth, unlock = _open.runs[-1]
+    parallelism, depth, unlock, was_open = _open.runs[-1]
+    parallelism.domain.is_open = was_open
     drew = streams.join(depth)  # an expert's dropout may have run on some ranks only
     call = {CALL: "the end of a model's forward"}
     by_rank = agreement.require_agreement(parallelism.grid, call, agreement.IN_STEP, (drew, 0))
@@ -259,7 +318,8 @@ def _end(ticket: Tensor, outputs: list[Tensor]) -> None:
 
 
 def _abandon_run(error: BaseException) -> None:
-    parallelism, depth, unlock = _open.runs.pop()
+    parallelism, depth, unlock, was_open = _open.runs.pop()
+    parallelism.domain.is_open = was_open
     try:
         streams.join(depth)
     finally:
@@ -267,17 +327,6 @@ def _abandon_run(error: BaseException) -> None:
             agreement.report_abandoned(parallelism.grid, error)
         finally:
             unlock()
-
-
-@assume_constant_result
-def _choose_stream(parallelism: Parallelism, module: nn.Module, compiling: bool) -> tuple[bool, bool]:
-    """Return whether `module` starts on the rank's own stream, and whether scopes may change that."""
-    modules = parallelism.modules()
-    if not any(each.training for each in modules):  # known code then draws nothing
-        return False, False
-    if compiling:
-        return streams.needs_own_stream(parallelism.adapter, modules), False
-    return parallelism.adapter.is_known(module), True
 
 
 @assume_constant_result
@@ -346,7 +395,7 @@ _BEGIN = define_op(
     _begin,
     lambda *_: (_zero(), torch.empty(3, dtype=torch.int64, device="cpu")),
 )
-_ENTER_ROWS = define_op("enter_rows(Tensor(a!) ticket, bool is_own, bool has_scopes) -> Tensor", _enter_rows, _zero)
+_ENTER_ROWS = define_op("enter_rows(Tensor(a!) ticket) -> Tensor", _enter_rows, _zero)
 _LEAVE_ROWS = define_op(
     "leave_rows(Tensor(a!) ticket, Tensor[] after) -> ()", lambda *_: streams.leave_rows(), _nothing
 )

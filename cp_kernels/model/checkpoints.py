@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from cp_kernels import patches
+from cp_kernels.model import compat
 from cp_kernels.model.state import THREAD, Parallelism, parallelism_of, running
 from cp_kernels.sharded_tensor import Domain, unwrap
-from cp_kernels.sharded_tensor.compat import without_compiler
 
 FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # Hugging Face's models', and checkpoint_wrapper's
 
@@ -16,8 +17,31 @@ FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # Hugging Face's 
 def place(modules: list[nn.Module], parallelism: Parallelism) -> None:
     for module in modules:
         for name in FUNCTIONS:
-            if (function := vars(module).get(name)) is not None and not isinstance(function, Checkpoint):
+            if (function := module.__dict__.get(name)) is not None and not isinstance(function, Checkpoint):
                 parallelism.patches.set(module, name, Checkpoint(parallelism, function))
+
+
+def follow_torchs(parallelism: Parallelism) -> None:
+    """Also follow a call of `torch.utils.checkpoint.checkpoint` by the model's own code."""
+    patches.install(_patch_torchs, parallelism)
+
+
+def _patch_torchs(installed: patches.Patches) -> None:
+    compat.around_torchs_checkpoints(installed, _reentrant, _recomputed)
+
+
+def _reentrant(checkpoint: Callable[..., Any], module: Any, *args: Any) -> Any:
+    call = THREAD.running.call
+    is_ours = call is not None and call.sharded and not isinstance(module, _Replay)
+    return _run(call, checkpoint, module, args, {}) if is_ours else checkpoint(module, *args)
+
+
+def _recomputed(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    call = THREAD.running.call
+    if call is None or not call.sharded or isinstance(module, _Replay):
+        return module, args, kwargs
+    (args, kwargs), wrap_inputs = unwrap((args, kwargs))
+    return _Replay(_Rewrapped(module, call.domain, wrap_inputs), call), args, kwargs
 
 
 class Checkpoint:
@@ -29,13 +53,17 @@ class Checkpoint:
     def __call__(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         if (call := running(self._parallelism)) is None:
             return self._function(module, *args, **kwargs)
-        if call.domain is None:
-            return self._function(_Replay(module, call), *args, **kwargs)
-        # A checkpoint saves, offloads or detaches its inputs below the level at which sharded tensors work.
-        (args, kwargs), wrap_inputs = unwrap((args, kwargs))
-        inner = _Rewrapped(module, call.domain, wrap_inputs)
-        outputs = self._function(_Replay(inner, call), *args, **kwargs)
-        return inner.wrap_outputs(outputs)
+        return _run(call, self._function, module, args, kwargs)
+
+
+def _run(call: Any, checkpoint: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not (call.sharded and call.has_shards) or torch.compiler.is_compiling():
+        return checkpoint(_Replay(module, call), *args, **kwargs)
+    # A checkpoint saves, offloads or detaches its inputs below the level at which sharded tensors work.
+    (args, kwargs), wrap_inputs = unwrap((args, kwargs))
+    inner = _Rewrapped(module, call.domain, wrap_inputs)
+    outputs = checkpoint(_Replay(inner, call), *args, **kwargs)
+    return inner.wrap_outputs(outputs)
 
 
 class _StandIn:
@@ -55,14 +83,14 @@ class _Replay(_StandIn):
         current = THREAD.running.call
         if current is self._call:
             return self._module(*args, **kwargs)
-        parallelism = self._call.parallelism
+        parallelism, domain = self._call.parallelism, self._call.domain
         if (model := parallelism.model()) is not None and parallelism_of(model) is not parallelism:
             raise RuntimeError('the model left "cp_triton" between forward and backward; switch after the backward')
-        THREAD.running.call = self._call
+        THREAD.running.call, was_open, domain.is_open = self._call, domain.is_open, True
         try:
             return self._module(*args, **kwargs)
         finally:
-            THREAD.running.call = current
+            THREAD.running.call, domain.is_open = current, was_open
 
 
 class _Rewrapped(_StandIn):
@@ -76,8 +104,7 @@ class _Rewrapped(_StandIn):
         # A reentrant checkpoint first runs inside an autograd function, and gets its gradients from a second run.
         training, self._domain.training = self._domain.training, torch.is_grad_enabled()
         try:
-            with without_compiler():  # a recomputation comes after the model's call
-                outputs, self.wrap_outputs = unwrap(self._module(*args, **kwargs))
+            outputs, self.wrap_outputs = unwrap(self._module(*args, **kwargs))
         finally:
             self._domain.training = training
         return outputs

@@ -1,10 +1,11 @@
 """The private API of torch that a parallelized model relies on."""
 
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from cp_kernels.patches import Patches
+from cp_kernels.patches import Patches, Ref
 from cp_kernels.private_api import PrivateApi, names_in
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
@@ -40,6 +41,7 @@ MODULES = PrivateApi(
         *names_in("torch.nn", "Module._call_impl", "Module._compiled_call_impl", "Module()._modules"),
         *names_in("torch.nn", *(f"Module().{name}" for name in _HOOK_TABLES)),
         *names_in("torch.nn", "Module()._parameters", "Module()._buffers", "Module()._non_persistent_buffers_set"),
+        *names_in("torch.nn.modules.module", *(f"_global{name}" for name in _HOOK_TABLES)),
         "torch:Tensor._version",
         # It writes the list that `ignored_by_ddp` reads, which most models lack.
         "torch.nn.parallel:DistributedDataParallel._set_params_and_buffers_to_ignore_for_model",
@@ -72,6 +74,12 @@ FSDP = PrivateApi(
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 FSDP1 = PrivateApi("torch", "a parallel model beside FSDP1", (f"{_FSDP1}:_post_forward",))
 
+CHECKPOINTS = PrivateApi(
+    "torch", "checkpointing on sharded tensors", ("torch.utils.checkpoint:_checkpoint_without_reentrant_generator",)
+)
+
+# FSDP swaps a weight for a DTensor or a view around each forward.
+_PLAIN_WEIGHTS = ("NoneType", "Tensor", "Parameter", "DTensor")
 _SDPA = SDPA.lookup("torch._C:_nn.scaled_dot_product_attention")
 _PROBES = ("_forward_metadata_inference", "_shape_inference")  # the second is torch 2.9's
 _SDPA_REPLACERS = ("torch.distributed.tensor.experimental", "cp_kernels.integrations.torch_api")
@@ -128,11 +136,6 @@ def run_graph_in_order(around: Callable[..., Any]) -> None:
     output.call_user_compiler = in_order
 
 
-def is_compiled(module: object) -> bool:
-    """By `module.compile()`, as `compile_repeated_blocks` does it, or inside `torch.compile`'s wrapper."""
-    return isinstance(module, nn.Module) and (module._compiled_call_impl is not None or "_orig_mod" in module._modules)
-
-
 # Modules
 
 
@@ -140,15 +143,70 @@ def around_calls(module: nn.Module, patches: Patches, around: Callable[..., Any]
     """Make a call of this module run `around(function, *args, **kwargs)`, which calls `function(module, ...)`."""
     patches.set(module, "_call_impl", partial(around, _call_module))
     if module._compiled_call_impl is not None:  # it has bound the stock method
-        around_compiled_calls(module, patches, lambda run, *args, **kwargs: around(lambda _: run(*args, **kwargs)))
+        around_compiled_calls(module, patches, partial(_around_compiled, around))
 
 
 def around_compiled_calls(module: nn.Module, patches: Patches, around: Callable[..., Any]) -> None:
-    """Make a call of a compiled module run `around(function, *args, **kwargs)`, outside the compiled code."""
+    """If the module is compiled, make its calls run `around(function, *args, **kwargs)` outside the compiled code."""
     if module._compiled_call_impl is not None:
         patches.set(module, "_compiled_call_impl", _Uncopied(around, module._compiled_call_impl))
-    else:
-        patches.set(module, "forward", partial(around, module.forward))
+    elif "_orig_mod" in module._modules:
+        around_forward(module, patches, around)
+
+
+def _around_compiled(around: Callable[..., Any], compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return around(lambda _: compiled(*args, **kwargs))
+
+
+def around_forward(module: nn.Module, patches: Patches, around: Callable[..., Any]) -> None:
+    """Make `module.forward(...)` call `around(forward, ...)`, inside all of the module's hooks."""
+    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # accelerate's hook keeps it there
+    patches.set(module, name, _Forward(module, around, vars(module).get(name)))
+
+
+class _Forward:
+    """Stands in for a module's forward, with its name and signature. It does not keep the module alive."""
+
+    def __init__(self, module: nn.Module, around: Callable[..., Any], own: Callable[..., Any] | None) -> None:
+        self._module, self._around, self._own = Ref(module), around, own
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self.cp_wrapped, *args, **kwargs)
+
+    @property
+    def cp_wrapped(self) -> Callable[..., Any]:
+        """The instance's own forward, or else the one that its class has now."""
+        if self._own is not None:
+            return self._own
+        module: Any = self._module()
+        return partial(type(module).forward, module) if torch.compiler.is_compiling() else _bound_forward(module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.cp_wrapped)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__self__", "__annotations__"):
+            raise AttributeError(name)
+        return getattr(self.cp_wrapped, name)
+
+
+def innermost_forward(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function behind any stand-ins of this package's."""
+    while hasattr(function, "cp_wrapped"):
+        function = function.cp_wrapped
+    return function
+
+
+def _bound_forward(module: Any) -> Callable[..., Any]:
+    return MethodType(type(module).forward, module)
+
+
+def make_innermost(module: Any, before: RemovableHandle, after: RemovableHandle) -> None:
+    """Make these the last of the module's pre-forward hooks, and the first of its forward hooks."""
+    for hooks, handle, is_last in ((module._forward_pre_hooks, before, True), (module._forward_hooks, after, False)):
+        if handle.id in hooks and next(reversed(hooks) if is_last else iter(hooks)) != handle.id:
+            hooks.move_to_end(handle.id, is_last)
 
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -172,16 +230,81 @@ def hooks_on(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for name in _HOOK_TABLES for hook in getattr(module, name).values()]
 
 
-def hook_ids(module: nn.Module) -> tuple[int, ...]:
-    return *module._forward_pre_hooks, *module._forward_hooks
+def replace_hooks(module: nn.Module, patches: Patches, replace: Callable[[Any], Any]) -> None:
+    """Until the patches are undone, `replace(hook)` runs in the place of each forward and pre-forward hook."""
+
+    def restore(hooks: dict[int, Any], own: dict[int, Any]) -> None:
+        hooks.update({key: hook for key, hook in own.items() if key in hooks})
+
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        patches.on_undo(partial(restore, hooks, dict(hooks)))
+        hooks.update({key: replace(hook) for key, hook in hooks.items()})
 
 
-def own_parts(module: nn.Module) -> tuple[Any, ...]:
-    """Return a value that changes with the module's own forward, processor and compiled code, and its dropout."""
-    own = vars(module)
-    forward, processor = own.get("forward"), own.get("processor")
-    drops = isinstance(module, nn.Dropout) and module.p > 0
-    return forward and id(forward), processor and weakref.ref(processor), "_compiled_call_impl" in own, drops
+def global_hooks() -> list[Callable[..., Any]]:
+    """Those that run around a call of every module."""
+    return [hook for name in _HOOK_TABLES for hook in getattr(nn.modules.module, f"_global{name}").values()]
+
+
+# A model's every call runs the next three, so they make no Python call for each module.
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """Return what `model.modules()` yields, in another order."""
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
+
+
+def hook_ids(modules: list[nn.Module]) -> list[Any]:
+    """Return a value that changes with these modules' hooks, and with the global ones."""
+    own = [
+        (*each._forward_pre_hooks, *each._forward_hooks, *each._backward_pre_hooks, *each._backward_hooks)
+        for each in modules
+    ]
+    return [*own, *map(id, global_hooks())]
+
+
+def structure_of(modules: list[nn.Module]) -> list[tuple[Any, ...]]:
+    """Return a weak reference to each module, beside what changes with its code, its weight's kind and its dropout."""
+    return [
+        (
+            weakref.ref(module),
+            type(module),
+            type(module).forward,
+            own.get("forward"),
+            own.get("_old_forward"),
+            own.get("processor"),
+            "_compiled_call_impl" in own,
+            type(own["_parameters"].get("weight")).__name__ in _PLAIN_WEIGHTS,
+            isinstance(module, nn.Dropout) and module.p > 0,
+        )
+        for module in modules
+        for own in (module.__dict__,)
+    ]
+
+
+def argument_names(module: nn.Module) -> tuple[str, ...]:
+    """Return the names of the forward's parameters that can be passed by position."""
+    if hasattr(type(module), "get_base_layer"):  # a LoRA layer
+        module = module.get_base_layer()  # type: ignore[operator]
+    signatures = (inspect.signature(c.forward) for c in type(module).__mro__ if "forward" in vars(c))  # type: ignore[attr-defined]
+    for signature in signatures:  # a subclass may only pass *args on
+        names = [name for name, p in signature.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+        if names:
+            return tuple(names)
+    return ()
+
+
+def inner_module(module: nn.Module) -> nn.Module | None:
+    """Return the module inside a wrapper of DDP's, FSDP1's or `torch.compile`'s, which only passes its calls on."""
+    if isinstance(module, DistributedDataParallel):
+        return module.module
+    return module._modules.get("_orig_mod") or module._modules.get("_fsdp_wrapped_module")
 
 
 def module_of(function: Callable[..., Any]) -> str:
@@ -268,6 +391,28 @@ def register_first_hook(parameter: Tensor, hook: Callable[[Tensor], Tensor | Non
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)  # autograd reads the order of insertion, and ignores `move_to_end`
     return handle
+
+
+@CHECKPOINTS.guard
+def around_torchs_checkpoints(patches: Patches, reentrant: Callable[..., Any], recomputed: Callable[..., Any]) -> None:
+    """Reach `torch.utils.checkpoint.checkpoint` under any name that it was imported by.
+
+    A reentrant one becomes `reentrant(checkpoint, function, *args)`. For the other kind, `recomputed(function, args,
+    kwargs)` returns those three for the recomputation.
+    """
+    module: Any = torch.utils.checkpoint
+    leading = len(inspect.signature(module._checkpoint_without_reentrant_generator).parameters) - 3
+
+    def generator(stock: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        function, inputs, kwargs = recomputed(function, args[leading:], kwargs)
+        return stock(function, *args[:leading], *inputs, **kwargs)
+
+    def apply(kind: Any, function: Any, preserve: bool, *args: Any) -> Any:
+        stock = super(module.CheckpointFunction, kind).apply
+        return reentrant(lambda function, *args: stock(function, preserve, *args), function, *args)
+
+    patches.wrap(module, "_checkpoint_without_reentrant_generator", generator)
+    patches.set(module.CheckpointFunction, "apply", classmethod(apply))
 
 
 # DDP

@@ -5,7 +5,7 @@ in any order of tokens. Weighted by row, they show a whole tensor's order too.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from cp_kernels import sharded_tensor
+from cp_kernels.model import compat
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.patches import Patches
 
 _PROJECTIONS = 8
 _SIZES = (1, 1, *[_PROJECTIONS] * 3)  # a sketch: rows, columns, sums, sums of squares, weighted sums
@@ -46,7 +48,7 @@ def sketching(model: nn.Module) -> Iterator[Sketches]:
     def record(name: str, module: nn.Module, args: Any, output: Any) -> None:
         calls[name] += 1
         for path, tensor in named_tensors(output, "").items():
-            if tensor.ndim and tensor.numel():
+            if tensor.ndim and tensor.numel() and tensor.layout == torch.strided:
                 sketches[name, calls[name], path] = _sketch(tensor)
 
     handles = [module.register_forward_hook(partial(record, name)) for name, module in model.named_modules()]
@@ -55,6 +57,33 @@ def sketching(model: nn.Module) -> Iterator[Sketches]:
     finally:
         for handle in handles:
             handle.remove()
+
+
+@contextmanager
+def receiving(model: nn.Module, is_known: Callable[[Any], bool]) -> Iterator[dict[str, Tensor]]:
+    """Collect a copy of each floating tensor that the user's forward hooks and pre-forward hooks are given."""
+    received: dict[str, Tensor] = {}
+
+    def watched(path: str, hook: Any) -> Any:
+        return hook if is_known(hook) else _Receiver(hook, path, received)
+
+    with Patches() as patches:
+        for path, module in model.named_modules():
+            compat.replace_hooks(module, patches, partial(watched, path))
+        yield received
+
+
+class _Receiver:
+    def __init__(self, hook: Callable[..., Any], path: str, received: dict[str, Tensor]) -> None:
+        self.cp_wrapped, self._received, self._calls = hook, received, 0
+        self._name = f"{getattr(hook, '__name__', type(hook).__name__)} on {path or 'the model'}"
+
+    def __call__(self, module: nn.Module, *given: Any) -> Any:
+        self._calls += 1
+        with torch.no_grad():
+            tensors = named_tensors(given, f"call {self._calls} of {self._name}: given")
+            self._received |= {name: x.clone() for name, x in tensors.items()}
+        return self.cp_wrapped(module, *given)
 
 
 def first_divergence(sharded: Sketches, whole: Sketches, grid: Grid, tolerance: float) -> str | None:

@@ -19,6 +19,7 @@ class Settings:
     options: dict[str, Any]
     accelerator: Any
     shard_generation: bool
+    tokens: dict[str, int] | None = None
 
 
 class Reducer(NamedTuple):
@@ -35,6 +36,14 @@ class Host:
 
     # Attributes of its modules that change what they compute, and that all ranks must set alike.
     attributes: frozenset[str] = frozenset()
+
+    def owns(self, module: nn.Module) -> bool:
+        """Whether it is one of this library's models."""
+        return False
+
+    def knows(self, module: nn.Module) -> bool | None:
+        """Whether one of this library's layers may run on a rank's plain rows. None for any other module."""
+        return None
 
     def parallelize(self, target: Any, settings: Settings) -> bool:
         """Parallelize `target` if it is this library's, and return whether it was."""

@@ -1,7 +1,7 @@
 """`parallelize`, `unparallelize` and `unsharded`, for the objects of any host."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from cp_kernels.model.adapter import detach
+from cp_kernels.model import blocks, compat, generic
+from cp_kernels.model.adapter import attach, detach
 from cp_kernels.model.hosts import HOSTS, Settings
 from cp_kernels.model.state import GRAD_REDUCTIONS, THREAD, Parallelism, modules_of, parallelism_of, parallelized_in
 from cp_kernels.parallel.mesh import Grid
@@ -34,14 +35,15 @@ def parallelize(
     schedule: str | None = None,
     accelerator: Any = None,
     shard_generation: bool = False,
+    tokens: Mapping[str, int] | None = None,
 ) -> Model:
-    """Split a diffusers or transformers model's sequence over the ranks, in place. Every rank calls this.
+    """Split a model's sequence over the ranks, in place. Every rank calls this.
 
     The ranks then pass the model the same whole inputs, and get the same whole outputs and gradients. Of a diffusers
     pipeline, each transformer and ControlNet is split, and its calls use the first rank's random state.
 
     Args:
-        model: the model, a diffusers pipeline, or a `Trainer` of transformers or TRL.
+        model: any `nn.Module` that attends, a diffusers pipeline, or a `Trainer` of transformers or TRL.
         ring, ulysses: the degrees, whose product is the world size. One left out is 1. With neither and no mesh,
             they are chosen from the model's heads and the ranks on each node. With a trainer or an accelerator, the
             ranks that they leave over are data-parallel.
@@ -52,14 +54,16 @@ def parallelize(
         accelerator: accelerate's, before its `prepare`. It then counts a group that shares a batch as one process.
         shard_generation: whether a transformers model's `generate` splits its prefill and its cache over the ranks,
             which must then all make the call. Otherwise each rank generates alone.
+        tokens: where the sequence is, if that cannot be told. `{"x": 1}` is dim 1 of the argument `x` of the model's
+            forward, and `{"blocks.0": 1}` is dim 1 of that submodule's first tensor argument.
 
     Returns:
         The model that it was given.
 
     Raises:
-        TypeError: The model is of neither host.
-        ValueError: The degrees do not fit the world, an option is unknown, or the model cannot be split.
-        NotImplementedError: A transformers model mixes its tokens in a way that cannot be split exactly.
+        TypeError: The model is none of those.
+        ValueError: The degrees do not fit the world, an option is unknown, or `tokens` names nothing.
+        NotImplementedError: The model has no attention to split.
         RuntimeError: There is no process group.
     """
     if grad_reduction not in GRAD_REDUCTIONS:
@@ -73,21 +77,61 @@ def parallelize(
             f"shard_generation needs a transformers model that generates, and no accelerator; leave it out for "
             f"this {type(model).__name__}"
         )
-    apply(model, Settings(ring, ulysses, mesh, grad_reduction, options, accelerator, shard_generation))
+    is_a_dim = (
+        [isinstance(name, str) and type(dim) is int for name, dim in tokens.items()]
+        if isinstance(tokens, Mapping)
+        else []
+    )
+    if tokens is not None and not (is_a_dim and all(is_a_dim)):
+        raise ValueError(f'tokens is {tokens!r}; it must map an argument or a submodule to a dim, as in {{"x": 1}}')
+    apply(
+        model,
+        Settings(ring, ulysses, mesh, grad_reduction, options, accelerator, shard_generation, dict(tokens or {})),
+    )
     return model
 
 
 def apply(target: Any, settings: Settings) -> None:
-    """Hand `target` to the host that it belongs to, or else the outermost module in it that has one."""
-    for part in target.modules() if isinstance(target, nn.Module) else [target]:
-        if any(host.parallelize(part, settings) for host in HOSTS):
-            if part is not target and (parallelism := parallelism_of(part)) is not None:
-                parallelism.transient.wrapper = Ref(target)
-            return
-    raise TypeError(
-        f"parallelize got a {type(target).__name__}; it needs a diffusers or transformers model, or a diffusers "
-        "pipeline. In a model of your own, use cp_kernels.Sharding and cp_kernels.attention"
-    )
+    """Hand `target` to its host, or else parallelize each outermost model in it."""
+    if any(host.parallelize(target, settings) for host in HOSTS):
+        return
+    if not isinstance(target, nn.Module):
+        raise TypeError(
+            f"parallelize got a {type(target).__name__}; it needs an nn.Module, a diffusers pipeline or a Trainer"
+        )
+    models = list(dict.fromkeys(_models_in(target, settings))) or [target]  # which is then refused
+    for model in models:
+        if model is target or not any(host.parallelize(model, settings) for host in HOSTS):
+            parallelize_module(model, settings)
+        if settings.mesh is None and (parallelism := parallelism_of(model)) is not None:
+            # On one mesh, the models' messages have one order.
+            settings = replace(settings, ring=parallelism.grid.ring, ulysses=parallelism.grid.ulysses)
+    if models[0] is not target and (parallelism := parallelism_of(models[0])) is not None:
+        parallelism.transient.wrapper = Ref(target)
+
+
+def _models_in(module: nn.Module, settings: Settings) -> list[nn.Module]:
+    """Return the hosts' models that attend, and the outermost other modules that hold blocks."""
+    if (inner := compat.inner_module(module)) is not None:
+        return _models_in(inner, settings)
+    if settings.tokens or any(host.owns(module) for host in HOSTS):
+        return [module] if settings.tokens or blocks.attends(module) else []
+    holds_a_model = any(host.owns(part) for part in module.modules() for host in HOSTS)
+    if holds_a_model or type(module).forward is nn.Module.forward:
+        return [model for child in module.children() for model in _models_in(child, settings)]
+    return [module] if blocks.innermost_blocks(module) else []
+
+
+def parallelize_module(model: nn.Module, settings: Settings, kind: Any = generic.GenericAdapter) -> Parallelism:
+    """Run any module on sharded tensors. `kind` is the class of its adapter."""
+    generic.check(model, settings.tokens)
+    if any(parallelism_of(part) for part in model.modules() if part is not model):
+        raise ValueError(f"a part of this {type(model).__name__} is parallelized; call cp_kernels.unparallelize first")
+    heads = generic.heads_of(model)
+    parallelism, _ = plan(settings, heads, heads)
+    unparallelize(model)
+    attach(model, parallelism, kind(model, parallelism, settings))
+    return parallelism
 
 
 def apply_to_groups(model: Model, settings: Settings) -> Model:

@@ -17,6 +17,7 @@ from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Patches, Ref
 from cp_kernels.peers.address import address_of, own_grid
 from cp_kernels.peers.communicators import build_mesh
+from cp_kernels.sharded_tensor import Domain
 
 BACKEND = "cp_triton"  # the name that every host knows this package by
 GRAD_REDUCTIONS = ("mean", "sum")
@@ -47,6 +48,7 @@ class Transient:
     # It names the model to the ops at a call's ends. They are declared to write it, so the compiler keeps them all,
     # in their order and out of the backward.
     ticket: Tensor
+    domain: Domain  # of its sharded tensors
     is_connected: bool = False  # the grid is this rank's, in this process
     unsharded: int = 0  # how many `unsharded` contexts are open
     deferred: int = 0  # and `no_sync` contexts
@@ -54,7 +56,6 @@ class Transient:
     keeps_shares: bool = False  # `verify` reduces the gradients itself
     calls: int = 0  # how many sharded ones have begun
     is_stock: bool = True  # all of its modules and hooks are known code
-    has_scopes: bool = False  # those of `streams.py`, from its first eager call in training mode on
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # of the last call
     wrapper: Ref[nn.Module] = field(default_factory=lambda: Ref(None))  # what `parallelize` was given
     structure: list[Any] = field(default_factory=list)  # the modules that `placed` was made for
@@ -99,9 +100,13 @@ class Parallelism:
         """For use inside a call, whose root has compared the ranks."""
         return replace(self.grid, checked=False)
 
+    @property
+    def domain(self) -> Domain:
+        return self.transient.domain
+
     def modules(self) -> list[nn.Module]:
         """Return the model's modules as its present call found them, which is quicker than walking it again."""
-        return [module for reference, _ in self.transient.structure if (module := reference()) is not None]
+        return [module for each in self.transient.structure if (module := each[0]()) is not None]
 
     @assume_constant_result
     def connect(self) -> bool:
@@ -119,7 +124,7 @@ class Parallelism:
         assert self._address is not None
         if self._address.world == dist.get_world_size():
             if (grid := own_grid(self.grid, self._address)) is not None:
-                self.grid, self._address = grid, address_of(grid)
+                self._move_to(grid)
                 return
             ring, ulysses = self._address.ring.ranks, self._address.ulysses.ranks
             first = ring[0] + ulysses[0] - self._address.rank
@@ -134,19 +139,25 @@ class Parallelism:
 
     def _build_mesh(self) -> None:
         grid = self.grid
-        self.grid = Grid.of(build_mesh(grid.ring, grid.ulysses, dist.get_world_size() // grid.world))
-        self._address, self.needs_own_mesh = address_of(self.grid), False
+        self._move_to(Grid.of(build_mesh(grid.ring, grid.ulysses, dist.get_world_size() // grid.world)))
+        self.needs_own_mesh = False
+
+    def _move_to(self, grid: Grid) -> None:
+        self.grid, self._address = grid, address_of(grid)
+        self.domain.grid = self.layer_grid
 
     def _new_transient(self) -> Transient:
         _by_ticket[number := next(_tickets)] = self
         with torch.inference_mode(False):
-            return Transient(torch.tensor(number, device="cpu"))
+            domain = Domain(self.layer_grid, self.options, grad_reduction=self.grad_reduction, is_open=False)
+            return Transient(torch.tensor(number, device="cpu"), domain)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "transient"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, transient=self._new_transient())
+        vars(self).update(state)
+        self.transient = self._new_transient()
 
 
 def by_ticket(ticket: int) -> Parallelism | None:

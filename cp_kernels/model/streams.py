@@ -1,40 +1,34 @@
 """The default random generators during a sharded call.
 
 All ranks draw from one *shared* stream, so they take the same branches and drop the same elements of a whole tensor.
-Known code that runs on this rank's tokens draws from the rank's *own* stream, or the shards would repeat each other's
-masks. Where unknown code sits inside known code or the reverse, a `_Scope` changes between the two. Afterwards the
-user's generators go on from where they were.
+Known code that runs on this rank's plain rows draws from the rank's *own* stream, or the shards would repeat each
+other's masks. Afterwards the user's generators go on from where they were.
 
 With the model on a GPU, only the GPU's generator is ever a rank's own, so that `torch.rand(1)` agrees in any code.
-
-A stream's kind is part of its seed. Every checkpoint saves and restores the generators, so a recomputation finds it.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cp_kernels.model import compat
 from cp_kernels.model.broadcast import broadcast
 from cp_kernels.model.inputs import digest
 from cp_kernels.model.state import Parallelism
-from cp_kernels.patches import Patches
 from cp_kernels.runtime.library import define_op
 
 _CPU = torch.device("cpu")
-# A seed is a key, a bit for an own stream, and above those a tag if scopes are to act on the stream.
-_OWN, _TAG_SHIFT, _TAG = 1 << 40, 41, 0x2CF5A9
+_SEEDS = 1 << 40
 
 
 class _Fork:
     """Until `join`, the generators follow `seed`."""
 
-    def __init__(self, device: torch.device, seed: int, rank: int = 0, owner: object = None) -> None:
-        self.device, self.owner, self.drew = device, owner, 0
+    def __init__(self, device: torch.device, seed: int, rank: int = 0) -> None:
+        self.device, self.drew = device, 0
         self._before = states(device)
         self.seeded = _seed(device, seed, rank)
 
@@ -59,7 +53,7 @@ _forks = _Forks()
 
 def seed_of(device: torch.device) -> int:
     """Return a seed that stands for the generators' present states."""
-    return digest(b"".join(state.numpy().tobytes() for state in states(device))) % _OWN
+    return digest(b"".join(state.numpy().tobytes() for state in states(device))) % _SEEDS
 
 
 def depth() -> int:
@@ -71,20 +65,21 @@ def fork(device: torch.device, seed: int) -> None:
     _forks.stack.append(_Fork(device, seed))
 
 
-def enter_rows(parallelism: Parallelism, is_own: bool, has_scopes: bool) -> None:
+def enter_rows(parallelism: Parallelism) -> None:
+    """Start this rank's own stream."""
     device = parallelism.transient.device
-    seed = seed_of(device) | is_own * _OWN | (has_scopes * _TAG) << _TAG_SHIFT
-    _forks.stack.append(_Fork(device, seed, parallelism.grid.rank))
+    _forks.stack.append(_Fork(device, seed_of(device) ^ _SEEDS, parallelism.grid.rank))
 
 
 def leave_rows() -> None:
     """Go back to the shared stream, and move it on, so that the next `enter_rows` gets other seeds."""
-    drew = _forks.stack.pop().join()
-    if _forks.stack:  # a recomputation has no call around it
-        shared = _forks.stack[-1]
-        shared.drew = drew | shared.has_drawn()
-        advance(shared.device, 1)
-        shared.seeded = states(shared.device)
+    own = _forks.stack.pop()
+    drew, shared = own.join(), _forks.stack[-1:]  # a recomputation has no call around it
+    for each in shared:
+        each.drew = drew | each.has_drawn()
+    advance(own.device, 1)
+    for each in shared:
+        each.seeded = states(each.device)
 
 
 def join(depth: int) -> int:
@@ -105,94 +100,16 @@ def advance(device: torch.device, generators: int) -> None:
 def _seed(device: torch.device, seed: int, rank: int) -> list[Tensor]:
     """Seed the generators, and return their states."""
     seeded = [
-        torch.Generator(each).manual_seed(seed ^ _offset(seed, rank, each, device)).get_state()
-        for each in _devices(device)
+        torch.Generator(each).manual_seed(seed ^ _offset(rank, each, device)).get_state() for each in _devices(device)
     ]
     set_states(device, seeded)
     return seeded
 
 
-def _offset(seed: int, rank: int, generator: torch.device, device: torch.device) -> int:
+def _offset(rank: int, generator: torch.device, device: torch.device) -> int:
     """What sets a rank's own seed apart. The CPU's generator reads only the low 32 bits."""
-    is_own = seed & _OWN and (generator != _CPU or device.type in ("cpu", "meta"))
+    is_own = generator != _CPU or device.type in ("cpu", "meta")
     return (0x9E3779B1 * rank) % 2**32 if is_own else 0
-
-
-class _Scope:
-    """A pair of hooks, between which the ranks draw from their own streams or from the shared one."""
-
-    def __init__(self, parallelism: Parallelism, name: str, is_own: bool) -> None:
-        self._parallelism, self._name, self._is_own = parallelism, name, is_own
-
-    def enter(self, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
-        seed, device = self._current_seed(), self._parallelism.transient.device
-        if seed >> _TAG_SHIFT != _TAG or bool(seed & _OWN) == self._is_own:
-            return
-        # On their own streams the ranks have drawn different amounts, so only the seed is common to them.
-        key = seed_of(device) | _OWN if self._is_own else digest((seed, self._name)) % _OWN
-        _forks.stack.append(_Fork(device, key | _TAG << _TAG_SHIFT, self._parallelism.grid.rank, self))
-
-    def leave(self, *_: Any) -> None:
-        """If anything drew, move the outer stream on, so that the next visit draws other numbers."""
-        if torch.compiler.is_compiling() or not _forks.stack or _forks.stack[-1].owner is not self:
-            return
-        inner = _forks.stack.pop()
-        if (drew := inner.join()) and not self._is_own:
-            key = digest(self._current_seed()) % _OWN
-            _seed(inner.device, key | _OWN | _TAG << _TAG_SHIFT, self._parallelism.grid.rank)
-        else:
-            advance(inner.device, drew)
-
-    def around(self, call_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.enter()
-        try:
-            return call_module(*args, **kwargs)
-        finally:
-            self.leave()
-
-    def _current_seed(self) -> int:
-        seed = torch.initial_seed()
-        return seed ^ _offset(seed, self._parallelism.grid.rank, _CPU, self._parallelism.transient.device)
-
-
-def place_scopes(model: nn.Module, parallelism: Parallelism, placed: Patches) -> None:
-    """Put a scope wherever known code calls unknown code, or the reverse. A stock model gets none."""
-    adapter, entries = parallelism.adapter, parallelism.adapter.entries(model)
-
-    def around_forward(module: nn.Module, scope: _Scope) -> None:
-        placed.add_hooks(module.register_forward_pre_hook(scope.enter))
-        placed.add_hooks(module.register_forward_hook(scope.leave, prepend=True, always_call=True))
-
-    def around_hooks(module: nn.Module, scope: _Scope) -> None:
-        """The forward stays on its stream, so its recomputation draws alike once those hooks are gone."""
-        placed.add_hooks(module.register_forward_pre_hook(scope.enter, prepend=True))
-        placed.add_hooks(module.register_forward_pre_hook(scope.leave))
-        placed.add_hooks(module.register_forward_hook(scope.enter, prepend=True))
-        placed.add_hooks(module.register_forward_hook(scope.leave, always_call=True))
-
-    def visit(module: nn.Module, name: str, is_own: bool) -> None:
-        if module in entries:  # `use_own_stream` chooses
-            is_own = adapter.is_known(module)
-        elif compat.is_compiled(module):  # whose code cannot change streams in mid-graph
-            if (needs_own := needs_own_stream(adapter, list(module.modules()))) != is_own:
-                compat.around_compiled_calls(module, placed, _Scope(parallelism, name, needs_own).around)
-            return
-        elif not isinstance(module, nn.ModuleList | nn.ModuleDict):
-            if is_own and not all(map(adapter.is_known_code, compat.hooks_on(module))):
-                around_hooks(module, _Scope(parallelism, f"the hooks of {name}", is_own=False))
-            if adapter.is_known(module) != is_own:
-                around_forward(module, _Scope(parallelism, name, is_own := not is_own))
-        for child_name, child in module.named_children():
-            visit(child, f"{name}.{child_name}", is_own)
-
-    visit(model, "", True)
-
-
-def needs_own_stream(adapter: Any, modules: list[nn.Module]) -> bool:
-    """Whether to run all of these modules on the rank's own stream, where there can be no scopes among them."""
-    return all(map(adapter.is_known, modules)) or any(isinstance(each, nn.Dropout) and each.p for each in modules)
 
 
 def shared_dropout(x: Tensor, p: float, identity: Tensor, name: str) -> Tensor:

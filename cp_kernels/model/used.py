@@ -7,6 +7,7 @@ from torch import Tensor
 from cp_kernels.model import compat
 from cp_kernels.model.state import Parallelism
 from cp_kernels.runtime.adjoints import ends_shares
+from cp_kernels.sharded_tensor.tensor import ACTIVATION
 
 
 class UsedTensors:
@@ -23,7 +24,7 @@ class UsedTensors:
         while nodes:
             node = nodes.pop()
             if hasattr(node, "variable"):
-                self._tensors.append(node.variable)
+                self._tensors += [node.variable] * (ACTIVATION not in vars(node.variable))
             elif node is not None and not ends_shares(node) and (number := compat.number_of(node)) not in self._seen:
                 self._seen.add(number)
                 nodes += [following for following, _ in node.next_functions]

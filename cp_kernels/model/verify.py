@@ -1,10 +1,11 @@
 """`verify`: a parallelized model against its unsharded self."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from cp_kernels.compat import tree_map_only
 from cp_kernels.model import fsdp
 from cp_kernels.model.adapter import follow
 from cp_kernels.model.buckets import Buckets
-from cp_kernels.model.divergence import Sketches, first_divergence, named_tensors, sketching
+from cp_kernels.model.divergence import Sketches, first_divergence, named_tensors, receiving, sketching
 from cp_kernels.model.inputs import require_same_inputs
 from cp_kernels.model.parallelize import unsharded
 from cp_kernels.model.reduction import reduction_factor
@@ -38,6 +39,7 @@ class Report:
         first_divergence: A name from `named_modules`, or None if all is well.
         differing_weights: Those that are not the same on all ranks.
         gathers: The ops in repeated blocks that needed the full sequence, with their source lines.
+        hooks: The error of each tensor that one of the user's forward or pre-forward hooks was given.
     """
 
     outputs: dict[str, float]
@@ -46,11 +48,16 @@ class Report:
     first_divergence: str | None
     differing_weights: tuple[str, ...] = ()
     gathers: tuple[str, ...] = ()
+    hooks: dict[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
         """Whether every error is within the tolerance."""
-        return all(error <= self.tolerance for error in (*self.outputs.values(), *self.gradients.values()))
+        return all(
+            error <= self.tolerance
+            for errors in (self.outputs, self.gradients, self.hooks)
+            for error in errors.values()
+        )
 
     def __str__(self) -> str:
         lines = [f"sharded against unsharded: {'ok' if self.ok else 'FAILED'} (tolerance {self.tolerance:.1e})"]
@@ -61,7 +68,11 @@ class Report:
             )
         if self.first_divergence is not None:
             lines.append(f"first module that diverges: {self.first_divergence or 'the model itself'}")
-        for kind, errors in (("outputs", self.outputs), ("gradients", self.gradients)):
+        for kind, errors in (
+            ("outputs", self.outputs),
+            ("gradients", self.gradients),
+            *[("hooks", self.hooks)] * bool(self.hooks),
+        ):
             failed = sum(error > self.tolerance for error in errors.values())
             lines.append(f"{kind}: {len(errors)} compared, {failed} beyond the tolerance")
             worst = sorted(errors, key=errors.__getitem__, reverse=True)[:_SHOWN]
@@ -72,10 +83,11 @@ class Report:
 
 
 def verify(model: nn.Module, /, **inputs: Any) -> Report:
-    """Run `model(**inputs)` sharded and unsharded, forward and backward, and compare. Every rank calls this.
+    """Run `model(**inputs)` sharded and as it was before `parallelize`, forward and backward. Every rank calls this.
 
-    The inputs must be short enough for one device. Both runs are in eval mode, and under `torch.no_grad()` only the
-    outputs are compared. The model's mode, weights and gradients and the random state are left as they were.
+    The reference has the model's own attention, hooks and adapters. The inputs must be short enough for one device.
+    Both runs are in eval mode, and under `torch.no_grad()` no gradients are compared. The model's mode, weights and
+    gradients and the random state are left as they were.
 
     Args:
         model: A parallelized model, or a wrapper around one.
@@ -87,60 +99,91 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
     Raises:
         ValueError: The model is not parallelized, the ranks' inputs differ, or gradients are on under FSDP.
     """
-    (owner, parallelism), *others = parallelized_in(model, "verify")
-    if others or not (parallelism.active and parallelism.connect()):
-        raise ValueError("verify needs one parallelized model, outside cp_kernels.unsharded")
+    models = dict(parallelized_in(model, "verify"))
+    parallelism, *others = models.values()
+    if not all(each.active and each.connect() and each.grid.is_same_mesh(parallelism.grid) for each in models.values()):
+        raise ValueError("verify needs models on one mesh, outside cp_kernels.unsharded; verify them one at a time")
     if fsdp.groups_of(model.modules()) and torch.is_grad_enabled():
         raise ValueError(
             "verify cannot read gradients under FSDP; call it before fully_shard, or under torch.no_grad()"
         )
-    model = model.module if isinstance(model, DistributedDataParallel) else model
-    require_same_inputs(parallelism.grid, inputs, "verify needs the same inputs on every rank")
-    inputs = dict(parallelism.adapter.verified_with) | inputs
+    model, grid = model.module if isinstance(model, DistributedDataParallel) else model, parallelism.grid
+    require_same_inputs(grid, inputs, "verify needs the same inputs on every rank")
+    inputs = dict(() if others else parallelism.adapter.verified_with(model)) | inputs
 
     sources = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     inputs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), inputs)
     sources |= {name: x for name, x in named_tensors(inputs, "input").items() if x.requires_grad}
-    follow(parallelism, owner, compiling=False)
-    weights = tuple(differing_weights(parallelism))
-    earlier_gathers = parallelism.gathers.copy()
-    with _evaluating(model), _keeping_state(parallelism):
-        outputs, sketches = _forward(model, inputs)
-        gradients = _backward(outputs, sources)
-        with unsharded(model):
-            right_outputs, right_sketches = _forward(model, inputs)
-            # The sharded run may leave out an output, as a language model does its logits when given labels.
-            right_outputs = {name: right_outputs[name] for name in outputs if name in right_outputs}
+    for owner, each in models.items():
+        follow(each, owner)
+    weights = tuple(name for each in models.values() for name in differing_weights(each))
+    earlier_gathers = _gathers(models)
+    with _evaluating(model), _keeping_state(models):
+        run = _forward(model, inputs, parallelism)
+        gradients = _backward(run.outputs, sources)
+        with _as_stock(model, models):
+            right = _forward(model, inputs, parallelism)
+            # The sharded run may leave out an output, as a fused head does the logits.
+            right_outputs = {name: right.outputs[name] for name in run.outputs if name in right.outputs}
             right_gradients = _backward(right_outputs, sources)
     if not right_outputs:
         raise ValueError(f"verify found no floating tensor in the output of {type(model).__name__}")
-    shared = set(owner.parameters())
-    if parallelism.grid.world > 1:
-        buckets = Buckets(parallelism.grid, reduction_factor(parallelism), widens=True)
-        buckets.send([gradient for name, gradient in gradients.items() if sources[name] in shared])
+    shared = {parameter for owner in models for parameter in owner.parameters()}
+    if grid.world > 1:  # a mean leaves a whole gradient as it is, and a hook may have used any parameter on shards
+        buckets, is_mean = (
+            Buckets(grid, reduction_factor(parallelism), widens=True),
+            parallelism.grad_reduction == "mean",
+        )
+        buckets.send([gradient for name, gradient in gradients.items() if is_mean or sources[name] in shared])
         buckets.wait()
 
     precision = _precision([*shared, *right_outputs.values()])
     tolerance = math.sqrt(precision)  # half the digits: rounding stays far below that, and a fault far above
-    output_errors = _errors(outputs, right_outputs, 0.0, parallelism.grid)
     # A gradient that is zero in exact arithmetic, such as a key bias's, is all rounding of its neighbours' size.
-    gradient_errors = _errors(gradients, right_gradients, 4 * tolerance * _typical(right_gradients), parallelism.grid)
+    floor = 4 * tolerance * _typical(right_gradients)
+    report = Report(
+        outputs=_errors(run.outputs, right_outputs, 0.0, grid),
+        gradients=_errors(gradients, right_gradients, floor, grid),
+        tolerance=tolerance,
+        first_divergence=None,
+        differing_weights=weights,
+        gathers=tuple(_gathers(models) - earlier_gathers),
+        hooks=_errors(run.received, {name: x for name, x in right.received.items() if name in run.received}, 0.0, grid),
+    )
+    if report.ok:
+        return report
+    culprit = first_divergence(run.sketches, right.sketches, grid, tolerance)
+    if culprit is None:  # the forward agrees, so blame the module that the backward reaches first
+        wrong = [name for name, error in report.gradients.items() if error > tolerance and sources[name] in shared]
+        culprit = wrong[-1].rpartition(".")[0] if wrong else ""
+    return replace(report, first_divergence=culprit)
 
-    culprit, gathers = None, tuple(parallelism.gathers - earlier_gathers)
-    if not Report(output_errors, gradient_errors, tolerance, None).ok:
-        culprit = first_divergence(sketches, right_sketches, parallelism.grid, tolerance)
-        if culprit is None:  # the forward agrees, so blame the module that the backward reaches first
-            wrong = [name for name, error in gradient_errors.items() if error > tolerance and sources[name] in shared]
-            culprit = wrong[-1].rpartition(".")[0] if wrong else ""
-    return Report(output_errors, gradient_errors, tolerance, culprit, weights, gathers)
+
+class _Run(NamedTuple):
+    outputs: dict[str, Tensor]
+    received: dict[str, Tensor]  # by the user's hooks
+    sketches: Sketches
+
+
+def _gathers(models: dict[nn.Module, Parallelism]) -> Counter[str]:
+    return sum((parallelism.gathers for parallelism in models.values()), Counter())
 
 
 @contextmanager
-def _keeping_state(parallelism: Parallelism) -> Iterator[None]:
+def _as_stock(model: nn.Module, models: dict[nn.Module, Parallelism]) -> Iterator[None]:
+    with unsharded(model), Patches() as patches:
+        for owner, parallelism in models.items():
+            parallelism.adapter.as_stock(owner, patches)
+        yield
+
+
+@contextmanager
+def _keeping_state(models: dict[nn.Module, Parallelism]) -> Iterator[None]:
     """A first call would replace weights that differ, and a backward would refuse some ranks' experts."""
     with Patches() as patches:
-        patches.set(parallelism.transient, "weights", Record(parallelism))
-        patches.set(parallelism.transient, "keeps_shares", True)
+        for parallelism in models.values():
+            patches.set(parallelism.transient, "weights", Record(parallelism))
+            patches.set(parallelism.transient, "keeps_shares", True)
         yield
 
 
@@ -156,10 +199,22 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _forward(model: nn.Module, inputs: dict[str, Any]) -> tuple[dict[str, Tensor], Sketches]:
-    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    with torch.random.fork_rng(devices=gpus), sketching(model) as sketches:
-        return named_tensors(model(**inputs), "output"), sketches
+def _forward(model: nn.Module, inputs: dict[str, Any], parallelism: Parallelism) -> _Run:
+    gpus, padding = {x.device for x in model.parameters() if x.is_cuda}, inputs.get("attention_mask")
+
+    def without_padding(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What a token computes that sees no key depends on the kernel."""
+        if not isinstance(padding, Tensor) or padding.ndim != 2 or padding.is_floating_point():
+            return tensors
+        by_token = (name for name, x in tensors.items() if x.ndim == 3 and x.shape[:2] == padding.shape)
+        return tensors | {name: tensors[name].masked_fill(padding[..., None] == 0, 0) for name in by_token}
+
+    with (
+        torch.random.fork_rng(devices=gpus),
+        receiving(model, parallelism.adapter.is_known_hook) as received,
+        sketching(model) as sketches,
+    ):
+        return _Run(without_padding(named_tensors(model(**inputs), "output")), without_padding(received), sketches)
 
 
 def _backward(outputs: dict[str, Tensor], sources: dict[str, Tensor]) -> dict[str, Tensor]:

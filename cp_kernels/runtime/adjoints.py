@@ -46,7 +46,9 @@ class _ReducedGradient(torch.autograd.Function):
 
 def _sum(x: Tensor, *grid: Any) -> Tensor:
     total = x.to(transport.summing_dtype(x.dtype), memory_format=torch.contiguous_format, copy=True)
-    with agreement.collective(grid_from(*grid), "a sum over the ranks"):
+    with agreement.collective(
+        grid_from(*grid), "a sum over the ranks", {"the shape": tuple(x.shape), "dtype": x.dtype}
+    ):
         transport.all_reduce(total, grid_from(*grid))
     return total.to(x.dtype)
 

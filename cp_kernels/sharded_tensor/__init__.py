@@ -5,7 +5,7 @@ Lengths, slices, masks and rotary tables stay right. A whole operand that meets 
 """
 
 from cp_kernels.sharded_tensor import dispatch, rules
-from cp_kernels.sharded_tensor.ownership import Domain
-from cp_kernels.sharded_tensor.tensor import ShardedTensor, Wrapper, own_share, split, unwrap, whole
+from cp_kernels.sharded_tensor.domain import Domain
+from cp_kernels.sharded_tensor.tensor import ShardedTensor, Wrapper, split, unwrap, whole
 
-__all__ = ["Domain", "ShardedTensor", "Wrapper", "dispatch", "own_share", "rules", "split", "unwrap", "whole"]
+__all__ = ["Domain", "ShardedTensor", "Wrapper", "dispatch", "rules", "split", "unwrap", "whole"]

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FunctionType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, overrides
@@ -10,6 +11,8 @@ from torch.autograd import Function
 
 from cp_kernels.patches import Patches
 from cp_kernels.private_api import PrivateApi, names_in
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FEATURE, _INSTEAD = "sharded tensors", "call the model inside cp_kernels.unsharded"
 
@@ -20,11 +23,19 @@ SUBCLASS = PrivateApi(
         *names_in("torch", "Tensor._make_wrapper_subclass", "Tensor._version"),
         *names_in("torch._C", "DisableTorchFunctionSubclass", "_is_fwd_grad_enabled"),
         *names_in("torch.autograd.function", "BackwardCFunction", "_SingleLevelFunction"),
+        "torch._subclasses.fake_tensor:FakeTensor",
+        "torch._guards:TracingContext.try_get",
     ),
     _INSTEAD,
 )
 ALIASES = PrivateApi("torch", "telling a view from a copy in a parallel model", ("torch._C:_is_alias_of",), _INSTEAD)
-COMPILER_SWITCH = PrivateApi("torch", _FEATURE, ("torch._dynamo.config:disable",), _INSTEAD)
+_FRAMES = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+SKIPPING = PrivateApi(
+    "torch",
+    "compiling a model on sharded tensors",
+    names_in("torch._C", *(f"_dynamo.eval_frame.{name}" for name in _FRAMES)),
+    "leave torch.compile off",
+)
 FUNCTION_MODES = PrivateApi(
     "torch",
     'the "cp_triton" backend of diffusers',
@@ -38,6 +49,9 @@ FUNCTION_MODES = PrivateApi(
 shares_memory = ALIASES.lookup("torch._C:_is_alias_of")
 make_wrapper = SUBCLASS.lookup("torch:Tensor._make_wrapper_subclass")
 without_subclasses = SUBCLASS.lookup("torch._C:DisableTorchFunctionSubclass")
+# Only a custom function's forward and inference mode turn forward-mode derivatives off.
+has_forward_derivatives = SUBCLASS.lookup("torch._C:_is_fwd_grad_enabled")
+_FakeTensor = SUBCLASS.lookup("torch._subclasses.fake_tensor:FakeTensor")
 FunctionNode = SUBCLASS.lookup("torch.autograd.function:BackwardCFunction")
 _DeviceContext = FUNCTION_MODES.lookup("torch.utils._device:DeviceContext")
 
@@ -59,18 +73,40 @@ def wrap_function_apply(patches: Patches, wrapper: Callable[..., Any]) -> None:
     patches.set(owner, "apply", classmethod(apply))
 
 
+def never_traced(function: _Function) -> _Function:
+    """Make Dynamo leave the function and all that it calls alone. `torch.compiler.disable` would add a call."""
+    if SKIPPING.why_not() is None:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def allow_in_graph(function: Callable[..., Any]) -> None:
+    SKIPPING.require()
+    torch.compiler.allow_in_graph(function)
+
+
 @SUBCLASS.guard
-def in_autograd_function() -> bool:
-    """Only a custom function's forward and inference mode turn forward-mode derivatives off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+def is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
 
 
-@contextmanager
-def without_compiler() -> Iterator[None]:
-    """The stance covers compiled functions that are called inside, and the flag one that is running already."""
-    COMPILER_SWITCH.require()
-    with torch.compiler.set_stance("force_eager"), torch._dynamo.config.patch(disable=True):
-        yield
+def is_fake(x: object) -> bool:
+    return type(x) is _FakeTensor
+
+
+def is_plain(x: object) -> bool:
+    """Whether it is a tensor of no subclass, or stands for one while a graph is recorded."""
+    return type(x) is Tensor or type(x) is _FakeTensor
+
+
+def without_dispatch(function: Any) -> Any:
+    """Return a copy of one of `torch.nn.functional`'s functions that runs its body on any tensors."""
+    namespace = function.__globals__ | {"has_torch_function": lambda _: False}
+    copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 @SUBCLASS.guard

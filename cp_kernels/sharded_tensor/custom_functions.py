@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction
 
 from cp_kernels import patches
 from cp_kernels.compat import tree_leaves
 from cp_kernels.runtime.adjoints import sum_ranks
 from cp_kernels.sharded_tensor import compat
 from cp_kernels.sharded_tensor.dispatch import run_whole
-from cp_kernels.sharded_tensor.ownership import Domain
+from cp_kernels.sharded_tensor.domain import Domain
+from cp_kernels.sharded_tensor.rules.flash import flash_attention
 from cp_kernels.sharded_tensor.tensor import Wrapper
 
 
@@ -29,8 +29,12 @@ def _patch_apply(installed: patches.Patches) -> None:
 
 def _apply(function: type, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     wrapper = next((x for x in args if isinstance(x, Wrapper)), None)
-    if wrapper is None or function is CheckpointFunction:  # whose backward also reaches parameters that it is not given
+    if wrapper is None:
         return apply(*args, **kwargs)
+    if not wrapper.domain.is_open:
+        return run_whole(apply, args, kwargs, Wrapper)
+    if (result := flash_attention(function, args)) is not None:
+        return result
 
     def on_whole(*args: Any, **kwargs: Any) -> Any:
         result = apply(*args, **kwargs)
@@ -45,7 +49,7 @@ def _apply(function: type, apply: Callable[..., Any], args: tuple[Any, ...], kwa
 
 def _give_whole_gradients(node: Any, domain: Domain) -> None:
     grid = domain.grid
-    share = 1 if domain.grad_reduction == "mean" else 1 / grid.world  # of a gradient that every rank has whole
+    share = domain.gradient_factor / grid.world  # of a gradient that every rank has whole
 
     def add_up(gradients: Any) -> Any:
         return tuple([None if x is None else sum_ranks(x, grid) / (share * grid.world) for x in gradients])

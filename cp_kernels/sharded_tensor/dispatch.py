@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from cp_kernels.compat import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from cp_kernels.sharded_tensor import compat
@@ -15,6 +14,7 @@ from cp_kernels.sharded_tensor.aliases import Buffer, note_write
 from cp_kernels.sharded_tensor.tensor import (
     CUSTOM_FUNCTION,
     GatheredView,
+    NoRule,
     ShardedTensor,
     Wrapper,
     gathered_view,
@@ -27,10 +27,6 @@ Rule = Callable[..., Any]  # takes the op, then the op's arguments
 _RULES: dict[Op, Rule] = {}
 _QUERIES: dict[Op, Rule] = {}  # these need no shard's rows, and serve gathered views too
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
-
-
-class NoRule(Exception):
-    """The rule does not cover these arguments. It has written nothing, and all ranks raise this alike."""
 
 
 def require(condition: object) -> None:
@@ -53,6 +49,11 @@ def rule(names: str, *, query: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
+def is_query(op: Op, function: Rule) -> bool:
+    """Whether that function answers `op`."""
+    return _QUERIES.get(op) is function
+
+
 def name_of(op: Op) -> str:
     name = getattr(op, "__name__", str(op))
     return op.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
@@ -64,18 +65,19 @@ MAY_COPY = frozenset(ops_named("reshape reshape_as flatten ravel contiguous"))
 _UNCOUNTED_WRITES = frozenset(ops_named("apply_ map_ map2_"))
 
 
+@compat.never_traced  # between the graphs of compiled code, Dynamo would trace the rules
 def _torch_function(cls: type, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-    if is_dynamo_compiling():  # it would take the rules' sizes and caches for constants
-        return torch.compiler.disable(_torch_function)(cls, op, types, args, kwargs)
     kwargs = kwargs or {}
     if op in _QUERIES:
         return _QUERIES[op](op, *args, **kwargs)
-    if compat.in_autograd_function():
+    if not compat.has_forward_derivatives() and not torch.is_inference_mode_enabled():  # in a custom function
         _refuse_lost_gradient(args, kwargs)
     found = _RULES.get(op)
     if found is not None and GatheredView not in types and (not kwargs or _is_usual(op, args, kwargs)):
+        if "axis" in kwargs or "keepdims" in kwargs:
+            kwargs = {_NUMPY_NAMES.get(key, key): x for key, x in kwargs.items()}
         try:
-            return found(op, *args, **(kwargs and {_NUMPY_NAMES.get(key, key): x for key, x in kwargs.items()}))
+            return found(op, *args, **kwargs)
         except NoRule:
             pass
     return run_whole(op, args, kwargs, GatheredView if GatheredView in types else ShardedTensor)
@@ -97,6 +99,9 @@ def run_whole(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[
     if getattr(op, "__name__", "") == "__set__":
         raise RuntimeError(f"{name} of a sharded tensor cannot be set; make a new tensor instead")
     leaves, structure = tree_flatten((args, kwargs))
+    if kept := {id(x) for x in leaves if isinstance(x, Wrapper) and not x.domain.is_open}:
+        args, kwargs = tree_unflatten([whole(x) if id(x) in kept else x for x in leaves], structure)
+        return op(*args, **kwargs)
     wrappers = {id(x): x for x in leaves if isinstance(x, kind)}
     if not wrappers:
         raise RuntimeError(f"{name} got a sharded tensor inside an object; pass it directly, or in a list or tuple")
@@ -121,7 +126,7 @@ def run_whole(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[
         for key, x in plain.items():
             if y is x and (key in written or op not in MAY_COPY):
                 return wrappers[key]
-            if type(y) is Tensor and y.layout is torch.strided and compat.shares_memory(y, x):
+            if compat.is_plain(y) and y.layout is torch.strided and compat.shares_memory(y, x):
                 return _view_of(wrappers[key], x, y, is_sure=op not in MAY_COPY)
         return y
 

@@ -1,11 +1,10 @@
 """Which rank holds each position of a dim. All ranks derive it alike, so it can decide whether they communicate."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import groupby
 from math import prod
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,23 +12,12 @@ from torch import Tensor
 
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.plan.runs import Run, count, shares
+from cp_kernels.plan.runs import Layout, Run, count, shares
 
 Spans = tuple[tuple[int, int], ...]  # (rank, how many consecutive positions it holds), from position 0
 
 _MOST_SPANS = 1 << 16  # of a reshaped tensor; beyond that, keeping track costs more than a gather
 _CACHED = 512
-
-
-@dataclass(eq=False)
-class Domain:
-    """What the sharded tensors of one model share."""
-
-    grid: Grid
-    options: dict[str, Any] = field(default_factory=dict)  # for every call of `attention`
-    on_gather: Callable[[str], None] | None = None  # told the op that needed a whole tensor
-    grad_reduction: str = "mean"  # how the ranks' gradients combine into the unsharded one
-    training: bool = True  # whether a backward may follow
 
 
 class Ownership:
@@ -56,6 +44,12 @@ class Ownership:
     def sharding(self) -> Sharding:
         return Sharding._from_layout(self.layout, self.grid)
 
+    def sizes(self) -> set[int]:
+        """Return the numbers that rules derive from this: lengths, and the runs' ends among all rows and its own."""
+        ends = {end for run in self.runs for end in run}
+        group = sum(count(self.layout[rank]) for rank in self.grid.ulysses_peers)
+        return {self.length, self.local_length, group, *ends, *map(self.rows_before, ends)}
+
     def owners(self) -> np.ndarray:
         """The rank of each position."""
         return np.repeat(*np.array(self.spans, dtype=np.int64).reshape(-1, 2).T)
@@ -78,7 +72,7 @@ class Ownership:
 
 
 def from_spans(grid: Grid, spans: Iterable[tuple[int, int]]) -> Ownership:
-    return _interned(grid, grid.checked, _coalesced(spans))
+    return _interned(grid, _coalesced(spans))
 
 
 def from_owners(grid: Grid, owners: np.ndarray) -> Ownership:
@@ -86,8 +80,22 @@ def from_owners(grid: Grid, owners: np.ndarray) -> Ownership:
     return from_spans(grid, zip(owners[starts].tolist(), np.diff(starts, append=len(owners)).tolist(), strict=True))
 
 
+@lru_cache(_CACHED)
 def even(grid: Grid, length: int) -> Ownership:
     return from_spans(grid, enumerate(shares(length, grid.world)))
+
+
+@lru_cache(_CACHED)
+def zigzag(grid: Grid, length: int) -> Ownership:
+    """Each rank gets a run from either half, so that causal attention gives all the same work."""
+    first, second = (list(enumerate(shares(half, grid.world))) for half in (length // 2, length - length // 2))
+    return from_spans(grid, first + second[::-1]) if length >= 2 * grid.world else even(grid, length)
+
+
+def from_layout(grid: Grid, layout: Layout) -> Ownership:
+    """Each rank's runs must be in ascending order."""
+    runs = sorted((start, stop, rank) for rank, held in enumerate(layout) for start, stop in held)
+    return from_spans(grid, [(rank, stop - start) for start, stop, rank in runs])
 
 
 @lru_cache(_CACHED)
@@ -124,9 +132,8 @@ def reshaped(source: Ownership, inner: int, shape: Sequence[int]) -> tuple[int, 
 
 
 @lru_cache(_CACHED)
-def _interned(grid: Grid, checked: bool, spans: Spans) -> Ownership:
-    """Grids that differ only in `checked` are equal."""
-    return Ownership(grid, spans)
+def _interned(grid: Grid, spans: Spans) -> Ownership:
+    return Ownership(replace(grid, checked=False), spans)  # the model's call has compared the ranks
 
 
 def _coalesced(spans: Iterable[tuple[int, int]]) -> Spans:

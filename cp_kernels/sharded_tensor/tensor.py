@@ -8,15 +8,26 @@ import torch
 from torch import Tensor
 
 from cp_kernels.compat import tree_flatten, tree_unflatten
+from cp_kernels.parallel.mesh import Grid
+from cp_kernels.runtime.adjoints import scale_gradient
 from cp_kernels.sharded_tensor import compat
 from cp_kernels.sharded_tensor.aliases import STALE, Buffer
-from cp_kernels.sharded_tensor.ownership import Domain, Ownership, even
+from cp_kernels.sharded_tensor.domain import Domain
+from cp_kernels.sharded_tensor.ownership import Ownership, even
 
+ACTIVATION = "_cp_is_activation"  # marks a leaf of autograd that was made inside a call, and so is no weight
 CUSTOM_FUNCTION = (
     "a sharded tensor reached a compiled extension, or an autograd function other than as its argument, and these "
-    "cannot follow its shards. Pass it to a custom op or to `YourFunction.apply` by that name, checkpoint with "
-    "enable_gradient_checkpointing, or call the model inside cp_kernels.unsharded"
+    "cannot follow its shards. Pass it to a custom op or to `YourFunction.apply` by that name, or call the model "
+    "inside cp_kernels.unsharded"
 )
+
+
+_NO_MODEL = Domain(Grid(), is_open=False)
+
+
+class NoRule(Exception):
+    """The rule does not cover these arguments. It has written nothing, and all ranks raise this alike."""
 
 
 class Wrapper(Tensor):
@@ -25,13 +36,23 @@ class Wrapper(Tensor):
     domain: Domain
     _local: Tensor
     _buffer: Buffer | None  # made with its first alias
+    retained_grad: Tensor | None = None
 
     @property
-    def local(self) -> Tensor:
+    def rows(self) -> Tensor:
+        """The plain tensor inside."""
         buffer = self._buffer
         if buffer is not None and buffer.seen != buffer.writes[0]:
             raise RuntimeError(STALE)
         return self._local
+
+    @property
+    def local(self) -> Tensor:
+        """`rows`, for a rule. After the model's call no rule applies, since the result must be whole."""
+        if not self.domain.is_open:
+            raise NoRule
+        buffer = self._buffer
+        return self._local if buffer is None or buffer.seen == buffer.writes[0] else self.rows
 
     @property
     def buffer(self) -> Buffer:
@@ -39,11 +60,32 @@ class Wrapper(Tensor):
             self._buffer = Buffer()
         return self._buffer
 
-    def holding(self, local: Tensor) -> "Wrapper":
-        """The same tensor, around another form of its rows."""
-        twin = _wrapper(type(self), self.shape, local, self.domain, self.buffer)
-        twin.__dict__ = vars(self) | vars(twin)
+    def holding(self, local: Any) -> "Wrapper":
+        """Return a wrapper with this one's metadata and buffer, and `local` as its data. None leaves it without."""
+        twin = _wrapper(type(self), self.shape, self if local is None else local, self.domain, self.buffer)
+        twin.__dict__ = vars(self) | vars(twin) | {"_local": local}
         return twin
+
+    def with_rows(self, local: Tensor, buffer: Buffer | None = None) -> "Wrapper":
+        """As `holding`, for another tensor of the same layout, which shares no memory with this one."""
+        twin = self.holding(local)
+        twin._buffer = buffer
+        return twin
+
+    def layout_key(self) -> Any:
+        """Return a value that is equal for wrappers that the rules treat alike."""
+        return self.domain
+
+    # The compiler takes it for a plain tensor of the whole shape. See `compiled/`.
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[torch.dtype, torch.device]]:
+        return [], (self.dtype, self.device)
+
+    @staticmethod
+    def __tensor_unflatten__(_: Any, kind: tuple[torch.dtype, torch.device], size: Any, stride: Any) -> Tensor:
+        from cp_kernels.sharded_tensor import compiled
+
+        compiled.compile_on_rows()
+        return compiled.compat.plain_fake(size, stride, *kind)
 
     # Rules and models read these all the time. An instance's own values spare them `__torch_function__`.
     shape: Any = None
@@ -56,7 +98,7 @@ class Wrapper(Tensor):
         return f"{type(self).__name__}(shape={tuple(self.shape)}, local={self._local!r})"
 
     def __format__(self, spec: str) -> str:
-        return repr(self) if self.ndim else format(self.local, spec)
+        return repr(self) if self.ndim else format(self.rows, spec)
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
@@ -75,11 +117,19 @@ class ShardedTensor(Wrapper):
         """The result of an op on this tensor."""
         return shard(local, axis, ownership or self.ownership, self.domain, buffer)
 
+    def layout_key(self) -> Any:
+        return self.domain, self.axis, self.ownership
+
 
 class GatheredView(Wrapper):
     """A view of a sharded tensor that had to be gathered. `local` is all of it."""
 
     source: tuple[ShardedTensor, Tensor] | None  # the shard and its gathered form, if this is sure to be a view
+
+    def with_rows(self, local: Tensor, buffer: Buffer | None = None) -> Wrapper:
+        twin = super().with_rows(local, buffer)
+        vars(twin)["source"] = None
+        return twin
 
 
 def _wrapper(kind: type, shape: torch.Size, local: Tensor, domain: Domain, buffer: Buffer | None) -> Any:
@@ -93,8 +143,11 @@ def _wrapper(kind: type, shape: torch.Size, local: Tensor, domain: Domain, buffe
 def shard(
     local: Tensor, axis: int, ownership: Ownership, domain: Domain, buffer: Buffer | None = None
 ) -> ShardedTensor:
-    x = _wrapper(ShardedTensor, _whole_shape(local.shape, axis, ownership.length), local, domain, buffer)
-    x.axis, x.ownership = axis % x.ndim, ownership
+    """Return the tensor whose positions along `axis` are placed as `ownership` says, with `local` as this rank's."""
+    shape, dtype, device = _whole_shape(local.shape, axis, ownership.length), local.dtype, local.device
+    x = compat.make_wrapper(ShardedTensor, shape, dtype=dtype, device=device)  # as `_wrapper`, with one call less
+    x.shape, x.ndim, x.dtype, x.device = shape, len(shape), dtype, device
+    x._local, x._buffer, x.domain, x.axis, x.ownership = local, buffer, domain, axis % len(shape), ownership
     return x
 
 
@@ -111,32 +164,55 @@ def gathered_view(view: Tensor, domain: Domain, buffer: Buffer, source: tuple[Sh
     return x
 
 
-def split(x: Tensor, dim: int, domain: Domain) -> ShardedTensor:
-    """A copy of a tensor that all ranks hold alike, in even shares along `dim`."""
-    ownership = even(domain.grid, x.shape[dim])
+def split(x: Tensor, dim: int, domain: Domain, ownership: Ownership | None = None) -> ShardedTensor:
+    """Return a sharded copy of a tensor that all ranks hold alike. By default they get even shares of `dim`."""
+    ownership = ownership or even(domain.grid, x.shape[dim])
     return shard(cut(x, dim, ownership, "split").clone(), dim, ownership, domain)
 
 
 def whole(x: Any, op: str | None = None) -> Any:
-    """A plain tensor with all positions. `op` names what needs it, if the domain should be told."""
+    """Return a plain tensor with all positions. `op` is the name reported to `domain.on_gather`."""
+    if not isinstance(x, Wrapper):
+        return x
+    if not x.domain.is_open:
+        return release(x)
     if not isinstance(x, ShardedTensor):
-        return x.local if isinstance(x, Wrapper) else x
-    local = x.local
+        return x.rows
     if op is not None and x.domain.on_gather is not None:
         x.domain.on_gather(op)
+    return x.domain.note_whole(gather(x.rows, x.axis, x.ownership))
+
+
+def gather(local: Tensor, axis: int, ownership: Ownership) -> Tensor:
     if local.is_complex():  # not every transport takes complex numbers
-        return torch.view_as_complex(x.ownership.sharding.gather(torch.view_as_real(local.resolve_conj()), x.axis))
-    return x.ownership.sharding.gather(local, x.axis)
+        return torch.view_as_complex(ownership.sharding.gather(torch.view_as_real(local.resolve_conj()), axis))
+    return ownership.sharding.gather(local, axis)
 
 
-def own_share(x: Wrapper) -> Tensor:
-    """A plain tensor with the rows that `split` would give this rank."""
-    return cut(x, x.axis, even(x.domain.grid, x.ownership.length), "split") if isinstance(x, ShardedTensor) else x.local
+def release(x: Wrapper) -> Tensor:
+    """Return the whole form of a tensor that was kept after its model's call. It is gathered once, and stays whole."""
+    if isinstance(x, ShardedTensor):
+        with torch.inference_mode(False), torch.enable_grad():  # the first use need not be the one in the loss
+            plain = x.rows if x.domain is _NO_MODEL else x.domain.note_whole(gather(x.rows, x.axis, x.ownership))
+            if plain.requires_grad and x.domain.grad_reduction == "sum":  # as for the model's outputs
+                plain = scale_gradient(plain, 1 / x.domain.grid.world)
+        x.__class__ = GatheredView  # type: ignore[assignment]
+        vars(x).update(_local=plain, source=None)
+    return x.rows
+
+
+def disguised(x: Tensor) -> ShardedTensor:
+    """Return a whole tensor with the type of a sharded one. It acts as one that was kept, and needs no gather."""
+    return shard(x, 0, even(_NO_MODEL.grid, x.shape[0]), _NO_MODEL)
 
 
 def cut(x: Tensor, dim: int, ownership: Ownership, op: str) -> Tensor:
     """The rows that `ownership` gives this rank, of a tensor that is whole or sharded in any way."""
-    if isinstance(x, ShardedTensor) and x.axis == dim % x.ndim and x.ownership.matches(ownership):
+    if (
+        type(x) is ShardedTensor
+        and x.axis == dim % x.ndim
+        and (x.ownership is ownership or x.ownership.matches(ownership))
+    ):
         return x.local
     return ownership.cut(whole(x, op), dim)
 
@@ -145,7 +221,7 @@ def unwrap(values: Any) -> tuple[Any, Callable[[Any], Any]]:
     """A nest with plain tensors, for code that only passes them on, and the function that wraps them again."""
     leaves, structure = tree_flatten(values)
     # They hold no rows, so that a checkpoint alone decides which tensors stay in memory.
-    forms = {i: x.holding(x.local.new_empty(0)) for i, x in enumerate(leaves) if isinstance(x, Wrapper)}
+    forms = {i: x.holding(None) for i, x in enumerate(leaves) if isinstance(x, Wrapper)}
 
     def wrap(plain: Any) -> Any:
         leaves, structure = tree_flatten(plain)
@@ -153,4 +229,4 @@ def unwrap(values: Any) -> tuple[Any, Callable[[Any], Any]]:
 
     if not forms:
         return values, lambda plain: plain
-    return tree_unflatten([x.local if i in forms else x for i, x in enumerate(leaves)], structure), wrap
+    return tree_unflatten([x.rows if i in forms else x for i, x in enumerate(leaves)], structure), wrap

@@ -1,17 +1,27 @@
 """torch.compile under parallelism."""
 
+import contextlib
 import copy
+import traceback
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.parallel import DistributedDataParallel
 
 import cp_kernels
-from tests.diffusers_models.compare import assert_infers_alike, assert_trains_alike, pair
+from cp_kernels.model.blocks import innermost_blocks
+from tests.diffusers_models import catalog
+from tests.diffusers_models.compare import assert_infers_alike, assert_same, assert_trains_alike, pair
+from tests.diffusers_models.test_every_model import ALL, WITH_GATHERS, run_once
 from tests.diffusers_models.test_training import add_lora
 from tests.diffusers_models.test_user_plans import FLUX_PLAN
+from tests.diffusers_models.test_without_a_plan import SD3, sd3_inputs
 from tests.diffusers_models.zoo import FLUX, HELIOS, QWEN, WAN, inputs_for
+from tests.drift import assert_ranks_agree
+from tests.marks import extended
 from tests.ranks import run_ranks
 
 
@@ -86,3 +96,103 @@ def _users_plan():
 @pytest.mark.slow
 def test_a_users_plan_is_exact_under_compile():
     run_ranks(2, _users_plan)
+
+
+def _compile(model, how, backend):
+    if how == "model":
+        return torch.compile(model, fullgraph=True, backend=backend)
+    for block in innermost_blocks(model):
+        block.compile(fullgraph=True, backend=backend)
+    return model
+
+
+def _on_sharded_tensors(how, backend, ring, ulysses, checkpointed=False):
+    """Each length is exact, and the backend compiles no more often than for the unsharded model."""
+    batches = [sd3_inputs(height, text) for height, text in ((4, 7), (5, 8), (7, 9), (8, 14))]
+    counts = []
+    for model in (catalog.build(SD3), cp_kernels.parallelize(catalog.build(SD3), ring=ring, ulysses=ulysses)):
+        torch.compiler.reset()
+        if checkpointed:
+            model.enable_gradient_checkpointing()
+        # Dynamo alone decides how often the unsharded one is compiled.
+        counter = CompileCounterWithBackend(backend if counts else "eager")
+        call = _compile(model, how, counter)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*not compiled")
+            for inputs in batches:
+                assert_trains_alike(model, catalog.build(SD3), inputs, call)
+        counts.append(counter.frame_count)
+    assert 0 < counts[1] <= counts[0], counts
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("blocks", "eager", 2, 1),
+        *extended(["blocks", "aot_eager", 1, 2], ["model", "aot_eager", 2, 1, True]),
+        *(pytest.param((how, "inductor", 2, 1), marks=pytest.mark.slow) for how in ("blocks", "model")),
+    ],
+    ids=str,
+)
+def test_sharded_tensors_compile_once_for_all_lengths(options):
+    run_ranks(2, _on_sharded_tensors, *options, timeout=900)
+
+
+def _with_hooks_dropout_and_ddp():
+    model, twin = pair(FLUX, ring=2, num_layers=1, num_single_layers=0)
+    for each in (model, twin):
+        each.kept = kept = []
+        each.transformer_blocks[0].ff.register_forward_hook(lambda *call, kept=kept: kept.append(call[2].roll(1, 1)))
+        each.transformer_blocks[0].attn.to_v.register_forward_hook(lambda *call: call[2] - call[2].mean(1, True))
+    model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*not compiled")
+        assert_trains_alike(model, twin, inputs_for(FLUX), DistributedDataParallel(model, find_unused_parameters=True))
+        assert_same(model.kept[0] + 0, twin.kept[0])
+        model.transformer_blocks[0].ff.net[1].p = 0.5
+        inputs = inputs_for(FLUX)
+        first, second = (model(**inputs).sample for _ in range(2))
+    assert_ranks_agree(first)
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.extended
+def test_a_compiled_block_with_hooks_and_dropout_under_ddp():
+    run_ranks(2, _with_hooks_dropout_and_ddp)
+
+
+def _compiles(name, how, parallel):
+    model, twin = catalog.build(name), catalog.build(name)
+    if parallel:
+        model._cp_plan = None
+        cp_kernels.parallelize(model, ring=2)
+    torch.compiler.reset()
+    inputs, counter = catalog.inputs_for(name, twin), CompileCounterWithBackend("eager")
+    with warnings.catch_warnings(), torch._dynamo.config.patch(recompile_limit=32):
+        warnings.filterwarnings("error", ".*not compiled")
+        assert_same(run_once(model, inputs, _compile(model, how, counter)), run_once(twin, inputs))
+    assert counter.frame_count
+
+
+def _survey(names, how):
+    """What went wrong, by model. One that does not compile unsharded is passed over."""
+    faults = {}
+    for name in names:
+        try:
+            _compiles(name, how, parallel=True)
+        except Exception:
+            fault = traceback.format_exc()
+            with contextlib.suppress(Exception):
+                _compiles(name, how, parallel=False)
+                faults[name] = fault
+    return faults
+
+
+_GATHER_NOTHING = [name for name in ALL if name not in WITH_GATHERS]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["blocks", "model"])
+@pytest.mark.parametrize("first", range(0, len(_GATHER_NOTHING), 13))
+def test_every_model_that_compiles_unsharded_does_on_sharded_tensors(first, how):
+    assert run_ranks(2, _survey, _GATHER_NOTHING[first : first + 13], how, timeout=900) == [{}, {}]

@@ -31,6 +31,7 @@ from tests.diffusers_models.test_training import _reentrant
 from tests.diffusers_models.test_user_plans import GATHER, Processor, _own_inputs, _own_pair
 from tests.diffusers_models.zoo import FLUX, HELIOS, LTX2, QWEN, WAN, build, inputs_for
 from tests.drift import assert_ranks_agree, by_rank, overlapping, recording_masks, run_cases, train
+from tests.known import Known
 from tests.ranks import make_mesh
 
 SMALL = {"num_layers": 1, "num_single_layers": 0}
@@ -293,7 +294,9 @@ def _lost_sharding():
     inputs, attention = inputs_for(FLUX), model.transformer_blocks[0].attn
     assert_infers_alike(model, twin, inputs)
     with (
-        attention.register_forward_pre_hook(lambda module, _: setattr(module.processor, "_parallel_config", None)),
+        attention.register_forward_pre_hook(
+            Known(lambda module, _: setattr(module.processor, "_parallel_config", None))
+        ),
         pytest.raises(RuntimeError, match="only this rank's keys"),
     ):
         model(**inputs)

@@ -42,12 +42,12 @@ class WithoutBfloat16(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _run(model, inputs):
+def run_once(model, inputs, call=None):
     """The outputs, and the gradients of the parameters and of the latents."""
     first = next(iter(inputs))
     latents = tree_map_only(torch.Tensor, lambda x: x.clone().requires_grad_(x.is_floating_point()), inputs[first])
     model.zero_grad()
-    outputs = [x for x in tree_leaves(model(**inputs | {first: latents})) if isinstance(x, torch.Tensor)]
+    outputs = [x for x in tree_leaves((call or model)(**inputs | {first: latents})) if isinstance(x, torch.Tensor)]
     assert outputs and all(type(x) is torch.Tensor for x in outputs)
     loss_of(outputs).backward()
     named = {f"output {i}": x for i, x in enumerate(outputs)}
@@ -82,10 +82,10 @@ def _compare(name, ring, ulysses, measure):
     rounds = name in ("Kandinsky5Transformer3DModel", "SanaWMTransformer3DModel")
     with WithoutBfloat16() if rounds else nullcontext():
         with flex_as_sdpa():
-            expected = _run(model, inputs)
+            expected = run_once(model, inputs)
             whole_work = _work(model, long_inputs) if measure else None
         cp_kernels.parallelize(model, ring=ring, ulysses=ulysses)
-        got = _run(model, inputs)
+        got = run_once(model, inputs)
         share = _work(model, long_inputs) / whole_work if measure else 0.0
     try:
         assert_same(got, expected)

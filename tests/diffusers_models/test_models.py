@@ -4,8 +4,7 @@ import diffusers
 import pytest
 import torch
 
-import cp_kernels
-from tests.diffusers_models.compare import assert_infers_alike, assert_trains_alike, enable, pair, plain
+from tests.diffusers_models.compare import assert_infers_alike, assert_same, assert_trains_alike, enable, pair, plain
 from tests.diffusers_models.zoo import FLUX, FLUX2, HELIOS, LTX, LTX2, QWEN, WAN, ZOO, build, inputs_for, padding_mask
 from tests.marks import all_extended_but
 from tests.ranks import run_ranks
@@ -135,19 +134,16 @@ def test_a_models_other_modes(case):
     run_ranks(2, case)
 
 
-def _refused_modes():
-    model, twin = pair(FLUX2, ring=2)
-    inputs = inputs_for(FLUX2)
-    for mode in ("extract", "cached"):
-        with pytest.raises(ValueError, match=r"kv_cache_mode .* cannot be exact"):
-            model(**inputs, kv_cache_mode=mode, num_ref_tokens=4)
-    with cp_kernels.unsharded(model):
-        assert_infers_alike(model, twin, inputs | {"kv_cache_mode": "extract", "num_ref_tokens": 4})
-    assert_infers_alike(model, twin, inputs)
-
-    with pytest.raises(ValueError, match=r"is_amplify_history .* cannot be exact"):
-        enable(build(HELIOS, is_amplify_history=True), ring=2)(**inputs_for(HELIOS))
+def _modes_that_pick_tokens():
+    results = []
+    for model in pair(FLUX2, ring=2):
+        inputs, later = inputs_for(FLUX2), inputs_for(FLUX2, grid=(1, 1, 11), seed=2)
+        with torch.no_grad():
+            first, cache = model(**inputs, kv_cache_mode="extract", num_ref_tokens=4, return_dict=False)
+            results.append({"first": first, "later": model(**later, kv_cache_mode="cached", kv_cache=cache)[0]})
+    assert_same(*results)
+    assert_trains_alike(*pair(HELIOS, ring=2, is_amplify_history=True), inputs_for(HELIOS))
 
 
-def test_modes_that_cannot_be_exact_are_refused():
-    run_ranks(2, _refused_modes)
+def test_modes_that_pick_tokens_by_position_run_on_sharded_tensors():
+    run_ranks(2, _modes_that_pick_tokens)

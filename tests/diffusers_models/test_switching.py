@@ -190,7 +190,8 @@ def _bypass():
     with pytest.raises(RuntimeError, match="must match"):  # a failed call must not leave its state behind
         model(**inputs_for(FLUX) | {"txt_ids": torch.zeros(20, 3)})
     with pytest.raises(RuntimeError, match="outside a call of the model"):
-        model.forward(**inputs_for(FLUX))
+        model.single_transformer_blocks[0].attn(torch.ones(1, 4, 48))
+    assert_infers_alike(model.forward, twin, inputs_for(FLUX))
     assert_infers_alike(model, twin, inputs_for(FLUX))
 
     model = build(FLUX)

@@ -5,6 +5,7 @@ import torch
 import cp_kernels
 from tests.diffusers_models.compare import assert_same, enable, gradients_of, pair, train_once
 from tests.diffusers_models.zoo import FLUX, LTX2, QWEN, build, inputs_for
+from tests.known import Known
 from tests.ranks import run_ranks
 
 
@@ -34,7 +35,9 @@ def _by_local_position(module, args, output):
 
 def _wrong_plan():
     model, inputs = enable(build(FLUX), ring=2), inputs_for(FLUX, grid=(1, 4, 4), text=8)
-    model.transformer_blocks[0].attn.to_v.register_forward_hook(_by_local_position)  # the built-in plan cannot know
+    model.transformer_blocks[0].attn.to_v.register_forward_hook(
+        Known(_by_local_position)
+    )  # the built-in plan cannot know
     with torch.no_grad():
         assert not cp_kernels.verify(model, **inputs).ok
     report = cp_kernels.verify(model, **inputs)

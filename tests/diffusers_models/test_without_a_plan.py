@@ -74,7 +74,9 @@ def _ways_in(folder):
     with pytest.raises(ValueError, match='only "cp_triton" can split SD3'):
         models[0].set_attention_backend("native")
     with pytest.raises(RuntimeError, match="outside a call of the model"):  # its gradients would be counted twice
-        cp_kernels.parallelize(catalog.build(SD3), grad_reduction="sum").forward(**sd3_inputs())
+        cp_kernels.parallelize(catalog.build(SD3), grad_reduction="sum").transformer_blocks[0].attn(
+            torch.ones(1, 4, 32)
+        )
 
 
 def _a_unet(folder):
@@ -173,23 +175,6 @@ def _offloading(folder):
                 assert_infers_alike(model, twin, sd3_inputs(height))
 
 
-def _compiled(folder):
-    inputs = catalog.inputs_for(CHROMA)
-    model, twin = pair(CHROMA)
-    with pytest.warns(UserWarning, match="is not compiled"):
-        assert_trains_alike(model, twin, inputs, torch.compile(model, backend="aot_eager"))
-    torch.compiler.reset()
-    with pytest.raises(Exception, match="runs on sharded tensors"):
-        torch.compile(pair(CHROMA)[0], fullgraph=True, backend="eager")(**inputs)
-    model.compile_repeated_blocks(fullgraph=True)
-    model.enable_gradient_checkpointing()
-    with pytest.warns(UserWarning, match="is not compiled"):
-        assert_trains_alike(model, twin, inputs)
-    graphs = []
-    torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
-    assert graphs  # other code is compiled as before
-
-
 @pytest.mark.parametrize(
     "case",
     [
@@ -201,7 +186,6 @@ def _compiled(folder):
         _fsdp,
         _dropout,
         _offloading,
-        _compiled,
     ],
 )
 def test_a_model_with_no_plan(case, tmp_path):

@@ -7,6 +7,7 @@ from torch import nn
 
 import cp_kernels
 from cp_kernels.model import buckets
+from tests.known import KnownModule
 from tests.transformers_models.zoo import assert_close, build, tokens
 
 STEPS = 3
@@ -52,7 +53,7 @@ def assert_trains_as_stock(step=plain_step, make=build, **options):
     assert_same_updates(updates(model, step), updates(make(), step))
 
 
-class Experts(nn.Module):
+class Experts(KnownModule, nn.Module):
     """Runs only the experts that have tokens."""
 
     def __init__(self):

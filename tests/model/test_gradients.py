@@ -21,6 +21,7 @@ from tests.diffusers_models.test_user_plans import TOKENS, OwnModel
 from tests.diffusers_models.zoo import QWEN, inputs_for
 from tests.diffusers_models.zoo import build as build_diffusion
 from tests.drift import assert_ranks_agree, run_cases
+from tests.known import Known
 from tests.model.scripts import (
     assert_same_updates,
     assert_trains_as_stock,
@@ -194,7 +195,7 @@ def _overflow_on_one_rank():
             scaler.step(optimizer)
             scaler.update()
 
-        each.model.layers[0].input_layernorm.register_forward_hook(spoil)
+        each.model.layers[0].input_layernorm.register_forward_hook(Known(spoil))
         results.append(updates(each, step))
         assert scaler.get_scale() == 2.0**15
     assert_same_updates(*results)

@@ -17,6 +17,7 @@ from tests.diffusers_models import compare as diffusion
 from tests.diffusers_models import zoo
 from tests.diffusers_models.test_drift import with_dropout
 from tests.drift import by_rank, recording_masks, run_cases
+from tests.known import Known
 from tests.model.scripts import loss_of
 from tests.transformers_models.tiny import preload, text_inputs, tiny_model
 from tests.transformers_models.zoo import assert_same_gradients, build_pair, tokens
@@ -67,7 +68,8 @@ def _branches_beside_dropout():
             losses = [model(ids, labels=ids).loss for _ in range(3)]
         model(ids)  # which finds that the hooks have gone, before the backward
         assert by_rank(taken) == [taken] * 2 and 0 < sum(taken) < len(taken)
-        seen = [mask[0, :9] for own in by_rank(dict(masks)) for each in own.values() for mask in each]
+        on_rows = [mask for each in masks.values() for mask in each if mask.shape[1] < 19]
+        seen = [mask[0, :9] for own in by_rank(on_rows) for mask in own]
         assert len(torch.stack(seen).unique(dim=0)) == len(seen) > 10
         sum(losses).backward()
         gradients.append(diffusion.gradients_of(model))
@@ -167,7 +169,7 @@ def _every_plan():
         inputs, shapes = zoo.inputs_for(name, grid=(1, 4, 6), text=14), {}
         for path, module in model.named_modules():
             if isinstance(module, nn.Dropout) and module.p:
-                module.register_forward_hook(partial(_note_mask, shapes, path))
+                module.register_forward_hook(Known(partial(_note_mask, shapes, path)))
         with cp_kernels.unsharded(model):
             model(**inputs)
         unsharded = dict(shapes)

@@ -102,9 +102,9 @@ def _lost_gradients(x, domain, gathers):
     detached.detach_()
     assert not whole(detached).requires_grad and torch.equal(whole(detached), x * 2)
     with pytest.raises(RuntimeError, match="other than as its argument"):
-        checkpoint(torch.sin, y, use_reentrant=True)
+        checkpoint(lambda scale: y * scale, torch.ones(1, requires_grad=True), use_reentrant=True)
     with pytest.raises(RuntimeError, match="share of the gradient"):
-        y.register_hook(lambda gradient: gradient / gradient.norm())
+        y.register_post_accumulate_grad_hook(print)
     with pytest.raises(RuntimeError, match="compiled extension"):
         y.data_ptr()
     with pytest.raises(RuntimeError, match="lie in memory"):

@@ -1,4 +1,4 @@
-"""Every model type against its unsharded self. Run as a module, it prints the table for `surveyed.py`."""
+"""Every model type against its unsharded self. Run as a module, it prints the table for `verdicts.py`."""
 
 import copy
 import textwrap
@@ -135,7 +135,7 @@ def main():
     for kind, model_types in TYPES.items():
         verdicts = run_ranks(2, survey, kind, model_types, timeout=1800)[0]
         print(f'    "{kind}": {{')
-        for verdict in sorted({verdict for verdict, _ in verdicts.values()}):
+        for verdict in sorted({verdict for verdict, _ in verdicts.values()} - {EXACT}):
             names = " ".join(sorted(name for name in verdicts if verdicts[name][0] == verdict))
             lines = textwrap.wrap(names, 108, break_on_hyphens=False)
             print(f'        "{verdict}": """', *(" " * 12 + line for line in lines), '        """,', sep="\n")

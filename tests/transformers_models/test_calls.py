@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import cp_kernels
 from cp_kernels.model.state import parallelism_of
+from tests.known import Known
 from tests.ranks import run_ranks
 from tests.transformers_models.zoo import (
     FAMILIES,
@@ -20,7 +21,6 @@ from tests.transformers_models.zoo import (
     build,
     build_pair,
     check_logits,
-    check_loss,
     packed_positions,
     project,
     tokens,
@@ -82,8 +82,8 @@ def _generate():
     assert output.past_key_values.get_seq_length() == 19
 
     seen = []
-    model.model.layers[0].register_forward_pre_hook(lambda layer, args: seen.append(args[0].shape[1]))
-    assert model(tokens()).past_key_values is None
+    model.model.layers[0].register_forward_pre_hook(Known(lambda layer, args: seen.append(args[0].shape[1])))
+    assert model(tokens(), use_cache=False).past_key_values is None
     return seen
 
 
@@ -99,7 +99,7 @@ def _outputs():
     torch.testing.assert_close(
         *(each(ids, output_hidden_states=True).hidden_states for each in (model, reference)), rtol=0, atol=1e-3
     )
-    (logits,), (loss,) = model(ids, return_dict=False), model(ids, labels=ids, return_dict=False)
+    (logits, _), (loss, _, _) = model(ids, return_dict=False), model(ids, labels=ids, return_dict=False)
     right = reference(ids, labels=ids)
     assert_close(logits, right.logits)
     assert_close(loss, right.loss)
@@ -167,9 +167,11 @@ def _subclass():
     reference = build()
     model = _Subclass(copy.deepcopy(reference.config))
     model.load_state_dict(reference.state_dict())
-    with pytest.warns(UserWarning, match="not among the models"):
-        cp_kernels.parallelize(model)
-    check_loss(model, reference, input_ids=tokens(), labels=tokens())
+    output, right = (each(tokens(), labels=tokens()) for each in (cp_kernels.parallelize(model), reference))
+    assert output.logits.rows.shape[1] < 19
+    assert_close(output.logits + 0, right.logits)
+    (output.loss + right.loss).backward()
+    assert_same_gradients(model, reference)
 
 
 def test_a_subclass_keeps_the_head_on_its_own_tokens():

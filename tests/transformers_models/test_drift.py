@@ -21,6 +21,7 @@ import cp_kernels
 from cp_kernels.peers import waiting
 from cp_kernels.peers.state import peers_of
 from tests.drift import assert_ranks_agree, by_rank, overlapping, recording_masks, run_cases, train
+from tests.known import Known
 from tests.model.scripts import mixture
 from tests.ranks import make_mesh
 from tests.transformers_models.zoo import (
@@ -68,7 +69,7 @@ def _one_rank_draws():
     model, _ = build_pair()
     before, drawn = torch.get_rng_state(), []
     if dist.get_rank():
-        model.model.norm.register_forward_hook(lambda *_: drawn.append(torch.rand(()).item()))
+        model.model.norm.register_forward_hook(Known(lambda *_: drawn.append(torch.rand(()).item())))
     for _ in range(2):
         model(tokens())
     assert_ranks_agree(torch.get_rng_state())
@@ -84,7 +85,7 @@ def _one_rank_draws():
 def _compiled_dropout(backend):
     model, _ = build_pair("gpt2", n_layer=1, embd_pdrop=0.5)
     compiled, seen = torch.compile(model, fullgraph=True, backend=backend), []
-    model.transformer.drop.register_forward_hook(lambda module, args, x: seen.append(x))
+    model.transformer.drop.register_forward_hook(Known(lambda module, args, x: seen.append(x)))
     for _ in range(2):
         ids = torch.randint(50, (2, 19))
         compiled(ids, labels=ids).loss.backward()
@@ -183,7 +184,7 @@ def _lost_sharding():
 
     model, _ = build_pair()
     attention = model.model.layers[1].self_attn
-    attention.forward = lambda hidden_states, **_: (attention.k_proj(hidden_states), None)
+    attention.forward = Known(lambda hidden_states, **_: (attention.k_proj(hidden_states), None))
     with pytest.raises(RuntimeError, match="never called"):
         model(ids)
 

@@ -29,7 +29,9 @@ def _heads(ring, ulysses):
         for auto, labels in HEADS.items():
             model, reference = tiny_pair(model_type, auto, parallel)
             reference.set_attn_implementation("sdpa")  # as ours, it gives zeros where a window has only padding
-            architecture.layers(model)[0].register_forward_pre_hook(lambda _, args: seen.add(args[0].shape[1]))
+            architecture.layers(model)[0].register_forward_hook(
+                lambda _, __, x: seen.add((x[0] if isinstance(x, tuple) else x).local.shape[1])
+            )
             losses = [each(IDS * VALID, attention_mask=VALID, **labels).loss for each in (model, reference)]
             compare_outputs(*losses, "the losses")
             sum(losses).backward()

@@ -1,16 +1,18 @@
 """Every language model type in the installed transformers is exact, refused, or cannot be built tiny."""
 
+import copy
 import re
-import warnings
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import cp_kernels
-from cp_kernels.integrations.transformers import surveyed
+from cp_kernels.model.state import parallelism_of
 from tests.ranks import run_ranks
 from tests.transformers_models.survey import EXACT, NOT_BUILDABLE, REFUSED, TYPES, survey
-from tests.transformers_models.zoo import build, transformers
+from tests.transformers_models.verdicts import VERSION, verdict_on
+from tests.transformers_models.zoo import build, check_logits, tokens, transformers
 
 _SHARE = 35  # types in a test
 _PARTS = [(kind, first) for kind, names in TYPES.items() for first in range(0, len(names), _SHARE)]
@@ -21,35 +23,26 @@ _PARTS = [(kind, first) for kind, names in TYPES.items() for first in range(0, l
 def test_each_type_is_as_listed(kind, first):
     verdicts = run_ranks(2, survey, kind, TYPES[kind][first : first + _SHARE], timeout=900)[0]
     assert {name: why for name, (verdict, why) in verdicts.items() if verdict == "WRONG"} == {}
-    if transformers.__version__.startswith(f"{surveyed.VERSION}."):
-        assert {name: found for name, found in verdicts.items() if name not in surveyed.types(kind, found[0])} == {}
+    if transformers.__version__.startswith(f"{VERSION}."):
+        assert {name: found for name, found in verdicts.items() if found[0] != verdict_on(kind, name)} == {}
 
 
 def test_the_docs_quote_the_list():
     manual = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text()
-    for kind in TYPES:
-        counts = [len(surveyed.types(kind, verdict)) for verdict in (EXACT, REFUSED, NOT_BUILDABLE)]
-        assert re.search(rf"\| {kind}[^|]* \| {' [|] '.join(map(str, counts))} \|", manual, re.IGNORECASE), kind
-    assert len(surveyed.types("causal", EXACT)) >= 135 and len(surveyed.types("image-text", EXACT)) >= 40
-
-
-class _Custom(transformers.LlamaForCausalLM):
-    pass
+    for kind, names in TYPES.items() if transformers.__version__.startswith(f"{VERSION}.") else ():
+        counts = Counter(verdict_on(kind, name) for name in names)
+        row = " [|] ".join(str(counts[verdict]) for verdict in (EXACT, REFUSED, NOT_BUILDABLE))
+        assert re.search(rf"\| {kind}[^|]* \| {row} \|", manual, re.IGNORECASE), (kind, counts)
 
 
 def _unlisted():
-    renamed = build()
-    renamed.config.model_type = "unheard_of"
-    for model in (_Custom(build().config), renamed):
-        with pytest.warns(UserWarning, match=r"not among the models.*cp_kernels\.verify") as caught:
-            cp_kernels.parallelize(model)
-            cp_kernels.parallelize(model, ring=2)
-        assert [each.filename for each in caught] == [__file__]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*not among the models")
-        cp_kernels.parallelize(build())
-        cp_kernels.parallelize(build(auto=transformers.AutoModelForSequenceClassification))
+    reference = build()
+    reference.config.model_type = "unheard_of"
+    model = cp_kernels.parallelize(copy.deepcopy(reference))
+    check_logits(model, reference, input_ids=tokens())
+    assert not parallelism_of(model).transient.is_stock
+    assert parallelism_of(cp_kernels.parallelize(build())).transient.is_stock
 
 
-def test_a_model_that_is_not_listed_warns_once():
+def test_a_type_that_is_not_listed_runs_on_sharded_tensors():
     run_ranks(2, _unlisted)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import cp_kernels
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.runtime import merge_ranks
+from tests.known import Known
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_outputs, padding
 from tests.transformers_models.tiny import image_inputs, preload, text_inputs, tiny_pair
@@ -74,7 +75,7 @@ def _bytes(layer):
 def _shares():
     model, reference = _pair("gemma2", sliding_window=61)
     seen = []
-    model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    model.model.layers[0].register_forward_pre_hook(Known(lambda _, args: seen.append(args[0].shape[1])))
     for sizes in ([], [1] * 6):
         own, whole = (_decode(each, 300, sizes, {})[1] for each in (model, reference))
         assert own.get_seq_length() == whole.get_seq_length() == 300 + len(sizes)
@@ -165,7 +166,6 @@ def _refusals():
     with torch.no_grad():
         sharded, whole = (cache_of(each(ids, use_cache=True)) for each in (model, reference))
         packed = cache_of(model(ids, position_ids=packed_positions([9, 10]), use_cache=True))
-    (name,) = sharded
     training = cache_of(model.train()(ids, use_cache=True))
     model.eval()
     for call, kind, message in (
@@ -174,7 +174,6 @@ def _refusals():
         (lambda: model(one, **training), NotImplementedError, "this cache is empty"),
         (lambda: reference(one, **training), NotImplementedError, "this cache is empty"),
         (lambda: reference(one, **sharded), RuntimeError, "only this rank's keys"),
-        (lambda: model(one, **{name: getattr(model(ids), name)}), ValueError, "pass use_cache=True"),
         (lambda: model(tokens(2, 1, seed=dist.get_rank()), **sharded), ValueError, "input_ids"),
         (lambda: model.generate(ids, max_new_tokens=2, cache_implementation="static"), NotImplementedError, "Static"),
         (lambda: model.generate(ids, max_time=1.0), NotImplementedError, "max_time"),

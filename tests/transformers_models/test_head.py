@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 import cp_kernels
 from cp_kernels.integrations.transformers.head.cross_entropy import chunked_cross_entropy
 from cp_kernels.parallel import transport
+from tests.known import Known
 from tests.ranks import run_ranks
 from tests.shares import sum_shares
 from tests.transformers_models.compare import compare_gradients, compare_outputs
@@ -187,7 +188,7 @@ def _mixed_precision():
     for each in (model, plain):
         each.forward = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16)(each.forward))
     dtypes = set()
-    model.lm_head.forward = lambda x, project=model.lm_head.forward: (dtypes.add((y := project(x)).dtype), y)[1]
+    model.lm_head.forward = Known(lambda x, project=model.lm_head.forward: (dtypes.add((y := project(x)).dtype), y)[1])
     with Allocations() as seen:
         result = cp_kernels.log_probs(model, input_ids=IDS, labels=LABELS)
         (result.sum() + model(input_ids=IDS, labels=LABELS).loss).backward()

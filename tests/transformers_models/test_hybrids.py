@@ -14,9 +14,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import cp_kernels
-from cp_kernels.integrations.transformers import architecture
+from cp_kernels.integrations.transformers import architecture, compat
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.runtime import head_exchange
+from tests.known import Known
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_gradients, compare_outputs, compare_step, padding
 from tests.transformers_models.tiny import preload, text_inputs, tiny_model, tiny_pair
@@ -111,8 +112,8 @@ def _saved_bytes(model, mixer):
         return x
 
     hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda x: x)
-    mixer.register_forward_pre_hook(lambda *_: hooks.__enter__())
-    mixer.register_forward_hook(lambda *_: hooks.__exit__())
+    mixer.register_forward_pre_hook(Known(lambda *_: hooks.__enter__()))
+    mixer.register_forward_hook(Known(lambda *_: hooks.__exit__()))
     return model(**text_inputs(256), use_cache=False).logits, sizes
 
 
@@ -181,7 +182,8 @@ def _fused_kernels():
 
     (mixer,) = architecture.mixers(model)
     mixer.forward = MethodType(lambda self, hidden_states, **kwargs: hidden_states, mixer)  # as use_kernels=True does
-    with pytest.warns(UserWarning, match="replaced forward is bypassed"):
+    mixer.kernel_layer_name = "Mixer"
+    with mock.patch.object(compat, "is_hub_kernel"), pytest.warns(UserWarning, match="replaced forward is bypassed"):
         compare_outputs(model(**text_inputs()).logits, right, "the logits")
     with cp_kernels.unsharded(model), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*bypassed")
@@ -274,15 +276,15 @@ def test_fused_kernels_get_all_documents_in_one_call():
 
 
 def _refusals():
-    with pytest.raises(NotImplementedError, match="mamba mixes tokens outside attention"):
-        cp_kernels.parallelize(tiny_model("jamba"))
+    with pytest.raises(NotImplementedError, match=r"sharded cache.*mamba mixes tokens outside attention"):
+        cp_kernels.parallelize(tiny_model("jamba"), shard_generation=True)
     model, reference = tiny_pair("qwen3_5_text", **TWO_LAYERS)
     inputs = text_inputs()
     with pytest.raises(ValueError, match="seq_idx alone marks no documents"):
         model(**inputs, seq_idx=torch.zeros_like(inputs["input_ids"]))
     (mixer,) = architecture.mixers(model)
     with (
-        mixer.register_forward_pre_hook(lambda _, __, given: ((given["hidden_states"],), {}), with_kwargs=True),
+        mixer.register_forward_pre_hook(Known(lambda _, __, given: ((given["hidden_states"],), {})), with_kwargs=True),
         pytest.raises(NotImplementedError, match="would mix only this rank's tokens"),
     ):
         model(**inputs)

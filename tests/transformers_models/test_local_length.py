@@ -10,7 +10,7 @@ from cp_kernels.model.state import parallelism_of
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_outputs, compare_step, padding
 from tests.transformers_models.tiny import preload, text_inputs, tiny_model, tiny_pair
-from tests.transformers_models.zoo import build, build_pair, packed_positions, tokens, transformers
+from tests.transformers_models.zoo import build, build_pair, is_unread, packed_positions, tokens, transformers
 
 preload("llama4_text", "gemma4_text", "opt")
 INPUTS = text_inputs()
@@ -30,7 +30,7 @@ def _llama4(ring, ulysses):
         scaled = reference(**INPUTS).logits
         reference.model.layers[3].self_attn.attn_temperature_tuning = False
         assert not torch.allclose(scaled, reference(**INPUTS).logits, atol=1e-2), "the scaling does nothing here"
-        assert model(**INPUTS, labels=INPUTS["input_ids"]).logits is None
+        assert is_unread(model(**INPUTS, labels=INPUTS["input_ids"]).logits)
 
 
 @pytest.mark.parametrize(("ring", "ulysses"), [(3, 1), pytest.param(2, 2, marks=pytest.mark.extended)])

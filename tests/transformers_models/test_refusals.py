@@ -17,8 +17,6 @@ def test_without_a_process_group():
 
 
 def test_a_model_that_is_not_parallelized():
-    with pytest.raises(TypeError, match="diffusers or transformers model"):
-        cp_kernels.parallelize(torch.nn.Linear(2, 2))
     for call in (cp_kernels.reduce_gradients, cp_kernels.verify, lambda model: cp_kernels.unsharded(model).__enter__()):
         with pytest.raises(ValueError, match="not parallelized"):
             call(build())
@@ -49,26 +47,6 @@ def test_bad_arguments():
     run_ranks(2, _bad_arguments)
 
 
-def _bad_models():
-    seq2seq = {"auto": transformers.AutoModelForSeq2SeqLM, "d_model": 16, "d_ff": 16, "num_layers": 1}
-    with_convolution = build()
-    with_convolution.model.layers[0].mlp.smooth = torch.nn.Conv1d(24, 24, 3)
-    for model, message in (
-        (build("mamba"), "mix.* tokens outside"),
-        (build("minimax"), "linear_attention layers mix tokens"),
-        (with_convolution, "smooth is a Conv1d"),
-        (build("bloom"), "AttentionInterface"),
-        (build("albert", transformers.AutoModel), "makes its own positions or masks"),
-        (build("t5", **seq2seq), "has an encoder"),
-    ):
-        with pytest.raises(NotImplementedError, match=message):
-            cp_kernels.parallelize(model)
-
-
-def test_models_that_cannot_be_exact():
-    run_ranks(2, _bad_models)
-
-
 def _bad_calls():
     model, reference = build_pair()
     ids, rank = tokens(), dist.get_rank()
@@ -81,7 +59,7 @@ def _bad_calls():
         ({"input_ids": ids, "attention_mask": torch.ones(2, 1, 19, 19)}, ValueError, r"must be \(batch, tokens\)"),
         ({"input_ids": ids, "past_key_values": transformers.DynamicCache()}, NotImplementedError, "unsharded"),
         ({"input_ids": ids, "token_weights": ids}, NotImplementedError, "token_weights cannot be split"),
-        ({"input_ids": ids, "cu_seq_lens_q": torch.tensor([0, 19])}, ValueError, "without position_ids"),
+        ({"input_ids": ids, "cu_seq_lens_q": torch.tensor([0, 19])}, ValueError, "the batch's 38 tokens"),
         ({}, ValueError, "exactly one of"),
     ):
         with pytest.raises(kind, match=message):
@@ -98,22 +76,6 @@ def _bad_calls():
 
 def test_calls_that_cannot_be_exact():
     run_ranks(2, _bad_calls)
-
-
-def _fused_loss():
-    model, _ = build_pair()
-
-    def forward(input_ids, labels, **kwargs):
-        hidden = model.model(input_ids, **kwargs).last_hidden_state
-        return transformers.modeling_outputs.CausalLMOutputWithPast(loss=hidden.mean())
-
-    model.forward = forward
-    with pytest.raises(NotImplementedError, match="fused loss"):
-        model(input_ids=tokens(), labels=tokens())
-
-
-def test_a_loss_that_sees_only_this_ranks_tokens():
-    run_ranks(2, _fused_loss)
 
 
 def _floats():

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import cp_kernels
+from tests.known import Known
 from tests.ranks import run_ranks
 from tests.transformers_models.zoo import build, build_pair, packed_positions, tokens
 
@@ -20,12 +21,12 @@ def _right_models():
                 build(family, initializer_range=0.1).to(dtype), ring=2, grad_reduction=grad_reduction
             )
             for inputs, output in (
-                ({}, "logits"),
-                ({"labels": ids, "position_ids": packed_positions([5, 14])}, "loss"),
+                ({}, ["logits"]),
+                ({"labels": ids, "position_ids": packed_positions([5, 14])}, ["loss", "logits"]),
             ):
                 report = cp_kernels.verify(model, input_ids=ids, **inputs)
                 assert report.ok and report.first_divergence is None, report
-                assert list(report.outputs) == [f"output.{output}"]
+                assert list(report.outputs) == [f"output.{name}" for name in output]
                 assert list(report.gradients) == [name for name, _ in model.named_parameters()]
 
 
@@ -55,7 +56,7 @@ def test_the_model_is_left_as_it_was():
 
 def _wrong_forward():
     model, _ = build_pair()
-    model.model.layers[1].mlp.act_fn.register_forward_hook(lambda module, args, x: x - x.mean(1, keepdim=True))
+    model.model.layers[1].mlp.act_fn.register_forward_hook(Known(lambda module, args, x: x - x.mean(1, keepdim=True)))
     return cp_kernels.verify(model, input_ids=tokens())
 
 
@@ -71,7 +72,7 @@ def _wrong_backward():
         x.register_hook(lambda gradient: gradient / gradient.norm())
 
     model, _ = build_pair()
-    model.model.layers[0].mlp.down_proj.register_forward_hook(normalise_gradient)
+    model.model.layers[0].mlp.down_proj.register_forward_hook(Known(normalise_gradient))
     return cp_kernels.verify(model, input_ids=tokens())
 
 

@@ -7,10 +7,11 @@ from torch.distributed.fsdp import fully_shard
 
 import cp_kernels
 from cp_kernels.integrations.transformers import architecture
+from tests.known import Known
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_gradients, compare_outputs, compare_step, padding
 from tests.transformers_models.tiny import image_inputs, preload, text_inputs, tiny_pair
-from tests.transformers_models.zoo import packed_positions
+from tests.transformers_models.zoo import is_unread, packed_positions
 
 MODELS = ["gemma3", "gemma4", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "llava", "mistral3"]
 preload(*MODELS)
@@ -19,13 +20,13 @@ preload(*MODELS)
 def _tokens_in_layers(model):
     seen = []
     layer = architecture.layers(architecture.decoder_of(model))[0]
-    layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    layer.register_forward_pre_hook(Known(lambda _, args: seen.append(args[0].shape[1])))
     return seen
 
 
 def _compare_loss(model, reference, inputs):
     output, right = (each(**inputs, labels=inputs["input_ids"], use_cache=False) for each in (model, reference))
-    assert output.logits is None
+    assert is_unread(output.logits)
     compare_outputs(output.loss, right.loss, "the losses")
     (output.loss + right.loss).backward()
     tower = [x.grad for name, x in reference.named_parameters() if "vis" in name and x.grad is not None]

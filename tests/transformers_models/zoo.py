@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import cp_kernels
+from cp_kernels.integrations.transformers.lazy_logits import LazyLogits
+from cp_kernels.sharded_tensor import ShardedTensor
 from tests.shares import sum_shares
 from tests.tolerance import rounding_floor
 
@@ -108,9 +110,18 @@ def check_logits(model, reference, **inputs):
     assert_same_gradients(model, reference)
 
 
+def is_unread(logits):
+    """Whether they were left out, or wait to be computed or gathered."""
+    return (
+        logits is None
+        or isinstance(logits, ShardedTensor)
+        or (isinstance(logits, LazyLogits) and not logits.compute.cache_info().currsize)
+    )
+
+
 def check_loss(model, reference, **inputs):
     output, right = model(**inputs), reference(**inputs, use_cache=False)
-    assert output.logits is None
+    assert is_unread(output.logits)
     torch.testing.assert_close(output.loss, right.loss)
     output.loss.backward()
     right.loss.backward()

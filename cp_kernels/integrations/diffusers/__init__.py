@@ -17,9 +17,14 @@ from cp_kernels.patches import Patches
 
 
 class Diffusers(Host):
+    def owns(self, module: nn.Module) -> bool:
+        return is_instance(module, compat.MODELS_MODULE, "ModelMixin")
+
     def parallelize(self, target: Any, settings: Settings) -> bool:
         models = self.models_of(target)
-        if models is None and not is_instance(target, compat.MODELS_MODULE, "ModelMixin"):
+        if models is not None and settings.tokens:
+            raise ValueError("tokens= is for one model; leave it out for a pipeline, or pass that model")
+        if models is None and (settings.tokens or not self.owns(target)):
             return False
         if reason := _why_not_parallel():
             raise RuntimeError(reason)
@@ -32,7 +37,7 @@ class Diffusers(Host):
         return True
 
     def unparallelize(self, target: Any) -> None:
-        if is_instance(target, compat.MODELS_MODULE, "ModelMixin") and _why_not_parallel() is None:
+        if self.owns(target) and _why_not_parallel() is None:
             from cp_kernels.integrations.diffusers import switch
 
             switch.unparallelize_model(target)

@@ -10,16 +10,16 @@ from cp_kernels.compat import assume_constant_result
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.automatic import place_splits
 from cp_kernels.integrations.diffusers.backend import Site
-from cp_kernels.integrations.diffusers.call import Context, ModelCall, TrackedCall
-from cp_kernels.integrations.diffusers.gather_log import GatherLog, repeated_blocks
-from cp_kernels.integrations.diffusers.plan import CpPlan, argument_names, find, is_known_processor
+from cp_kernels.integrations.diffusers.call import Context, ModelCall
+from cp_kernels.integrations.diffusers.plan import CpPlan, find, is_known_processor
 from cp_kernels.integrations.diffusers.plan_hooks import Attend, Gather, Split, WholeDropout
+from cp_kernels.integrations.diffusers.setup import setup_of
 from cp_kernels.model.adapter import Adapter
+from cp_kernels.model.compat import argument_names
 from cp_kernels.model.inputs import ALONE
 from cp_kernels.model.lost_sharding import watch_keys
-from cp_kernels.model.state import Parallelism
-from cp_kernels.patches import Patches, Ref
-from cp_kernels.sharded_tensor import Domain
+from cp_kernels.model.state import BACKEND, Parallelism
+from cp_kernels.patches import Patches
 
 
 def attention_modules(model: nn.Module) -> dict[str, Any]:
@@ -35,30 +35,44 @@ class DiffusersAdapter(Adapter):
     )
 
     def __init__(self, model: nn.Module, parallelism: Parallelism, plan: CpPlan, adds_losses: bool) -> None:
-        self._gather_log = GatherLog(parallelism)
-        domain = Domain(parallelism.layer_grid, on_gather=self._gather_log)
-        self._context = Context(parallelism, plan, domain, argument_names(model), adds_losses)
+        self._context = Context(parallelism, plan, argument_names(model), adds_losses)
         self._follows_plan = plan.trusted  # with processors that `models.py` describes
         self._root_split = self._split("", model)
 
     def start(self, root: nn.Module, sharded: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelCall:
-        sharded = sharded and self._context.parallelism.grid.world > 1
-        kind = TrackedCall if sharded and self._needs_tracking() else ModelCall
-        return kind(self._context, root, sharded, self._root_split.inputs)
+        context, tracked = self._context, self._needs_tracking()
+        if context.plan.known.by_position and not tracked:
+            inputs, config = context.by_name(args, kwargs), getattr(root, "config", {})
+            tracked = any([inputs.get(name) or config.get(name) for name in context.plan.known.by_position])  # noqa: C419
+        return ModelCall(
+            context, root, sharded and context.parallelism.grid.world > 1, tracked, self._root_split.inputs
+        )
+
+    def uses_sharded_tensors(self) -> bool:
+        return self._needs_tracking() or bool(self._context.plan.known.by_position)
+
+    def as_stock(self, model: nn.Module, patches: Patches) -> None:
+        setup = setup_of(model)
+        backend = setup.stock_backend if setup is not None and setup.stock_backend != BACKEND else None
+        patches.set(self._context, "stock_backend", compat.backend_named(backend or "native"))
 
     def can_read_weights(self, model: nn.Module) -> bool:
         return not compat.is_offloaded_to_disk(model)
 
     def is_known(self, module: nn.Module) -> bool:
         hooks = compat.hooks_on(module).values()
-        return super().is_known(module) and all(type(hook).__module__.startswith("diffusers.") for hook in hooks)
+        wrapped = (forward for hook in hooks for forward in compat.wrapped_forwards(hook, module))
+        return (
+            super().is_known(module)
+            and all(map(compat.treats_tokens_alike, hooks))
+            and all(map(self.is_known_hook, wrapped))
+        )
 
     def place(self, model: nn.Module, placed: Patches) -> None:
         context, plan = self._context, self._context.plan
         names = {module: name for name, module in model.named_modules()}
         if plan.is_empty:
             placed.add_hooks(*place_splits(model, context))
-        self._gather_log.blocks = [Ref(block) for block in repeated_blocks(model)]
         for pattern, entries in plan.splits.items():
             for module in find(model, pattern):
                 split = self._split(pattern, module)
@@ -85,7 +99,7 @@ class DiffusersAdapter(Adapter):
         self._follows_plan = plan.trusted
         for path, module in attention_modules(model).items():
             route = routes.get(module) if plan.trusted else None
-            attend = Attend(sites.setdefault(route, Site(context, route)) if plan.trusted else None)
+            attend = Attend(context, sites.setdefault(route, Site(context, route)) if plan.trusted else None)
             attend.bind(module)
             placed.add_hooks(module.register_forward_pre_hook(attend.bind))
             if route is not None:
@@ -99,7 +113,5 @@ class DiffusersAdapter(Adapter):
 
     @assume_constant_result
     def _needs_tracking(self) -> bool:
-        """Whether code that `models.py` does not describe will see the shards. Guiders add hooks between calls."""
-        modules = self._context.parallelism.modules()
-        hooks = (hook for module in modules for hook in compat.hooks_on(module).values())
-        return not self._follows_plan or any(map(compat.reads_across_tokens, hooks))
+        """Whether code that `models.py` does not describe would see this rank's rows."""
+        return not (self._follows_plan and self._context.parallelism.transient.is_stock)

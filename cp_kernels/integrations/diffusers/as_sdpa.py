@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -17,6 +18,8 @@ def call_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, re
     """As diffusers' native backend calls it. Sharded tensors turn that into `attention`."""
     mask = None if mask is None else as_sdpas(mask, query.shape[0], key.shape[1])
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if return_lse and torch.compiler.is_compiling():
+        raise NotImplementedError("return_lse on sharded tensors cannot be compiled; leave torch.compile off")
     if return_lse:
         given = {"dropout": options["dropout_p"], "causal": options["is_causal"], "scale": options["scale"]}
         return tuple([part.transpose(1, 2) for part in attend(query, key, value, mask, return_lse=True, **given)])
@@ -25,7 +28,7 @@ def call_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, re
 
 
 def has_shards(*operands: Any) -> bool:
-    return any(isinstance(x, Wrapper) for x in operands)
+    return any([isinstance(x, Wrapper) for x in operands])  # noqa: C419
 
 
 def call_past_modes(backend: Callable[..., Tensor], *operands: Any, **options: Any) -> Tensor:

@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from cp_kernels.integrations.diffusers.call import Context
+from cp_kernels.model.blocks import is_attention
 from cp_kernels.sharded_tensor import ShardedTensor, split
+from cp_kernels.sharded_tensor.domain import domain_numbered
 from cp_kernels.sharded_tensor.rules.attention import FEW
+from cp_kernels.sharded_tensor.steps import is_known_shard, step
 
 _QUERY_LAYER = re.compile(r"(to_)?(q|qkv|query)(_\w+)?|wq|in_proj")
 _PATCH = 4  # the latent pixels of a token, in most models
-
-
-def is_attention(module: nn.Module) -> bool:
-    return re.search("(Attention|Attn)(Module)?$", type(module).__name__) is not None or "processor" in vars(module)
 
 
 def place_splits(model: nn.Module, context: Context) -> list[RemovableHandle]:
@@ -44,29 +43,35 @@ class SplitRows:
     is_query: bool
 
     def __call__(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not args or type(args[0]) is ShardedTensor:
+        if not args or is_known_shard(args[0]):
             return None
         call = self.context.sharded_call() if self.is_query else self.context.call
         if call is None or not call.sharded or args[0].ndim < 2:
             return None
-        x: Tensor = args[0]
-        dim = max([(size, dim) for dim, size in enumerate(x.shape[:-1])])[1]
-        if x.shape[dim] < self.context.domain.grid.world or not self._has_tokens(x, dim, call.shapes):
-            return None
-        return split(x, dim, self.context.domain), *args[1:]
+        return _split_tokens(args[0], call.domain.number, self.in_attention, self.is_query), *args[1:]
 
-    def _has_tokens(self, x: Tensor, dim: int, inputs: tuple[torch.Size, ...]) -> bool:
-        if self.is_query or not inputs:
-            return self.in_attention
-        rows, latents = x.shape[dim], inputs[0]
-        if rows * FEW < _estimate_tokens(latents):  # a short text stays whole until it joins the image
-            return False
-        if self.in_attention:
-            return True
-        # Rows of modulations or of frames look like tokens too, so here the inputs must explain their number.
-        is_a_length = any(rows == shape[1] for shape in inputs if len(shape) in (2, 3))
-        is_patches = len(latents) > 3 and rows > max(latents[1:]) and prod(latents[1:]) % rows == 0
-        return x.ndim == 3 and dim == 1 and (is_a_length or is_patches)
+
+@step()
+def _split_tokens(x: Tensor, number: int, in_attention: bool, is_query: bool) -> Tensor:
+    if type(x) is ShardedTensor:
+        return x
+    domain, dim = domain_numbered(number), max([(size, dim) for dim, size in enumerate(x.shape[:-1])])[1]
+    if x.shape[dim] < domain.grid.world:
+        return x
+    has_tokens = in_attention if is_query or not domain.shapes else _has_tokens(x, dim, domain.shapes, in_attention)
+    return split(x, dim, domain) if has_tokens else x
+
+
+def _has_tokens(x: Tensor, dim: int, inputs: tuple[torch.Size, ...], in_attention: bool) -> bool:
+    rows, latents = x.shape[dim], inputs[0]
+    if rows * FEW < _estimate_tokens(latents):  # a short text stays whole until it joins the image
+        return False
+    if in_attention:
+        return True
+    # Rows of modulations or of frames look like tokens too, so here the inputs must explain their number.
+    is_a_length = any(rows == shape[1] for shape in inputs if len(shape) in (2, 3))
+    is_patches = len(latents) > 3 and rows > max(latents[1:]) and prod(latents[1:]) % rows == 0
+    return x.ndim == 3 and dim == 1 and (is_a_length or is_patches)
 
 
 def _estimate_tokens(latents: torch.Size) -> int:

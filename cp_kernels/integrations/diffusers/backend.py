@@ -52,7 +52,10 @@ def cp_triton_attention(
             "return_lse": return_lse,
         }
         return _with_block_mask(query, key, value, attn_mask, _parallel_config, with_mask)
-    if as_sdpa.has_shards(query, key, value, attn_mask):
+    call = THREAD.running.call
+    # The compiler cannot tell which tensors are sharded.
+    is_traced = torch.compiler.is_compiling() and call is not None and call.sharded and call.tracked
+    if is_traced or as_sdpa.has_shards(query, key, value, attn_mask):
         return as_sdpa.call_sdpa(query, key, value, attn_mask, return_lse, **given)
     if has_function_modes() and not return_lse:
         backend = partial(cp_triton_attention, _parallel_config=_parallel_config)
@@ -61,8 +64,8 @@ def cp_triton_attention(
             take_keys()
         return out
     options: dict[str, Any] = {"causal": is_causal, "scale": scale, "dropout": dropout_p, "return_lse": return_lse}
-    if THREAD.running.call is not None:  # processors drop the parallel configuration for whole keys
-        options.update(THREAD.running.call.parallelism.options)
+    if call is not None:  # processors drop the parallel configuration for whole keys
+        options.update(call.parallelism.options)
     queries = keys = None
     masks_only_text = False
     if isinstance(_parallel_config, Site):

@@ -55,6 +55,8 @@ CPU_DEVICE = PrivateApi(
     "torch", "enable_parallelism on a CPU", ("torch._C:_get_accelerator",), instead="call cp_kernels.parallelize"
 )
 
+_ACROSS_TOKENS = ("first_block_cache", "sea_cache", "smoothed_energy_guidance_utils")
+
 assert_async = ASSERTIONS.lookup("torch:_assert_async")
 
 
@@ -250,12 +252,18 @@ def hooks_on(module: nn.Module) -> dict[str, Any]:
     return dict(registry.hooks) if registry else {}
 
 
-def reads_across_tokens(hook: Any) -> bool:
-    """Whether a hook of diffusers' decides from values or mixes tokens, so that it needs sharded tensors."""
-    home = type(hook).__module__.removeprefix("diffusers.hooks.")
-    if home == "mag_cache":
-        return bool(hook.config.calibrate)
-    return home in ("first_block_cache", "sea_cache", "smoothed_energy_guidance_utils")
+def treats_tokens_alike(hook: Any) -> bool:
+    """Whether a hook is one of diffusers' own that neither decides from values nor mixes tokens."""
+    package, _, home = type(hook).__module__.rpartition(".")
+    if package != "diffusers.hooks":
+        return False
+    return not hook.config.calibrate if home == "mag_cache" else home not in _ACROSS_TOKENS
+
+
+def wrapped_forwards(hook: Any, module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that a hook of diffusers' calls, other than the forward of the module's class."""
+    found = (getattr(getattr(hook, "fn_ref", None), name, None) for name in ("forward", "original_forward"))
+    return [each for each in found if each is not None and getattr(each, "__func__", None) is not type(module).forward]
 
 
 def is_offloaded_to_disk(model: nn.Module) -> bool:

@@ -27,7 +27,7 @@ class Model:
     output: str  # the sequence that is gathered
     splits: dict[str, dict[Any, Any]] = field(default_factory=dict)  # laid over the plan's; None takes one out
     gathers: dict[str, Any] | None = None  # instead of the plan's
-    refused: tuple[str, ...] = ()  # arguments and configuration fields that cannot be exact on a shard
+    by_position: tuple[str, ...] = ()  # arguments and configuration fields that pick tokens, which needs shards
     # The argument that its key masks are made from, if they then hide only keys of a route's first sequence.
     text_mask: str | None = None
     replicated: tuple[str, ...] = ()  # the modules whose sequences every rank holds whole, and keeps so
@@ -93,7 +93,7 @@ MODELS = {
         _FLUX_ROUTES,
         "hidden_states",
         {"": _FLUX_IDS},
-        refused=("kv_cache_mode",),
+        by_position=("kv_cache_mode",),
     ),
     "WanTransformer3DModel": _WAN,
     "ChronoEditTransformer3DModel": _WAN,
@@ -123,7 +123,7 @@ MODELS = {
         {"blocks.*.attn1": _among("hidden_states")},
         "hidden_states",
         gathers={f"blocks.*.{name}": ContextParallelOutput(gather_dim=1) for name in ("attn1", "attn2", "ffn")},
-        refused=("is_amplify_history",),
+        by_position=("is_amplify_history",),
         replicated=(
             "condition_embedder",
             *_WAN_TEXT,

@@ -8,6 +8,7 @@ from torch import nn
 
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.models import MODELS, Model
+from cp_kernels.model.compat import argument_names
 
 ContextParallelInput, ContextParallelOutput = compat.plan_entry_types()
 
@@ -58,18 +59,6 @@ def find(module: nn.Module, pattern: str) -> list[nn.Module]:
     name, _, rest = pattern.partition(".")
     children = list(module.children()) if name == "*" else [getattr(module, name, None)]
     return [found for child in children if isinstance(child, nn.Module) for found in find(child, rest)]
-
-
-def argument_names(module: nn.Module) -> tuple[str, ...]:
-    """The forward's parameters that can be passed by position."""
-    if hasattr(type(module), "get_base_layer"):  # a LoRA layer
-        module = module.get_base_layer()  # type: ignore[operator]
-    signatures = (inspect.signature(c.forward) for c in type(module).__mro__ if "forward" in vars(c))  # type: ignore[attr-defined]
-    for signature in signatures:  # a subclass may only pass *args on
-        names = [name for name, p in signature.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
-        if names:
-            return tuple(names)
-    return ()
 
 
 def each(entry: Any) -> list[Any]:

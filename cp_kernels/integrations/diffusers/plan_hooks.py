@@ -13,7 +13,7 @@ from cp_kernels.model.call import Arguments
 from cp_kernels.model.lost_sharding import take_keys
 from cp_kernels.model.state import BACKEND
 from cp_kernels.model.streams import shared_dropout
-from cp_kernels.sharded_tensor import ShardedTensor, split, whole
+from cp_kernels.sharded_tensor.steps import to_shards, to_whole
 
 _BACKEND = compat.backend_named(BACKEND)
 
@@ -62,7 +62,7 @@ class Split:
         if how.expected_dims not in (None, value.ndim) or not -value.ndim <= how.split_dim < value.ndim:
             return value  # as in diffusers: a timestep, say, may be one for all tokens
         if call.tracked:
-            return value if isinstance(value, ShardedTensor) else split(value, how.split_dim, self.context.domain)
+            return to_shards(value, how.split_dim, call.domain.number)
         if name in self.measured:
             call.measure(name, value, how.split_dim)
         return tokens.split(value, how.split_dim, self.context.parallelism.layer_grid)
@@ -86,7 +86,7 @@ class Gather:
 
     def _gather(self, call: ModelCall, x: Tensor, dim: int) -> Tensor:
         if call.tracked:
-            return whole(x)
+            return to_whole(x)
         held = call.tokens((self.context.plan.known.output,))
         return held.sharding().gather(held.drop_dummy_rows(x, dim), dim)
 
@@ -109,11 +109,13 @@ class WholeDropout:
 
 @dataclass(eq=False)
 class Attend:
+    context: Context
     site: Site | None  # None if the model's shards are always sharded tensors, which say all that attention needs
 
     def bind(self, module: Any, args: tuple[Any, ...] = ()) -> None:
         """A processor may serve several sites in turn."""
-        compat.bind_processor(module.processor, _BACKEND, self.site)
+        stock = self.context.stock_backend
+        compat.bind_processor(module.processor, stock or _BACKEND, None if stock else self.site)
 
     def check(self, module: Any, *_: Any) -> None:
         """Refuse a processor that attended within its shard."""

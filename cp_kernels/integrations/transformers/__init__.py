@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from cp_kernels.integrations.on_import import when_imported, why_not_registered
 from cp_kernels.integrations.transformers.interface import attend, build_mask
 from cp_kernels.model.hosts import Host, Settings, is_instance
@@ -9,8 +11,11 @@ from cp_kernels.model.state import BACKEND
 
 
 class Transformers(Host):
+    def owns(self, module: nn.Module) -> bool:
+        return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
     def parallelize(self, target: Any, settings: Settings) -> bool:
-        if not is_instance(target, "transformers.modeling_utils", "PreTrainedModel"):
+        if not self.owns(target):
             return False
         if reason := why_not_registered("transformers"):
             raise RuntimeError(reason)

@@ -9,6 +9,8 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from cp_kernels.model.blocks import attends, innermost_blocks
+
 CONVOLUTIONS = ("causal_conv1d_forward", "causal_conv1d_fn")  # transformers' shared functions
 _COUNTING = ("Llama4TextAttention", "MiniMaxM3VLAttention")
 
@@ -16,9 +18,7 @@ _COUNTING = ("Llama4TextAttention", "MiniMaxM3VLAttention")
 @dataclass(frozen=True)
 class Architecture:
     is_causal: bool
-    # The decoder sees the whole sequence, makes its positions and masks, and each layer's arguments are split.
-    # Otherwise the decoder's own arguments are.
-    splits_at_layers: bool
+    needs_whole: bool  # the decoder must see the whole sequence to make its positions and masks
     is_composite: bool  # the decoder's inputs come from other parts of the model, such as a vision tower
     has_mixers: bool
     takes_positions: bool
@@ -32,7 +32,6 @@ class Architecture:
             or getattr(decoder, "pooler", None) is not None
             or not takes_positions
             or "chunked_attention" in layer_types(decoder.config)
-            or (any(map(counts_tokens, attentions(decoder))) and bool(layers(decoder)))
             or any(map(_makes_positions, decoder.modules()))
         )
         is_causal = is_causal or isinstance(model, GenerationMixin)  # its masks say so, if its attentions do not
@@ -65,10 +64,23 @@ def fewest_heads(config: Any) -> tuple[int, int]:
 
 
 def layers(decoder: nn.Module) -> list[nn.Module]:
-    """The outermost ones."""
-    if isinstance(decoder, GradientCheckpointingLayer):
-        return [decoder]
-    return [layer for child in decoder.children() for layer in layers(child)]
+    """The outermost of transformers' layers, or else the blocks around its attentions."""
+    return _checkpointed_layers(decoder) or innermost_blocks(decoder)
+
+
+def _checkpointed_layers(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, GradientCheckpointingLayer):
+        return [module]
+    return [layer for child in module.children() for layer in _checkpointed_layers(child)]
+
+
+def towers(model: nn.Module, decoder: nn.Module) -> list[nn.Module]:
+    """The outermost parts beside the decoder that attend, such as a vision tower."""
+    if model is decoder:
+        return []
+    if decoder not in model.modules():
+        return [model] if attends(model) else []
+    return [tower for child in model.children() for tower in towers(child, decoder)]
 
 
 def layer_types(config: Any) -> set[str]:
@@ -92,6 +104,12 @@ def token_embeddings(decoder: PreTrainedModel) -> list[nn.Module]:
         return []
 
 
+def keywords_passed_by(module: nn.Module) -> set[str]:
+    """The names of the keyword arguments in the calls of its class's forward."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return {name for names in getattr(code, "co_consts", ()) if isinstance(names, tuple) for name in names}
+
+
 def rotary_embeddings(decoder: nn.Module, *, in_layers: bool) -> list[nn.Module]:
     """Those inside the layers, which checkpointing may recompute, or those that run once before them."""
     inside = {module for layer in layers(decoder) for module in layer.modules()}
@@ -107,9 +125,8 @@ def dynamic_rotaries(decoder: nn.Module) -> list[nn.Module]:
 
 
 def counts_tokens(attention: nn.Module) -> bool:
-    """Whether it may number the tokens that it is given, as Llama 4's does. Any that is not transformers' own may."""
-    is_stock = type(attention).forward.__module__.startswith("transformers.")
-    return not is_stock or any(kind.__name__ in _COUNTING for kind in type(attention).__mro__)
+    """Whether it numbers the tokens that it is given."""
+    return type(attention).__name__ in _COUNTING
 
 
 def names_used_by(module: nn.Module) -> frozenset[str]:

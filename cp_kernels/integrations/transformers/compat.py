@@ -53,6 +53,11 @@ def attention_implementation(config: Any) -> str | None:
     return config._attn_implementation
 
 
+def set_attention_implementation(config: Any, implementation: str | None) -> None:
+    if config._attn_implementation != implementation:
+        config._attn_implementation = implementation
+
+
 def uses_attention_interface(model: Any) -> bool:
     return model._can_set_attn_implementation()
 
@@ -102,12 +107,12 @@ def with_globals(function: Any, replacements: dict[str, Any]) -> Any:
     return copy
 
 
-def forward_attribute(module: Any) -> str:
-    """Where a module's own forward is. accelerate's hooks keep it under another name."""
-    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
-
-
 def set_tokens_seen(layer: Any, tokens: int) -> None:
     """A mixer's cache layer counts the tokens that its convolution's state was given, in newer releases."""
     if hasattr(layer, "cumulative_length_linear"):
         layer.cumulative_length_linear.fill_(tokens)
+
+
+def is_hub_kernel(forward: Any) -> bool:
+    """Whether `kernels` has put this forward in place of one of transformers' layers."""
+    return "/kernels" in getattr(getattr(forward, "__code__", None), "co_filename", "").replace("--", "/")

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from cp_kernels.integrations.transformers import support
 from cp_kernels.integrations.transformers.architecture import by_name
@@ -12,12 +13,13 @@ from cp_kernels.integrations.transformers.batch import KEYWORD
 from cp_kernels.integrations.transformers.generation import caching
 from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES, cache_in, length_of, ownership_of
 from cp_kernels.integrations.transformers.generation.decoding import Decoding
-from cp_kernels.integrations.transformers.inputs import plan_batch, read_tokens, split_inputs, tokens_in
+from cp_kernels.integrations.transformers.inputs import Tokens, plan_batch, read_tokens, split_inputs, tokens_in
 from cp_kernels.integrations.transformers.outputs import decoder_output
+from cp_kernels.integrations.transformers.rotary import share_rotary_tables
 from cp_kernels.integrations.transformers.state import Caching, CallState
-from cp_kernels.integrations.transformers.whole_length import share_rotary_tables
 from cp_kernels.model.call import Arguments
 from cp_kernels.model.inputs import require_same_inputs
+from cp_kernels.sharded_tensor.steps import to_whole
 
 
 def enter(call: CallState, decoder: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -26,7 +28,12 @@ def enter(call: CallState, decoder: PreTrainedModel, args: tuple[Any, ...], kwar
     names, is_composite = adapter.decoder_names, adapter.architecture.is_composite
     inputs = by_name(names, args, kwargs)
     support.check_direct_call(call.root, call.parallelism)
-    support.check_call(decoder, inputs, names if is_composite else None)
+    if call.has_shards and call.starts_outside:  # from a tower, or from code of the user's
+        inputs = {name: _whole(value) for name, value in inputs.items()}
+    support.check_call(adapter, decoder, inputs, names if is_composite else None)
+    if not call.knows_head:
+        call.read_cache_options(decoder, inputs)
+    call.decoder_as_tuple = call.starts_outside and inputs.get("return_dict") is False and not call.knows_head
     is_compared = not call.starts_outside or is_composite or torch.compiler.is_compiling()
     if not (is_compared or any(tokens_in(inputs) is given for given in call.given_tokens)):  # a subclass made them
         require_same_inputs(grid, inputs, adapter.advice)
@@ -49,19 +56,27 @@ def enter(call: CallState, decoder: PreTrainedModel, args: tuple[Any, ...], kwar
         inputs["use_cache"] = call.ownership is not None
     if call.fused is not None:
         call.fused.fill(call.batch)
-    return (), {**inputs, "return_dict": True}
+    return (), {**inputs, "return_dict": True} if adapter.takes_keywords else inputs
+
+
+def _whole(value: Any) -> Any:
+    if type(value) is list:
+        return [_whole(part) for part in value]
+    return to_whole(value) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def leave(call: CallState, decoder: nn.Module, output: Any) -> Any:
     """Return the decoder's output, whole but for the hidden states of a head that runs on this rank's tokens."""
     close(call)
+    if not isinstance(output, ModelOutput):  # of a forward of the user's, which has run on sharded tensors
+        return output
     fields = dict(output.items())
-    if call.batch is not None:
-        if not call.local_head:
-            call.use_shared_stream(fields)
-        if call.adapter.architecture.splits_at_layers:
-            support.check_split(decoder, fields, call.batch)
-    return type(output)(**{name: decoder_output(name, value, call) for name, value in fields.items()})
+    if call.batch is not None and not (call.tracked or call.local_head):
+        call.use_shared_stream(fields)
+    output = type(output)(**{name: decoder_output(name, value, call) for name, value in fields.items()})
+    if call.batch is not None and call.tracked and call.local_head:
+        call.use_own_stream()
+    return output.to_tuple() if call.decoder_as_tuple else output
 
 
 def close(call: CallState) -> None:
@@ -73,24 +88,37 @@ def close(call: CallState) -> None:
 def _split(call: CallState, decoder: PreTrainedModel, inputs: dict[str, Any], cache: Any) -> tuple[dict[str, Any], Any]:
     """The inputs for this rank, and the cache to fill. With fewer tokens than ranks, each runs them all."""
     caching.check_given(cache)
-    architecture, grid, tokens = call.adapter.architecture, call.parallelism.layer_grid, read_tokens(inputs)
+    architecture, grid = call.adapter.architecture, call.parallelism.layer_grid
+    tokens = read_tokens(inputs, call.may_jump)
     if architecture.has_mixers:
         support.check_documents(inputs, tokens)
     if call.caching is Caching.KEPT:
-        can_cache = call.adapter.cache_name is not None and architecture.is_causal
+        can_cache = call.adapter.cache_name is not None and architecture.is_causal and call.adapter.can_cache
         cache = caching.cache_to_fill(cache, decoder, tokens, call, can_cache)
     if tokens.length >= grid.world:
-        call.batch = plan_batch(tokens, call.parallelism, architecture, decoder.config, cache is not None)
+        call.batch = plan_batch(tokens, call, decoder.config, cache is not None)
     if cache is not None:
         call.ownership = caching.start(cache, grid, call.batch)
     if call.batch is None:
         return inputs, cache
-    call.use_own_stream(decoder)
     call.is_split = True
-    if not architecture.splits_at_layers:
+    if not call.tracked:
+        call.use_own_stream()
         inputs = split_inputs(inputs, tokens, call.batch, call.zero)
     elif torch.compiler.is_compiling():
         inputs["inputs_embeds" if inputs.get("input_ids") is None else "input_ids"] = tokens_in(inputs) + call.zero
-    if architecture.splits_at_layers or architecture.has_mixers:
+    if call.tracked and _would_look_for_documents(inputs, tokens, call):
+        inputs["attention_mask"] = torch.ones(tokens.rows, tokens.length, dtype=torch.bool, device=tokens.device)
+    if (call.tracked and call.adapter.takes_keywords) or architecture.has_mixers:
         inputs[KEYWORD] = call.batch
     return inputs, cache
+
+
+def _would_look_for_documents(inputs: dict[str, Any], tokens: Tokens, call: CallState) -> bool:
+    """Whether the decoder, given no mask, would cut a text at its jumps, or break a graph to find that it has none."""
+    positions = inputs.get("position_ids")
+    if inputs.get("attention_mask") is not None or "attention_mask" not in call.adapter.decoder_names:
+        return False
+    if torch.compiler.is_compiling():
+        return positions is None
+    return call.may_jump and positions is not None and positions.ndim == 2 and bool((positions.diff() > 1).any())

@@ -21,7 +21,7 @@ def place(decoder: nn.Module, placed: Patches) -> None:
 def attending(module: nn.Module, has_sharding: bool) -> None:
     """Note that the module has called "cp_triton"."""
     take_keys()
-    if not has_sharding and split_batch() is not None:
+    if not has_sharding and (batch := split_batch()) is not None and batch.like is None:
         raise RuntimeError(
             f"{type(module).__name__} would see only this rank's keys: a hook or a patch replaced its "
             "attention_mask, which carries the sharding. accelerate's cp_size does that; leave it at 1. Otherwise "
@@ -30,7 +30,11 @@ def attending(module: nn.Module, has_sharding: bool) -> None:
 
 
 def _leave(module: nn.Module, *_: Any) -> None:
-    if take_keys() and (call := current_call()) is not None and (call.is_split or call.decoding is not None):
+    if (
+        take_keys()
+        and (call := current_call()) is not None
+        and ((call.is_split and not call.tracked) or call.decoding is not None)
+    ):
         raise RuntimeError(
             f'{type(module).__name__} saw only this rank\'s keys: it made them, but never called "cp_triton". '
             "Remove the patch on its forward, or call the model inside cp_kernels.unsharded(model)"

@@ -8,11 +8,15 @@ from torch import Tensor
 
 from cp_kernels.api.mask import Mask
 from cp_kernels.api.sharding import Sharding
-from cp_kernels.integrations.transformers.architecture import Architecture
 from cp_kernels.integrations.transformers.batch import Batch, find_documents
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
-from cp_kernels.model.state import Parallelism
+from cp_kernels.integrations.transformers.state import CallState
+from cp_kernels.runtime.layouts import layout_of
 from cp_kernels.runtime.padding import PaddedMask, read_states
+from cp_kernels.sharded_tensor.domain import Domain, domain_numbered
+from cp_kernels.sharded_tensor.ownership import from_layout
+from cp_kernels.sharded_tensor.steps import step
+from cp_kernels.sharded_tensor.tensor import shard
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "per_layer_inputs", "visual_pos_masks")
 PER_IMAGE_TOKEN = "deepstack_visual_embeds"  # tensors with a row for each token that `visual_pos_masks` marks
@@ -39,7 +43,8 @@ def tokens_in(inputs: dict[str, Any]) -> Tensor:
     return inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
 
 
-def read_tokens(inputs: dict[str, Any]) -> Tokens:
+def read_tokens(inputs: dict[str, Any], may_jump: bool) -> Tokens:
+    """With `may_jump`, a position that goes up by more than one starts no document."""
     tokens = tokens_in(inputs)
     rows, length = tokens.shape[:2]
     padding, positions = inputs.get("attention_mask"), inputs.get("position_ids")
@@ -56,26 +61,41 @@ def read_tokens(inputs: dict[str, Any]) -> Tokens:
     if isinstance(positions, Tensor) and has_axes:  # time, height and width, which the text's positions may precede
         positions = positions[0] if len(positions) == 4 else None
     # As in transformers, positions mark documents only where there is no padding mask.
-    documents = find_documents(positions) if positions is not None and padding is None else None
+    documents = find_documents(positions, may_jump) if positions is not None and padding is None else None
     position_rows, boundaries = 1 if positions is None else positions.shape[0], inputs.get("cu_seq_lens_q")
-    if positions is None and padding is None and boundaries is not None:
-        documents, position_rows = boundaries.to("cpu", torch.int64), rows
+    if padding is None and boundaries is not None:  # as flash-attn reads them
+        documents, position_rows = _read_boundaries(boundaries, inputs.get("cu_seq_lens_k"), rows, length), rows
     padding = None if padding is None else padding.to(tokens.device, torch.bool)
     return Tokens(rows, length, tokens.device, padding, documents, position_rows, bool(built), boundaries is not None)
 
 
-def plan_batch(
-    tokens: Tokens, parallelism: Parallelism, architecture: Architecture, config: Any, cached: bool
-) -> Batch:
+def _read_boundaries(queries: Tensor, keys: Tensor | None, rows: int, length: int) -> Tensor:
+    """Return `cu_seqlens` on the CPU, in which each row also starts a document."""
+    documents = queries.to("cpu", torch.int64).flatten()
+    if torch.compiler.is_compiling():
+        return documents
+    ends = documents.tolist()
+    if ends[:1] != [0] or ends[-1] != rows * length or (keys is not None and keys.flatten().tolist() != ends):
+        raise ValueError(
+            f"cu_seq_lens_q and cu_seq_lens_k must be equal, and go from 0 to the batch's {rows * length} tokens; "
+            f"cu_seq_lens_q goes from {ends[:1]} to {ends[-1:]}"
+        )
+    return torch.cat([documents, torch.arange(rows) * length]).unique()
+
+
+def plan_batch(tokens: Tokens, call: CallState, config: Any, cached: bool) -> Batch:
     """Equal work for the ranks. With `cached`, also equal shares of a sliding window's keys."""
-    grid, length = parallelism.layer_grid, tokens.length
+    parallelism, architecture, length = call.parallelism, call.adapter.architecture, tokens.length
+    grid = parallelism.layer_grid
     documents = None if cached else tokens.documents
     if tokens.position_rows > 1 and not torch.compiler.is_compiling() and not tokens.is_packed:
         documents = None  # a plain batch. Compiled code cannot count them, and joins the rows as documents.
     flattened, boundaries = False, documents
     if documents is not None and tokens.position_rows > 1:
-        flattened = not tokens.has_masks and not architecture.splits_at_layers
+        flattened = not tokens.has_masks and not call.tracked
         boundaries = documents if flattened else None
+    if call.tracked and torch.compiler.is_compiling():
+        boundaries = None  # a sharded tensor's layout cannot depend on a graph's values
     window, last = _window(config), _cached_window(config) if cached else 0
     if not architecture.is_causal:
         sharding = Sharding.contiguous(length, grid)
@@ -85,11 +105,29 @@ def plan_batch(
         total = tokens.rows * length if flattened else length
         sharding = Sharding.balanced(total, grid, window=window, cu_seqlens=boundaries)
     batch = Batch(tokens.rows, length, flattened, sharding, tokens.padding, documents, parallelism.options)
+    if call.tracked and torch.compiler.is_compiling():
+        batch = replace(batch, like=_like(call.zero, length, call.domain.number, architecture.is_causal, window))
+    elif call.tracked:
+        batch = replace(batch, like=_placed_as(sharding, call.domain, call.zero))
     # A model that builds its masks itself may leave documents to flash-attn.
     means_documents = tokens.has_boundaries or (architecture.is_causal and architecture.takes_positions)
-    if (tokens.has_masks or architecture.splits_at_layers) and documents is not None and means_documents:
+    if (tokens.has_masks or call.tracked) and documents is not None and means_documents:
         return replace(batch, document_masks=_document_masks(documents, tokens.position_rows, length))
     return batch
+
+
+@step(lambda zero, length, *_: (length, 0))
+def _like(zero: Tensor, length: int, number: int, is_causal: bool, window: tuple[int, int] | None) -> Tensor:
+    """`Batch.like` in compiled code, for the sharding that `plan_batch` makes there."""
+    domain = domain_numbered(number)
+    grid = domain.grid
+    sharding = Sharding.balanced(length, grid, window=window) if is_causal else Sharding.contiguous(length, grid)
+    return _placed_as(sharding, domain, zero)
+
+
+def _placed_as(sharding: Sharding, domain: Domain, zero: Tensor) -> Tensor:
+    ownership = from_layout(domain.grid, layout_of(sharding._encoded, domain.grid.world))
+    return shard(zero.new_empty(ownership.local_length, 0), 0, ownership, domain)
 
 
 @torch.compiler.disable
@@ -124,6 +162,8 @@ def _open_mask(batch: Batch, device: torch.device) -> LayerMask:
         cu_seqlens=batch.documents,
         sharding=batch.sharding,
         options=batch.options,
+        rows=batch.rows if batch.flattened else 1,
+        whole_padding=padding,
     )
 
 

@@ -12,11 +12,14 @@ from cp_kernels.integrations.transformers import guard
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
 from cp_kernels.integrations.transformers.state import current_call
 from cp_kernels.model.lost_sharding import refuse_torch_context_parallel
+from cp_kernels.model.state import BACKEND
 from cp_kernels.runtime.padding import PaddedMask, read_states
-from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut, shard
+from cp_kernels.sharded_tensor import Wrapper
+from cp_kernels.sharded_tensor.rules import attention as rules
+from cp_kernels.sharded_tensor.steps import from_rows, to_rows
 
 # Tensors with which some models steer their attention, and that `attention` has no argument for.
-_UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")
+UNSUPPORTED = ("position_bias", "indices", "block_indices", "sinks", "head_mask")
 
 
 def build_mask(**request: Any) -> LayerMask | Tensor:
@@ -64,9 +67,7 @@ def _is_for_splitting(config: Any) -> bool:
     call = current_call()
     if call is None or not call.sharded or config is not call.adapter.decoder_config:
         return False
-    return call.adapter.architecture.splits_at_layers or (
-        call.starts_outside and call.adapter.architecture.is_composite
-    )
+    return call.tracked or (call.starts_outside and call.adapter.architecture.is_composite)
 
 
 def attend(
@@ -83,13 +84,7 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From (batch, heads, tokens, head_dim) to (batch, tokens, heads, head_dim), and no attention weights."""
-    if isinstance(like := query, ShardedTensor):
-        query, key, value = (cut(x, 2, like.ownership, "attention") for x in (query, key, value))
-        out, _ = attend(
-            module, query, key, value, attention_mask, dropout, scaling, is_causal, softcap, s_aux, **kwargs
-        )
-        return shard(out, 1, like.ownership, like.domain), None
-    for name in _UNSUPPORTED:
+    for name in UNSUPPORTED:
         if kwargs.get(name) is not None:
             raise NotImplementedError(
                 f'{type(module).__name__} gives its attention {name}, which "cp_triton" cannot apply; '
@@ -99,20 +94,66 @@ def attend(
     guard.attending(module, is_sharded)
     if not is_sharded:
         refuse_torch_context_parallel()
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
     if (call := current_call()) is not None:
         options |= call.parallelism.options
-        if call.decoding is not None:
-            return call.decoding.attend(query, key, value, attention_mask, options), None
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if not causal and isinstance(attention_mask, LayerMask) and attention_mask.causal:
+        attention_mask = _as_encoders(attention_mask, "sdpa" if call is None else call.adapter.implementation)
+    if not is_sharded and (isinstance(query, Wrapper) or isinstance(key, Wrapper) or isinstance(value, Wrapper)):
+        return _attend_on_shards(query, key, value, attention_mask, causal, options).transpose(1, 2), None
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if call is not None and call.decoding is not None:
+        return call.decoding.attend(query, key, value, attention_mask, options), None
     if isinstance(attention_mask, LayerMask):
+        if attention_mask.like is not None:
+            return _attend_between_shards(attention_mask, module, query, key, value, options), None
         return _attend_by(attention_mask, module, query, key, value, options), None
     if attention_mask is not None:
         options |= translate(attention_mask[..., : key.shape[1]], Whole(query.shape[1]), Whole(key.shape[1]))
     else:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         options["causal"] = bool(causal and query.shape[1] > 1)  # one query is a decoding step, and sees its cache
     return attention(query, key, value, **options), None
+
+
+def _as_encoders(mask: LayerMask, implementation: str | None) -> LayerMask:
+    """Return a causal mask as that stock implementation applies it in an attention whose `is_causal` is off.
+
+    flash-attn follows the flag. SDPA does where transformers builds it no mask. The others follow the mask.
+    """
+    length = mask.shape[3] if mask.sharding is None else mask.sharding.length
+    if "flash" in (implementation or ""):
+        return replace(mask, causal=False, window=mask.window and (mask.window[0], mask.window[0]))
+    has_documents = mask.patterns or (mask.cu_seqlens is not None and len(mask.cu_seqlens) > mask.rows + 1)
+    has_window = mask.window is not None and length > mask.window[0]
+    if implementation not in ("sdpa", BACKEND) or has_documents or has_window:
+        return mask
+    padding = mask.padding if mask.sharding is None else mask.whole_padding
+    return mask if padding is not None and not padding.all() else replace(mask, causal=False, window=None)
+
+
+def _attend_on_shards(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, options: dict[str, Any]
+) -> Any:
+    """For sharded tensors that no layer has split a mask for: in a tower, or after a hook has replaced the mask."""
+    if not isinstance(mask, LayerMask):
+        return rules.attend(query, key, value, mask, causal=causal and mask is None, **options)
+    if len(mask.patterns) > 1:
+        return rules.attend(query, key, value, mask.dense(), **options)
+    padding = None if mask.padding is None else mask.padding[:, None, None]
+    pattern = {"causal": mask.causal, "window": mask.window, "mask": next(iter(mask.patterns), None)}
+    return rules.attend(query, key, value, padding, **options, **pattern)
+
+
+def _attend_between_shards(
+    mask: LayerMask, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """In a decoder on sharded tensors. Keys that another layer made may be plain rows here, or the reverse."""
+    assert mask.sharding is not None
+    length, rows = mask.sharding.length, mask.sharding.local_length
+    query, key, value = [to_rows(x, 1, mask.like, rows) if x.shape[1] == length else x for x in (query, key, value)]
+    out = _attend_by(mask, module, query, key, value, options)
+    return from_rows(out, 1, mask.like) if mask.takes_shards else out
 
 
 def _attend_by(

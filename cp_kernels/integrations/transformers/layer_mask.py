@@ -30,6 +30,10 @@ class LayerMask:
     patterns: tuple[Mask, ...] = ()  # any other pattern: one for all rows, or one for each
     sharding: Sharding | None = None
     options: dict[str, Any] | None = None  # as given to `parallelize`
+    rows: int = 1  # of positions that lie end to end in `cu_seqlens`
+    whole_padding: Tensor | None = None  # of a mask that is split
+    like: Any = None  # `Batch.like`, in a decoder on sharded tensors
+    takes_shards: bool = False  # the attention's queries have the whole shape, and so must its result
 
     ndim = 4  # so transformers takes it for a prepared mask, and hands it to `build_mask` as it is
 

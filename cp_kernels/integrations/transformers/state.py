@@ -33,8 +33,14 @@ class CallState(ShardedCall):
         self.is_split = False  # the decoder is running on this rank's tokens
         self.ownership: Any = None  # a `CacheOwnership`, with a sharded cache
         self.decoding: Any = None  # a `Decoding`, while the decoder runs on that cache
-        self.pooled = False  # the pooler got the whole sequence
+        self.knows_head = True  # the code after the decoder is known. Otherwise it gets sharded tensors.
+        self.may_jump = False  # the stock model would not take a jump in the positions for a new document
+        self.decoder_as_tuple = False
         self.reached_decoder = self.reached_loss = False
+
+    def read_cache_options(self, module: Any, inputs: dict[str, Any]) -> None:
+        """Set `caching` and `may_jump` from one of the entries' inputs."""
+        raise NotImplementedError
 
 
 def current_call() -> CallState | None:

@@ -1,17 +1,20 @@
 """What cannot be exact when each rank holds only some of the tokens."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from cp_kernels.integrations.transformers import architecture, compat, surveyed
+from cp_kernels.integrations.transformers import architecture, compat
 from cp_kernels.integrations.transformers.architecture import Architecture
-from cp_kernels.integrations.transformers.batch import Batch
 from cp_kernels.integrations.transformers.hybrid import mixers
 from cp_kernels.integrations.transformers.inputs import PER_TOKEN, Tokens
+from cp_kernels.integrations.transformers.interface import UNSUPPORTED
+from cp_kernels.integrations.transformers.surveyed import ON_ROWS
+from cp_kernels.model.known import is_known_code
 from cp_kernels.model.state import BACKEND, Parallelism, parallelism_of
 
 _MIX_TOKENS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.RNNBase)
@@ -30,25 +33,27 @@ _KNOWN_TENSORS = (
 )
 
 
-def check_model(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
-    if reason := _why_not(model, decoder):
-        raise NotImplementedError(f"{type(model).__name__} cannot be split over ranks exactly: {reason}")
-    is_stock = all(type(each).__module__.startswith("transformers.") for each in (model, decoder))
-    if not is_stock or not surveyed.is_exact(model.config.model_type, model.config is not decoder.config):
-        warnings.warn(
-            f"{type(model).__name__} is not among the models that cp_kernels was tested with. Check it once with "
-            "cp_kernels.verify(model, **inputs), on inputs longer than its windows and thresholds",
-            stacklevel=7,
-        )
-
-
-def check_call(decoder: PreTrainedModel, inputs: dict[str, Any], parameters: list[str] | None) -> None:
+def check_call(adapter: Any, decoder: PreTrainedModel, inputs: dict[str, Any], parameters: list[str] | None) -> None:
     """A composite model hands the decoder its towers' keywords too, so only the decoder's `parameters` count there."""
     config = decoder.config
     if (implementation := compat.attention_implementation(config)) != BACKEND:
         raise ValueError(
-            f"the attention implementation was changed to {implementation!r} after parallelize; set it "
-            f'back to "{BACKEND}", or call the model inside cp_kernels.unsharded(model)'
+            f"the attention implementation was changed to {implementation!r} after parallelize; call "
+            f'cp_kernels.parallelize again, or set it back to "{BACKEND}"'
+        )
+    if adapter.has_replaced_attention():
+        raise ValueError(
+            f"a function was registered for the attention implementation {adapter.implementation!r} after "
+            "parallelize, and would not run; call cp_kernels.parallelize again"
+        )
+    if (
+        getattr(config, "output_attentions", False)
+        if inputs.get("output_attentions") is None
+        else inputs["output_attentions"]
+    ):
+        raise NotImplementedError(
+            "output_attentions needs the weights of all queries and keys, which no rank computes; leave it out, or "
+            'call cp_kernels.unparallelize and use attn_implementation="eager"'
         )
     if (inputs.get("input_ids") is None) == (inputs.get("inputs_embeds") is None):
         raise ValueError("the model needs exactly one of input_ids and inputs_embeds")
@@ -57,8 +62,6 @@ def check_call(decoder: PreTrainedModel, inputs: dict[str, Any], parameters: lis
             raise NotImplementedError(
                 f"{name} cannot be split over ranks; leave it out, or call the model inside cp_kernels.unsharded(model)"
             )
-    if inputs.get("cu_seq_lens_q") is not None and inputs.get("position_ids") is None:
-        raise ValueError("cu_seq_lens_q came without position_ids; mark packed documents with position_ids")
 
 
 def check_documents(inputs: dict[str, Any], tokens: Tokens) -> None:
@@ -66,15 +69,6 @@ def check_documents(inputs: dict[str, Any], tokens: Tokens) -> None:
     for name in _BOUNDARIES:
         if inputs.get(name) is not None and tokens.documents is None:
             raise ValueError(f"{name} alone marks no documents here; pass position_ids, and no attention_mask")
-
-
-def check_split(decoder: nn.Module, outputs: dict[str, Any], batch: Batch) -> None:
-    """Of a decoder whose layers were to split the tokens."""
-    if outputs["last_hidden_state"].shape[:2] != (batch.rows, batch.sharding.local_length):
-        raise NotImplementedError(
-            f"{type(decoder).__name__} does not hand its keyword arguments and its tokens, as they are, to its layers, "
-            "so they were not split; run it without parallelize"
-        )
 
 
 def check_direct_call(called: nn.Module, parallelism: Parallelism) -> None:
@@ -86,7 +80,20 @@ def check_direct_call(called: nn.Module, parallelism: Parallelism) -> None:
         )
 
 
-def _why_not(model: PreTrainedModel, decoder: PreTrainedModel) -> str | None:
+def is_own_attention(implementation: str | None) -> bool:
+    """Whether the function of that name is the user's, which must go on running."""
+    function = ALL_ATTENTION_FUNCTIONS.get(implementation) if implementation in ALL_ATTENTION_FUNCTIONS else None
+    return function is not None and not is_known_code(function, "transformers")
+
+
+def why_not_a_decoder(model: PreTrainedModel, decoder: PreTrainedModel) -> str | None:
+    """Return why the model must be split as any other module, with its own attention."""
+    if is_own_attention(compat.attention_implementation(decoder.config)):
+        return "its attention function is the user's"
+    if model.main_input_name not in ("input_ids", "inputs_embeds") and not model.config.sub_configs:
+        return "its tokens are not text"
+    if model.config.sub_configs and not isinstance(model, GenerationMixin) and not _fuses_inputs(model, decoder):
+        return "its text and its images go through separate models"
     if model.config.is_encoder_decoder:
         return "it has an encoder and a decoder. Load one of them alone"
     if decoder.config.get_text_config() is not decoder.config:
@@ -105,6 +112,21 @@ def _why_not(model: PreTrainedModel, decoder: PreTrainedModel) -> str | None:
         return "its layers scale their own rotary embeddings, and would see only this rank's positions"
     if not compat.uses_attention_interface(decoder) or not architecture.attentions(decoder):
         return "it does not attend through transformers' AttentionInterface"
-    if Architecture.of(model, decoder).splits_at_layers and not architecture.layers(decoder):
-        return "it makes its own positions or masks, and its layers are not transformers' GradientCheckpointingLayer"
+    if model.config.model_type not in ON_ROWS and decoder.config.model_type not in ON_ROWS:
+        passed = set().union(*map(architecture.keywords_passed_by, architecture.attentions(decoder)))
+        if unsupported := sorted(passed.intersection(UNSUPPORTED)):
+            return f'it gives its attention {unsupported[0]}, which "{BACKEND}" cannot apply'
+        if not Architecture.of(model, decoder).is_causal:
+            return "it is an encoder that has not been run on plain rows"
+    if not any(isinstance(module, GradientCheckpointingLayer) for module in decoder.modules()):
+        return (
+            "its layers are not transformers' GradientCheckpointingLayer"
+            if Architecture.of(model, decoder).needs_whole
+            else None
+        )
     return None
+
+
+def _fuses_inputs(model: PreTrainedModel, decoder: PreTrainedModel) -> bool:
+    """Whether the decoder gets the other parts' results among its tokens, unlike CLIP's."""
+    return model is decoder or "inputs_embeds" in architecture.parameter_names(decoder)

@@ -20,6 +20,11 @@ def read_dims(x: Tensor, given: Any) -> list[int]:
     return [dim % x.ndim for dim in dims]
 
 
+def sum_parts(part: Tensor, x: ShardedTensor) -> Tensor:
+    """Return the sum over the ranks of their `part`, which each made from its rows of `x`."""
+    return x.domain.note_whole(sum_ranks(part, x.domain.grid))
+
+
 def _along_others(op: Op, x: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any], place: int) -> Any:
     require(type(x) is ShardedTensor)
     dims = read_dims(x, args[place] if len(args) > place else kwargs.get("dim", kwargs.get("dims")))
@@ -55,5 +60,5 @@ def total(op: Op, x: ShardedTensor, dim: Any = None, keepdim: bool = False, **kw
     require(x.dtype.is_floating_point and not kwargs)
     dtype = op(x.local.new_ones(1)).dtype  # autocast may raise it
     part = x.local.sum(dims, keepdim, dtype=torch.promote_types(dtype, torch.float32))
-    result = sum_ranks(part, x.domain.grid)
+    result = sum_parts(part, x)
     return (result / prod(x.shape[dim] for dim in dims) if name_of(op) == "mean" else result).to(dtype)

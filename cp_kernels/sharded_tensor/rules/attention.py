@@ -29,18 +29,29 @@ def sdpa(
     enable_gqa: bool = False,
 ) -> Tensor:
     x = query if type(query) is ShardedTensor else longest_shard(key, value)
+    require(x.domain.is_open)
     back, options = x.axis - x.ndim, {"is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
     require(query.ndim == key.ndim == value.ndim and back != -1)
     if back < -2:  # the tokens were folded into the batch or the heads
         require(query.shape[back] == key.shape[back] == value.shape[back] and x.ownership.shortest and not dropout_p)
         operands = [broadcast_rows(operand, back, x.ownership, op) for operand in (query, key, value, attn_mask)]
         return x.like(op(*operands, **options), back)
+    if query.ndim == 3:  # (batch x heads, tokens, head_dim)
+        return op(query[None], key[None], value[None], attn_mask, dropout_p, **options)[0]
+    if attn_mask is None and not dropout_p and _is_on_one_rank(query, key, value):  # a window of a vision tower
+        return x.like(op(*[cut(operand, -2, x.ownership, _NAME) for operand in (query, key, value)], **options), back)
     fits = query.ndim == 4 and query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]
     if fits and not (attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()):
         return attend(query, key, value, attn_mask, dropout=dropout_p, causal=is_causal, scale=scale)
     require(x is query and x.ownership.shortest and not is_causal and not dropout_p)
     mask = broadcast_rows(attn_mask, -2, x.ownership, op)
     return x.like(op(x.local, whole(key, _NAME), whole(value, _NAME), mask, **options), back)
+
+
+def _is_on_one_rank(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    held = _ownership(query)
+    is_short = held is not None and len(held.spans) == 1 < held.grid.world
+    return is_short and _ownership(key) is held and _ownership(value) is held
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Any:

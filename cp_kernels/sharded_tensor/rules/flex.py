@@ -19,7 +19,8 @@ from cp_kernels import patches
 from cp_kernels.api.attention import attention
 from cp_kernels.api.validation import DTYPES
 from cp_kernels.compat import tree_map_only
-from cp_kernels.sharded_tensor.ownership import Domain, Ownership, even
+from cp_kernels.sharded_tensor.domain import Domain
+from cp_kernels.sharded_tensor.ownership import Ownership, even
 from cp_kernels.sharded_tensor.tensor import ShardedTensor, Wrapper, cut, shard, whole
 
 _NAME, _MODULE = "flex_attention", "torch.nn.attention.flex_attention"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.sharded_tensor.aliases import note_write
+from cp_kernels.sharded_tensor.compat import is_fake, is_plain
 from cp_kernels.sharded_tensor.dispatch import Op, require, rule, run_whole
 from cp_kernels.sharded_tensor.ownership import from_owners, from_spans, sliced
 from cp_kernels.sharded_tensor.rules.along_dims import read_dims
@@ -16,6 +17,7 @@ from cp_kernels.sharded_tensor.rules.pointwise import broadcast_rows
 from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut
 
 _ALL: Any = slice(None)
+_BASIC = frozenset({int, slice, type(None)})
 
 
 def _read_key(x: ShardedTensor, key: Any) -> list[Any]:
@@ -40,9 +42,10 @@ def _read_key(x: ShardedTensor, key: Any) -> list[Any]:
 
 
 def _read_index(part: Any) -> Any:
-    if type(part) is Tensor:
+    if is_plain(part):
         require(part.dtype in (torch.int64, torch.int32) or (part.dtype == torch.bool and part.ndim))
         require(part.ndim <= 1)
+        require(part.ndim or not is_fake(part))
         return part if part.ndim else int(part)
     require(isinstance(part, Integral) and not isinstance(part, bool))
     return int(part)
@@ -59,7 +62,7 @@ def _dim_at(parts: list[Any], place: int) -> int:
 
 def _view(x: ShardedTensor, parts: list[Any]) -> ShardedTensor:
     place, ownership = _place_of_tokens(x, parts), x.ownership
-    require(type(parts[place]) is slice and Tensor not in map(type, parts))
+    require(type(parts[place]) is slice and _BASIC.issuperset(map(type, parts)))
     if parts[place] != _ALL:
         start, stop, step = parts[place].indices(ownership.length)
         require(step == 1)
@@ -74,6 +77,7 @@ def _narrow(x: ShardedTensor, start: int, stop: int) -> ShardedTensor:
 def _take(x: ShardedTensor, dim: int, index: Tensor) -> Tensor:
     if dim != x.axis:
         return x.like(x.local[(*[_ALL] * dim, index)], x.axis)
+    require(not is_fake(index))  # the result's layout depends on its values
     positions = np.arange(x.ownership.length)[index.cpu().numpy()]
     owners, grid = x.ownership.owners(), x.domain.grid
     rows = (np.cumsum(owners == grid.rank) - 1)[positions[owners[positions] == grid.rank]]
@@ -85,7 +89,7 @@ def _take(x: ShardedTensor, dim: int, index: Tensor) -> Tensor:
 def getitem(op: Op, x: ShardedTensor, key: Any) -> Tensor:
     parts = _read_key(x, key)
     place = _place_of_tokens(x, parts)
-    vectors = [at for at, part in enumerate(parts) if type(part) is Tensor]
+    vectors = [at for at, part in enumerate(parts) if type(part) not in _BASIC]
     if not vectors and type(parts[place]) is int:  # one token, and only that one is gathered
         position = range(x.ownership.length)[parts[place]]
         parts[place] = slice(position, position + 1)
@@ -114,7 +118,7 @@ def narrow(op: Op, x: ShardedTensor, dim: int, start: int, length: int) -> Tenso
 
 @rule("index_select")
 def index_select(op: Op, x: ShardedTensor, dim: int, index: Tensor) -> Tensor:
-    require(type(x) is ShardedTensor and type(index) is Tensor and index.ndim == 1)
+    require(type(x) is ShardedTensor and is_plain(index) and index.ndim == 1)
     return _take(x, read_dims(x, dim)[0], index)
 
 

@@ -19,6 +19,7 @@ def _rows(op: Op, tensors: Sequence[Tensor], x: ShardedTensor) -> list[Tensor]:
 @rule("cat concat concatenate")
 def cat(op: Op, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     x = longest_shard(*tensors)
+    tensors = [part for part in tensors if part is x or part.shape != (0,)]  # an empty cache, of any ndim to `cat`
     if read_dims(x, dim) != [x.axis]:
         return x.like(op(_rows(op, tensors, x), dim), x.axis)
     require(all(part.ndim == x.ndim for part in tensors))

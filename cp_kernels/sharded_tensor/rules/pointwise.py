@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cp_kernels.runtime.library import define_op
 from cp_kernels.sharded_tensor.aliases import Buffer, note_write
 from cp_kernels.sharded_tensor.dispatch import NoRule, Op, name_of, require, rule
 from cp_kernels.sharded_tensor.ownership import Ownership
-from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut, whole
+from cp_kernels.sharded_tensor.tensor import ACTIVATION, ShardedTensor, Wrapper, cut, shard, whole
 
 _ARITHMETIC = """add sub subtract mul multiply div divide true_divide floor_divide remainder fmod neg pow sqrt rsqrt exp
 exp2 expm1 log log2 log1p abs sign sin cos tan tanh erf sigmoid square reciprocal floor ceil round clamp clip clamp_min
@@ -40,10 +41,15 @@ def longest_shard(*operands: Any) -> ShardedTensor:
 
 
 def _on_rows(op: Op, x: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    back, ownership = x.axis - x.ndim, x.ownership
+    back, ownership, rows = x.axis - x.ndim, x.ownership, list(args)
+    for at, y in enumerate(args):  # most of a block's ops come here, so the usual operands take no further call
+        if type(y) is ShardedTensor and y.ownership is ownership and y.axis - y.ndim == back:
+            rows[at] = y.local
+        elif isinstance(y, Wrapper) or (isinstance(y, Tensor) and y.ndim >= -back and y.shape[back] != 1):
+            rows[at] = broadcast_rows(y, back, ownership, op)
     if kwargs:
         kwargs = {name: broadcast_rows(value, back, ownership, op) for name, value in kwargs.items()}
-    return op(*[broadcast_rows(value, back, ownership, op) for value in args], **kwargs)
+    return op(*rows, **kwargs)
 
 
 @rule(_ARITHMETIC)
@@ -56,7 +62,7 @@ def pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
         return in_place(op, *args, **kwargs)
     x = longest_shard(*args, *kwargs.values())
     result = _on_rows(op, x, args, kwargs)
-    return result if result is NotImplemented else x.like(result, x.axis - x.ndim)
+    return result if result is NotImplemented else shard(result, x.axis - x.ndim, x.ownership, x.domain)
 
 
 @rule("where")
@@ -107,6 +113,7 @@ def view(op: Op, x: ShardedTensor) -> Tensor:
 @rule("requires_grad_")
 def requires_grad_(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     op(x.local, *args, **kwargs)
+    vars(x.local)[ACTIVATION] = True
     return x
 
 
@@ -123,9 +130,17 @@ def dropout(op: Op, x: ShardedTensor, p: float = 0.5, training: bool = True, inp
     require(not rest and 0 <= p <= 1)
     if not training or p == 0:
         return x
-    generator = torch.Generator(x.device).manual_seed(
-        int(torch.randint(1 << 62, (), device="cpu")) + x.domain.grid.rank
-    )
-    kept = torch.empty_like(x.local, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
+    kept = _KEPT(x.local.detach(), p, torch.randint(1 << 62, (), device="cpu"), x.domain.grid.rank)
     result = x.like(x.local * kept * (1 / (1 - p) if p < 1 else 0), x.axis)
     return x.copy_(result) if inplace else result
+
+
+def _draw_kept(x: Tensor, p: float, seed: Tensor, rank: int) -> Tensor:
+    return _empty_mask(x).bernoulli_(1 - p, generator=torch.Generator(x.device).manual_seed(int(seed) + rank))
+
+
+def _empty_mask(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=torch.bool)
+
+
+_KEPT = define_op("kept_rows(Tensor x, float p, Tensor seed, int rank) -> Tensor", _draw_kept, _empty_mask)

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from cp_kernels.runtime.adjoints import sum_ranks
 from cp_kernels.sharded_tensor.dispatch import NoRule, Op, name_of, require, rule
+from cp_kernels.sharded_tensor.rules.along_dims import sum_parts
 from cp_kernels.sharded_tensor.rules.pointwise import broadcast_rows, longest_shard
 from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut, whole
 
@@ -21,7 +21,7 @@ def matmul(op: Op, *operands: Tensor, **kwargs: Any) -> Tensor:
         return x.like(op(broadcast_rows(a, back, ownership, op), broadcast_rows(b, back, ownership, op)), back)
     if back == (-1 if x is a else -2):
         require(a.shape[-1] == b.shape[-2] and x.dtype.is_floating_point)
-        return sum_ranks(op(cut(a, -1, ownership, name), cut(b, -2, ownership, name)), x.domain.grid)
+        return sum_parts(op(cut(a, -1, ownership, name), cut(b, -2, ownership, name)), x)
     return x.like(op(x.local, whole(b, name)) if x is a else op(a, x.local), back)
 
 
@@ -30,6 +30,16 @@ def outer(op: Op, *operands: Tensor, **kwargs: Any) -> Tensor:
     """Positions times frequencies, for rotary tables."""
     require(len(operands) == 2 and all(operand.ndim == 1 for operand in operands))
     return operands[0][:, None] * operands[1]
+
+
+@rule("addmm")
+def addmm(op: Op, *operands: Tensor, **kwargs: Any) -> Tensor:
+    """GPT-2's linear layers."""
+    require(len(operands) == 3)
+    bias, x, weight = operands
+    if type(x) is not ShardedTensor or x.axis != 0:
+        raise NoRule
+    return x.like(op(broadcast_rows(bias, -2, x.ownership, op), x.local, whole(weight, "addmm"), **kwargs), 0)
 
 
 @rule("baddbmm")
@@ -57,4 +67,4 @@ def einsum(op: Op, equation: Any, *operands: Any) -> Tensor:
     ]
     require(len(rows) > 1)  # of one operand it may return a view
     part = op(equation, *rows)
-    return x.like(part, result.index(label)) if label in result else sum_ranks(part, x.domain.grid)
+    return x.like(part, result.index(label)) if label in result else sum_parts(part, x)

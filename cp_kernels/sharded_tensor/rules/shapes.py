@@ -14,19 +14,21 @@ from cp_kernels.sharded_tensor.tensor import ShardedTensor
 
 Keywords = tuple[tuple[str, Any], ...]
 
+_INTS = frozenset({int})
+
 
 def _frozen(value: Any) -> Any:
     """Sizes and dims, as a cache's key."""
     if type(value) is int:
         return value
     if isinstance(value, (list, tuple)):
-        return tuple([_frozen(part) for part in value])
+        return tuple(value) if _INTS.issuperset(map(type, value)) else tuple(map(_frozen, value))
     require(hasattr(value, "__index__"))  # a dtype, say
     return int(value)
 
 
 def _keywords(kwargs: dict[str, Any]) -> Keywords:
-    return tuple([(name, _frozen(value)) for name, value in kwargs.items()]) if kwargs else ()
+    return tuple([(name, _frozen(value)) for name, value in kwargs.items()])
 
 
 @lru_cache(1024)
@@ -38,14 +40,15 @@ def _reshaping(
     found = reshaped(source, prod(shape[axis + 1 :]), sizes) if prod(shape) else None
     if found is None:
         return None
-    sizes[found[0]] = found[1].local_length
+    sizes[found[0]] = -1 if found[1].local_length else 0  # so a compiled graph needs no number for it
     return sizes, *found
 
 
 @rule("view reshape flatten unflatten squeeze unsqueeze")
 def reshape(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    require(type(x) is ShardedTensor)
-    found = _reshaping(op, x.shape, x.axis, x.ownership, _frozen(args), _keywords(kwargs))
+    if type(x) is not ShardedTensor:
+        raise NoRule
+    found = _reshaping(op, x.shape, x.axis, x.ownership, _frozen(args), _keywords(kwargs) if kwargs else ())
     if found is None:
         raise NoRule
     sizes, axis, ownership = found
@@ -71,7 +74,7 @@ def _moved_axis(op: Op, ndim: int, axis: int, args: tuple[Any, ...], keywords: K
 
 @rule("transpose swapaxes swapdims permute movedim moveaxis t T mT")
 def permute(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    axis = _moved_axis(op, x.ndim, x.axis, _frozen(args), _keywords(kwargs))
+    axis = _moved_axis(op, x.ndim, x.axis, _frozen(args), _keywords(kwargs) if kwargs else ())
     return x.like(op(x.local, *args, **kwargs), axis, buffer=x.buffer)
 
 

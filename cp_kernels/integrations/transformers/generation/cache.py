@@ -12,10 +12,10 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttention
 
 from cp_kernels.integrations.transformers.batch import Batch
 from cp_kernels.integrations.transformers.generation.room import Room
+from cp_kernels.integrations.transformers.state import split_batch
 from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.ops.indices import indices
 from cp_kernels.parallel.mesh import Grid
-from cp_kernels.sharded_tensor.tensor import ShardedTensor
 
 CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output, now and in older releases
 
@@ -92,7 +92,9 @@ class ShardedLayer(DynamicLayer):
                 "this cache holds only this rank's keys, so only the parallelized model that filled it can use it, "
                 "outside cp_kernels.unsharded. For generate, pass shard_generation=True to parallelize"
             )
-        new = [x.local if isinstance(x, ShardedTensor) else x for x in (key_states, value_states)]
+        new, batch = [key_states, value_states], split_batch()
+        if batch is not None and batch.like is not None:  # a layer with unknown code gives tensors of the whole shape
+            new = [batch.to_rows(x, 2) if x.shape[2] == batch.length else x for x in new]
         is_prompt = before < ownership.prompt_length
         self.cumulative_length = ownership.prompt_length if is_prompt else before + key_states.shape[-2]
         if not is_prompt:

@@ -7,7 +7,6 @@ from transformers import DynamicCache
 
 from cp_kernels.integrations.transformers.batch import Batch
 from cp_kernels.integrations.transformers.generation.cache import (
-    CACHE_NAMES,
     CacheOwnership,
     WithheldCache,
     cache_in,
@@ -20,18 +19,13 @@ from cp_kernels.ops.graphs import refuse_capture
 from cp_kernels.parallel.mesh import Grid
 
 
-def caching_of(module: Any, inputs: dict[str, Any], is_root: bool) -> Caching:
-    """The config's default alone asks for no cache: scoring would hold one for nothing."""
+def caching_of(inputs: dict[str, Any], use_cache: bool, is_training: bool) -> Caching:
+    """`use_cache` is whether the stock model would return a cache."""
     if cache_in(inputs) is not None:
         return Caching.KEPT
-    use_cache = inputs.get("use_cache")
-    # A decoding loop may start with None for its cache. Inner modules are always handed that keyword.
-    starts_loop = is_root and use_cache is None and any(name in inputs for name in CACHE_NAMES)
-    if not use_cache and not (starts_loop and getattr(module.config.get_text_config(), "use_cache", True)):
+    if not use_cache or inputs.get("cp_score"):
         return Caching.NONE
-    if torch.compiler.is_compiling() or (module.training and torch.is_grad_enabled()):
-        return Caching.WITHHELD if use_cache else Caching.NONE
-    return Caching.KEPT
+    return Caching.WITHHELD if torch.compiler.is_compiling() or is_training else Caching.KEPT
 
 
 def check_given(cache: Any) -> None:
@@ -80,22 +74,3 @@ def _refuse(reason: str) -> NoReturn:
         f"the cache cannot be split over ranks: {reason}. Leave it out, or call the model inside "
         "cp_kernels.unsharded(model)"
     )
-
-
-class FollowUp:
-    """Notices a decoding loop that did not ask for a cache, and so hands back the None that it got."""
-
-    def __init__(self) -> None:
-        self._left_out = False  # the last call would have returned a cache, had it not been sharded
-
-    def check(self, inputs: dict[str, Any], call: CallState) -> None:
-        tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
-        passes_none = cache_in(inputs) is None and any(name in inputs for name in CACHE_NAMES)
-        follows = self._left_out and passes_none and tokens is not None and tokens.shape[1] == 1
-        self._left_out = call.caching is Caching.NONE and inputs.get("use_cache") is None and call.labels is None
-        if follows and inputs.get("use_cache") is not False:
-            self._left_out = False
-            raise ValueError(
-                "this call has one token and None for its cache, so it would have no context. A sharded call returns "
-                "a cache only if asked: pass use_cache=True to the first call, under torch.no_grad()"
-            )

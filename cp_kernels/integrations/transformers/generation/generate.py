@@ -27,7 +27,7 @@ def generate(parallelism: Parallelism, own: Callable[..., Any] | None, /, *args:
     if kwargs.get("max_time") is not None or any(getattr(config, "max_time", None) is not None for config in configs):
         raise NotImplementedError("with max_time the ranks would stop at different tokens; use max_new_tokens")
     with peers_of(parallelism.grid).lock if parallelism.grid.world > 1 else nullcontext(), Patches() as patches:
-        follow(parallelism, model, compiling=False)
+        follow(parallelism, model)
         weights.synchronize(parallelism)  # generate may run a vision tower before the first forward
         patches.set(parallelism.adapter, "generating", True)
         with first_ranks_random_state(model, model.device), torch.compiler.set_stance("force_eager"):

@@ -25,7 +25,7 @@ def causal_lm_loss(
 ) -> Tensor:
     """transformers' loss, for whole logits and for this rank's alike."""
     call = current_call()
-    if call is None or call.batch is None or not call.local_head or call.fused is not None:
+    if call is None or call.batch is None or not call.local_head or call.fused is not None:  # also for sharded tensors
         return ForCausalLMLoss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
     batch, call.reached_loss = call.batch, True
     if shift_labels is None:

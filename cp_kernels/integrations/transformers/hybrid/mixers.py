@@ -20,7 +20,9 @@ from cp_kernels.integrations.transformers.batch import KEYWORD, Batch
 from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES
 from cp_kernels.integrations.transformers.hybrid.recurrences import RECURRENCES, Recurrences
 from cp_kernels.integrations.transformers.state import split_batch
+from cp_kernels.model.compat import around_forward, innermost_forward
 from cp_kernels.patches import Patches
+from cp_kernels.sharded_tensor import Wrapper
 
 _FUSED = "mamba2_split_conv1d_scan_combined"
 _FOR_DECODING = (
@@ -49,13 +51,19 @@ def why_not(mixer: nn.Module) -> str | None:
 def place_mixers(decoder: nn.Module, placed: Patches) -> None:
     """Put the split in front of each mixer's forward."""
     for mixer in mixers(decoder):
-        name = compat.forward_attribute(mixer)
-        if getattr(vars(mixer).get(name), "func", None) is not _forward:  # accelerate's hook may have moved it there
-            placed.set(mixer, name, partial(_forward, mixer, getattr(mixer, name)))
+        around_forward(mixer, placed, partial(_forward, mixer))
 
 
 def _forward(mixer: nn.Module, previous: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (batch := kwargs.get(KEYWORD)) is not None:
+    batch, hidden = kwargs.get(KEYWORD), args[0] if args else kwargs["hidden_states"]
+    whole = batch or split_batch()
+    if (
+        whole is not None
+        and whole.like is not None
+        and (isinstance(hidden, Wrapper) or hidden.shape[1] == whole.length > whole.sharding.local_length)
+    ):
+        return _run_whole(mixer, previous, whole, args, kwargs)
+    if batch is not None:
         return _run_sharded(mixer, previous, batch, args, kwargs)
     if split_batch() is not None:
         raise NotImplementedError(
@@ -65,12 +73,24 @@ def _forward(mixer: nn.Module, previous: Callable[..., Any], /, *args: Any, **kw
     return previous(*args, **kwargs)
 
 
+def _run_whole(
+    mixer: nn.Module, previous: Callable[..., Any], batch: Batch, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """With unknown code inside, it runs on sharded tensors, and its convolution gathers them."""
+    if batch.document_masks:
+        raise NotImplementedError(
+            f"{type(mixer).__name__} has a hook or an adapter inside that may read positions, and cannot then keep "
+            "packed documents apart. Put the hook on the layer or on the mixer itself, or pass one document a row"
+        )
+    return previous(*args, **kwargs)
+
+
 @torch.compiler.disable
 def _run_sharded(
     mixer: nn.Module, previous: Callable[..., Any], batch: Batch, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     stock, names = type(mixer).forward, names_used_by(mixer)
-    if getattr(previous, "__func__", None) is not stock:
+    if getattr(innermost_forward(previous), "__func__", None) is not stock:
         _warn_bypassed(mixer, "replaced forward")
     parameters = list(inspect.unwrap(stock).__code__.co_varnames[1:])
     inputs = {**dict(zip(parameters, args, strict=False)), **kwargs}

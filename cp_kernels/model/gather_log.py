@@ -3,25 +3,19 @@
 import logging
 import sys
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
 import torch
 from torch import nn
 
-from cp_kernels.integrations.diffusers.automatic import is_attention
 from cp_kernels.model import compat
+from cp_kernels.model.blocks import repeated_blocks
 from cp_kernels.model.state import Parallelism
-from cp_kernels.patches import Ref
 
 _LOGGER = logging.getLogger("cp_kernels")
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])  # their lines are not the model's
-
-
-def repeated_blocks(model: nn.Module) -> set[nn.Module]:
-    lists = (module for module in model.modules() if isinstance(module, (nn.ModuleList, nn.Sequential)))
-    return {block for blocks in lists for block in blocks.children() if any(map(is_attention, block.modules()))}
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])  # their lines are not the model's
 
 
 @dataclass(eq=False)
@@ -29,11 +23,13 @@ class GatherLog:
     """It reads the stack, which is slow but rare. Hooks on the blocks would cost time in every call."""
 
     parallelism: Parallelism
-    blocks: list[Ref[nn.Module]] = field(default_factory=list)
+    blocks: set[int] | None = None  # their ids, once a gather has asked
 
     def __call__(self, op: str) -> None:
+        if self.blocks is None:
+            self.blocks = set(map(id, repeated_blocks(self.parallelism.model() or nn.Module())))
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-        if {block() for block in self.blocks}.isdisjoint(filter(None, map(compat.called_module, frames))):
+        if self.blocks.isdisjoint(map(id, map(compat.called_module, frames))):
             return
         source = next(filter(_is_the_models, frames))
         place = f"{op} at {source.f_code.co_filename}:{source.f_lineno}"

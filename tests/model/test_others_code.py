@@ -1,0 +1,446 @@
+"""Hooks, subclasses, step caches and adapters inside a model see the whole sequence."""
+
+import copy
+from functools import partial
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from diffusers.hooks import HookRegistry, ModelHook
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import cp_kernels
+from cp_kernels.model.state import parallelism_of
+from tests.diffusers_models import zoo
+from tests.diffusers_models.compare import assert_same, gradients_of, loss_of
+from tests.drift import run_cases
+from tests.ecosystem import load, needs_ecosystem
+from tests.model.twins import assert_same_script, matrix_work, step
+from tests.transformers_models.compare import padding
+from tests.transformers_models.tiny import preload, text_inputs, tiny_model
+from tests.transformers_models.zoo import build, packed_positions, tokens, transformers
+
+preload("bert", "mixtral", "qwen3_5_text")
+LLAMA = "llama"
+
+
+def make(name):
+    return build() if name == LLAMA else zoo.build(name)
+
+
+def inputs_of(name, seed=1):
+    return {"input_ids": tokens(seed=seed), "use_cache": False} if name == LLAMA else zoo.inputs_for(name, seed=seed)
+
+
+def blocks_of(model):
+    model = getattr(model, "model", model)
+    return next(getattr(model, name) for name in ("layers", "transformer_blocks", "blocks") if hasattr(model, name))
+
+
+def hidden_in(output):
+    return output[-1] if isinstance(output, tuple) else output
+
+
+def _a_projector_on_kept_states():
+    def keep(model):
+        model.kept = []
+        blocks_of(model)[0].register_forward_hook(lambda *call: model.kept.append(hidden_in(call[2])))
+
+    def script(name, with_output, model):
+        output, hidden = model(**inputs_of(name))[0], model.kept.pop()
+        projector = nn.Linear(hidden.shape[-1], 3)
+        with torch.no_grad():
+            size = hidden.norm()  # the first read, which is not the one in the loss
+        loss = projector(hidden).cumsum(1).square().mean() + (loss_of(output) if with_output else 0)
+        loss.backward()
+        return gradients_of(model) | gradients_of(projector) | {"size": size, "hidden": hidden.detach()}
+
+    for name in (zoo.FLUX, zoo.WAN, LLAMA):
+        for with_output in (True, False):
+            assert_same_script(partial(make, name), partial(script, name, with_output), keep)
+
+
+def _a_loss_that_a_hook_makes():
+    def keep(model):
+        model.terms = []
+        blocks_of(model)[0].register_forward_hook(lambda *call: model.terms.append(hidden_in(call[2]).square().mean()))
+
+    def script(name, model):
+        model(**inputs_of(name))
+        model.terms.pop().backward()
+        return gradients_of(model)
+
+    for name in (zoo.FLUX, LLAMA):
+        assert_same_script(partial(make, name), partial(script, name), keep)
+
+
+def _shift(module, args):
+    return torch.cat([args[0][:, :1], args[0][:, :-1]], 1), *args[1:]
+
+
+def _steer(module, args, output):
+    output = output.clone()
+    output[:, 6:] += 0.5
+    return output
+
+
+def _numbered(x):
+    return x * (1 + torch.arange(x.shape[1]) / 8)[:, None]
+
+
+def _hooks_that_read_positions():
+    def change(model):
+        first, last = blocks_of(model)[0], blocks_of(model)[-1]
+        feed_forward = next(getattr(first, name) for name in ("mlp", "ff", "ffn") if hasattr(first, name))
+        feed_forward.register_forward_pre_hook(_shift)
+        [each for each in last.modules() if isinstance(each, nn.Linear)][-1].register_forward_hook(_steer)
+        stock = feed_forward.forward
+        feed_forward.forward = lambda x: stock(_numbered(x))
+
+    for name in (zoo.FLUX, zoo.WAN, LLAMA):
+        assert_same_script(partial(make, name), lambda model, name=name: step(model, **inputs_of(name)), change)
+
+
+def _hooks_on_a_decoder_in_each_kind_of_batch():
+    def change(model):
+        blocks_of(model)[0].register_forward_pre_hook(_shift)
+        blocks_of(model)[1].self_attn.k_proj.register_forward_hook(_steer)
+        model.model.register_forward_pre_hook(
+            lambda _, args, given: (args, given | {"input_ids": given["input_ids"].flip(1)}), with_kwargs=True
+        )
+
+    def script(model):
+        ids, found = tokens(), {}
+        batches = {
+            "packed": {"position_ids": packed_positions([5, 14], [2, 9, 8])},
+            "padded": {"attention_mask": padding(19, right=4)},
+        }
+        for kind, given in batches.items():
+            labels = ids.masked_fill(given.get("attention_mask", ids) == 0, -100)
+            model.zero_grad()
+            model(input_ids=ids, labels=labels, use_cache=False, **given).loss.backward()
+            found |= {f"{kind} {name}": x for name, x in gradients_of(model).items()}
+            model.gradient_checkpointing_enable()
+        with torch.no_grad():
+            cache = model.eval()(input_ids=ids, use_cache=True).past_key_values
+            return found | {"decoded": model(input_ids=ids[:, :2], past_key_values=cache).logits}
+
+    for family in ("llama", "gemma2", "gpt_oss"):
+        assert_same_script(partial(build, family), script, change)
+
+
+def _a_global_hook_and_a_layer_of_torchs():
+    def steer_linears(module, args, output):
+        return _steer(module, args, output) if isinstance(module, nn.Linear) and output.ndim == 3 else None
+
+    class Transposed(nn.Identity):
+        pass
+
+    for name in (zoo.FLUX, LLAMA):
+        with nn.modules.module.register_module_forward_hook(steer_linears):
+            assert_same_script(partial(make, name), lambda model, name=name: step(model, **inputs_of(name)))
+
+    def add_a_softmax(model):
+        layer = blocks_of(model)[0]
+        layer.mlp = nn.Sequential(layer.mlp, nn.Softmax(dim=1))
+
+    assert_same_script(build, lambda model: step(model, **inputs_of(LLAMA)), add_a_softmax)
+
+
+def _hooks_on_gradients():
+    def change(model):
+        model.seen = {}
+
+        def watch(module, args, output):
+            model.seen["kept"] = output
+            output.retain_grad()
+            output.register_hook(lambda gradient: gradient / gradient.norm())
+
+        blocks_of(model)[0].mlp.register_forward_hook(watch)
+        blocks_of(model)[1].mlp.register_full_backward_hook(lambda _, __, given: model.seen.update(given=given[0]))
+
+    def script(model):
+        return step(model, **inputs_of(LLAMA)) | {"retained": model.seen["kept"].grad, "given": model.seen["given"]}
+
+    assert_same_script(build, script, change)
+
+
+def _a_hook_that_logs_on_one_rank():
+    def log(module, args, output):
+        if dist.get_rank() == 0:
+            read(hidden_in(output))
+
+    for name in (zoo.FLUX, LLAMA):
+        model = cp_kernels.parallelize(make(name), ring=2)
+        for block in (blocks_of(model)[0], blocks_of(model)[-1]):
+            for read in (lambda x: x.abs().mean().item(), lambda x: x[..., :3].tolist()):  # noqa: B007
+                with block.register_forward_hook(log), pytest.raises(ValueError, match="ranks disagree"):
+                    model(**inputs_of(name))
+        assert_same(step(model, **inputs_of(name)), step(make(name), **inputs_of(name)))
+
+
+class WithZLoss(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        output = super().forward(input_ids, labels=labels, output_hidden_states=True, use_cache=False)
+        output.loss = output.loss + output.logits.logsumexp(-1).square().mean() + output.hidden_states[1].var()
+        return output
+
+
+class Counting(transformers.LlamaModel):
+    def forward(self, input_ids):
+        return super().forward(inputs_embeds=_numbered(self.embed_tokens(input_ids)), return_dict=False)[0].cumsum(1)
+
+
+def _subclasses():
+    def as_a(kind, **options):
+        model = build(**options)
+        model.__class__ = kind
+        return model
+
+    ids = tokens(2, 60)
+    model = assert_same_script(partial(as_a, WithZLoss), lambda model: step(model, ids, labels=ids))
+    assert matrix_work(model, ids, labels=ids) < 0.55 * matrix_work(as_a(WithZLoss), ids, labels=ids)
+    assert_same_script(partial(as_a, Counting, auto=transformers.AutoModel), lambda model: step(model, ids))
+
+
+class Skipping(ModelHook):
+    """Reuses a block's change while its input moves little."""
+
+    def __init__(self, skips):
+        super().__init__()
+        self.last, self.change, self.skips = None, None, skips
+
+    def new_forward(self, module, *args, **kwargs):
+        return self.run(self.fn_ref.original_forward, *args, **kwargs)
+
+    def run(self, forward, *args, **kwargs):
+        x = args[0] if args else kwargs["hidden_states"]
+        self.skips.append(self.last is not None and bool((x - self.last).abs().mean() / self.last.abs().mean() < 0.12))
+        if self.skips[-1]:
+            return (*self.change[:-1], x + self.change[-1]) if isinstance(self.change, tuple) else x + self.change
+        output = forward(*args, **kwargs)
+        self.last, self.change = x, (*output[:-1], output[-1] - x) if isinstance(output, tuple) else output - x
+        return output
+
+
+@torch.no_grad()
+def denoise(name, model):
+    """Only the first tokens move, so that a rank that looked at its own alone would decide otherwise."""
+    inputs, outputs = inputs_of(name), {}
+    for index in range(6):
+        latents = inputs["hidden_states"].clone()
+        (latents[:, :, :, :2] if latents.ndim > 3 else latents[:, :5]).add_(0.15 * index)
+        outputs[f"step {index}"] = model(**inputs | {"hidden_states": latents})[0]
+    return outputs
+
+
+def _step_caches():
+    def as_a_hook(model):
+        HookRegistry.check_if_exists_or_initialize(blocks_of(model)[0]).register_hook(Skipping(skips), "skipping")
+
+    def as_a_forward(model):
+        block = blocks_of(model)[0]
+        block.forward = partial(Skipping(skips).run, block.forward)
+
+    for name in (zoo.FLUX, zoo.WAN, zoo.QWEN):
+        for change in (as_a_hook, as_a_forward):
+            skips = []
+            assert_same_script(partial(make, name), partial(denoise, name), change)
+            assert skips[:6] * 3 == skips and 0 < sum(skips[1:6]) < 5, (name, skips)
+
+
+def _a_forward_replaced_on_the_class():
+    kind = type(make(zoo.WAN))
+    model, stock, inputs = cp_kernels.parallelize(make(zoo.WAN), ring=2), kind.forward, inputs_of(zoo.WAN)
+    model(**inputs)
+
+    def forward(self, hidden_states, **inputs):
+        with self.blocks[0].ffn.register_forward_hook(_steer):
+            return stock(self, hidden_states, **inputs)
+
+    kind.forward = forward
+    try:
+        assert_same(step(model, **inputs), step(make(zoo.WAN), **inputs))
+    finally:
+        kind.forward = stock
+
+
+def _halving_attention(module, query, key, value, attention_mask, scaling, **_):
+    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling / 2).transpose(1, 2), None
+
+
+def _an_attention_function_of_ones_own():
+    transformers.AttentionInterface.register("halving", _halving_attention)
+    ids, own = tokens(1, 90), partial(build, attn_implementation="halving")
+    model = assert_same_script(own, lambda model: step(model, input_ids=ids, use_cache=False))
+    assert matrix_work(model, ids) < 0.55 * matrix_work(own(), ids) and cp_kernels.verify(model, input_ids=ids).ok
+
+    model = cp_kernels.parallelize(build(attn_implementation="sdpa"))
+    model.set_attn_implementation("halving")
+    with pytest.raises(ValueError, match=r"changed to 'halving'.*parallelize again"):
+        model(ids)
+    assert_same(cp_kernels.parallelize(model)(ids).logits, own()(ids).logits)
+
+
+def test_hooks():
+    cases = _a_projector_on_kept_states, _a_loss_that_a_hook_makes, _hooks_that_read_positions, _hooks_on_gradients
+    run_cases(2, *cases, _a_global_hook_and_a_layer_of_torchs, _a_hook_that_logs_on_one_rank)
+
+
+def test_hooks_in_a_decoder_with_documents_padding_and_a_cache():
+    run_cases(3, _hooks_on_a_decoder_in_each_kind_of_batch)
+
+
+def test_subclasses_forwards_and_caches():
+    run_cases(2, _subclasses, _step_caches, _a_forward_replaced_on_the_class, _an_attention_function_of_ones_own)
+
+
+def _hooks_in_other_kinds_of_layer():
+    def change(model):
+        for layer in blocks_of(model):
+            layer.post_attention_layernorm.register_forward_hook(_steer)
+        next(each for each in blocks_of(model)[0].modules() if isinstance(each, nn.Linear)).register_forward_hook(
+            _steer
+        )
+
+    for model_type, options in (("mixtral", {"output_router_logits": True}), ("qwen3_5_text", {})):
+        script = partial(step, **text_inputs(), use_cache=False, **options)
+        assert_same_script(partial(tiny_model, model_type), script, change)
+
+
+def _under_fsdp():
+    model, stock = cp_kernels.parallelize(build()), build()
+    for module in (*blocks_of(model), model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    for each in (model, stock):
+        kept = []
+        blocks_of(each)[0].register_forward_hook(lambda *call, kept=kept: kept.append(call[2]))
+        (each(tokens(), labels=tokens()).loss + kept[0].cumsum(1).square().mean()).backward()
+    assert_same({name: x.full_tensor() for name, x in gradients_of(model).items()}, gradients_of(stock))
+
+
+def _lora(**options):
+    return peft.LoraConfig(
+        **{"r": 2, "target_modules": ["q_proj", "v_proj", "up_proj"], "task_type": "CAUSAL_LM"} | options
+    )
+
+
+def _with_adapters(*configs):
+    model = build()
+    torch.manual_seed(1)
+    model = peft.get_peft_model(model, configs[0])
+    for index, config in enumerate(configs[1:]):
+        model.add_adapter(f"other{index}", config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model
+
+
+def _peft():
+    ids = tokens()
+    ids[0, 12:14] = ids[1, 4:6] = torch.tensor([7, 8])
+    for config in (
+        _lora(alora_invocation_tokens=[7, 8]),
+        _lora(velora_config={"num_groups": 4}),
+        _lora(layer_replication=[[0, 2], [1, 2]]),
+        peft.LilyConfig(target_modules=["q_proj", "up_proj"], r=2, task_type="CAUSAL_LM"),
+    ):
+        stock, script = _with_adapters(copy.deepcopy(config)), partial(step, input_ids=ids, use_cache=False)
+        assert_same(script(cp_kernels.parallelize(_with_adapters(copy.deepcopy(config)), ring=2)), script(stock))
+
+    late = cp_kernels.parallelize(build(), ring=2)
+    for model in (late, stock := build()):
+        torch.manual_seed(1)
+        peft.get_peft_model(model, _lora(layer_replication=[[0, 2], [1, 2]], init_lora_weights=False))
+    assert_same(step(late, ids, use_cache=False), step(stock, ids, use_cache=False))
+
+    plain = cp_kernels.parallelize(_with_adapters(_lora(use_dora=True)), ring=2)
+    plain(input_ids=ids)
+    assert parallelism_of(plain.get_base_model()).transient.is_stock
+
+    inputs = {"input_ids": ids, "position_ids": packed_positions([5, 14], [19]), "adapter_names": ["default", "other0"]}
+    with torch.no_grad():
+        stock = _with_adapters(_lora(), _lora()).eval()
+        model = cp_kernels.parallelize(copy.deepcopy(stock), ring=2)
+        assert_same(model(**inputs, use_cache=False).logits, stock(**inputs, use_cache=False).logits)
+
+
+def _x_lora(folder):
+    folder = folder / str(dist.get_rank())
+    for name in "01":
+        torch.manual_seed(int(name))
+        peft.get_peft_model(build(), _lora(init_lora_weights=False, r=2 + int(name))).save_pretrained(folder / name)
+
+    def mixed():
+        config = peft.XLoraConfig(
+            task_type="CAUSAL_LM",
+            hidden_size=24,
+            xlora_dropout_p=0.0,
+            adapters={name: str(folder / name) for name in "01"},
+        )
+        return peft.get_peft_model(build(use_cache=False), config)
+
+    assert_same_script(mixed, lambda model: step(model, input_ids=tokens()))
+
+
+def test_peft(tmp_path):
+    run_cases(2, _peft, partial(_x_lora, tmp_path), _hooks_in_other_kinds_of_layer, _under_fsdp)
+
+
+def _cache_dit():
+    cache_dit = load("cache_dit")
+    patterns = {zoo.WAN: cache_dit.ForwardPattern.Pattern_2, zoo.QWEN: cache_dit.ForwardPattern.Pattern_1}
+    for name, pattern in patterns.items():
+
+        def enable(model, pattern=pattern):
+            config = cache_dit.DBCacheConfig(
+                Fn_compute_blocks=1,
+                Bn_compute_blocks=0,
+                max_warmup_steps=1,
+                residual_diff_threshold=0.15,
+                num_inference_steps=6,
+            )
+            adapter = cache_dit.BlockAdapter(
+                transformer=model, blocks=blocks_of(model), forward_pattern=pattern, check_forward_pattern=False
+            )
+            cache_dit.enable_cache(adapter, cache_config=config)
+
+        model = assert_same_script(partial(zoo.build, name, num_layers=3), partial(denoise, name), enable)
+        cached, exact = denoise(name, model), denoise(name, zoo.build(name, num_layers=3))
+        assert 0 < sum(not torch.allclose(cached[key], exact[key], atol=1e-4) for key in exact) < 5, name
+
+
+def _torchao():
+    ao = load("torchao.quantization")
+    for name in (zoo.FLUX, LLAMA):
+        for granularity, is_stock in ((ao.PerTensor(), False), (ao.PerRow(), True)):
+            config = ao.Int8DynamicActivationInt8WeightConfig(granularity=granularity)
+            quantize = lambda model, config=config: ao.quantize_(blocks_of(model)[-1], config)  # noqa: E731
+            with torch.no_grad():
+                model = assert_same_script(
+                    partial(make, name), lambda each, name=name: each(**inputs_of(name))[0], quantize
+                )
+            assert parallelism_of(model).transient.is_stock == is_stock
+            assert not parallelism_of(model).gathers
+
+
+def _sentence_transformers():
+    library = load("sentence_transformers")
+    texts = ["Each rank holds a part of the sequence. " * 12, "A short one."]
+    stock = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    model = cp_kernels.parallelize(copy.deepcopy(stock))
+    assert_same(*(each.encode(texts, convert_to_tensor=True) for each in (model, stock)))
+    assert matrix_work(model.encode, texts) < 0.55 * matrix_work(stock.encode, texts)
+
+
+@pytest.mark.extended
+@needs_ecosystem
+@pytest.mark.parametrize("case", [_cache_dit, _torchao, _sentence_transformers])
+def test_real_libraries(case):
+    run_cases(2, case)

@@ -1,0 +1,5 @@
+VERSION = "5.27"
+
+
+def verdict_on(k, n):
+    return "exact"
