@@ -32,6 +32,8 @@ from bench.suites import (
     host,
     kernels,
     link,
+    memory,
+    meshes,
     models,
     replay,
     scale,
@@ -57,7 +59,9 @@ SUITES = {
     "models": models,
     "gradients": gradients,
     "traffic": traffic,
+    "meshes": meshes,
     "scale": scale,
+    "memory": memory,
 }
 
 

@@ -22,15 +22,17 @@ class Meter(TorchDispatchMode):
     `made_bytes` adds them all up. `read_bytes` adds up the arguments of torch's kernels, but for the parameters.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sees_attention: bool = True) -> None:
+        """Unless it `sees_attention`, that counts as one kernel, with its results and no buffers."""
         super().__init__()
+        self._sees_attention = sees_attention
         self.collectives = self.sent_bytes = self.peak_bytes = self.made_bytes = self.read_bytes = 0
         self._sizes: dict[StorageWeakRef, int] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Tensor for kind in types):
             return NotImplemented  # a subclass unwraps itself, and comes back here
-        if op.namespace == "cp_kernels":
+        if op.namespace == "cp_kernels" and (self._sees_attention or not op._opname.startswith("attention")):
             with self:  # look inside
                 return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
         if "c10d" in op.namespace and op._opname not in _SENDS_NOTHING:

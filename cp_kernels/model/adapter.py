@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from cp_kernels import patches
 from cp_kernels.compat import assume_constant_result
-from cp_kernels.model import checkpoints, compat, compiled_blocks, known
+from cp_kernels.model import checkpoints, compat, compiled_blocks, known, tiled_mlp
 from cp_kernels.model.blocks import repeated_blocks
 from cp_kernels.model.call import Arguments, ShardedCall, abandon
 from cp_kernels.model.gather_log import GatherLog
@@ -140,6 +140,8 @@ def _place(parallelism: Parallelism, model: nn.Module, modules: list[nn.Module],
         parallelism.domain.on_gather = GatherLog(parallelism)
     touched = adapter.find_touched(model)
     transient.is_stock = not touched
+    if parallelism.tiled_mlp:
+        tiled_mlp.place(model, adapter, parallelism.around_hooks)
     adapter.place_around_hooks(model, touched, parallelism.around_hooks)
     compiled_blocks.place(modules, parallelism, parallelism.around_hooks)
 

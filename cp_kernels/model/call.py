@@ -23,6 +23,7 @@ from cp_kernels.model import backward, compat, ddp, fsdp, gradients, streams, we
 from cp_kernels.model.inputs import Summary, device_of, local, named_leaves
 from cp_kernels.model.state import THREAD, Parallelism, by_ticket
 from cp_kernels.model.used import UsedTensors
+from cp_kernels.ops.graphs import is_capturing, refuse_capture
 from cp_kernels.parallel import transport
 from cp_kernels.peers import agreement
 from cp_kernels.peers.differences import CALL
@@ -197,6 +198,7 @@ class _Run(NamedTuple):
     depth: int  # of the thread's random streams, before the call
     unlock: Callable[[], None]
     was_open: bool  # the model's domain
+    unread: Summary | None = None  # of the inputs that are compared at its end
 
 
 class _Open(threading.local):
@@ -218,12 +220,19 @@ def _begin(
     transport.use_gpu(grid, device)
 
     inputs = dict(zip(names.splitlines(), [*tensors, *numbers], strict=True))
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # values cannot be read
-    is_checked = grid.world > 1 and agreement.is_enabled() and not capturing
-    summary = Summary(inputs, _settings(parallelism, modes)) if is_checked else Summary({}, {})
+    is_checked = grid.world > 1 and agreement.is_enabled() and not is_capturing()
+    # Values on a GPU are compared at the call's end, when the GPU has this call's work to do while the host waits.
+    # Until then each layer's own check keeps ranks that differ from sending anything that does not fit.
+    on_gpu = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.is_cuda}
+    is_late = is_checked and bool(on_gpu) and agreement.keeps_step(peers_of(grid))
+    summary = Summary(inputs, _settings(parallelism, modes), not is_late) if is_checked else Summary({}, {})
+    if is_late:
+        _open.runs[-1] = _open.runs[-1]._replace(unread=Summary(on_gpu, {}))
     advice = parallelism.adapter.advice
     own = *summary.digests, weights.fingerprint(parallelism), streams.seed_of(device)
     by_rank = agreement.require_agreement(grid, {CALL: "a model's forward"}, advice, own)
+    if grid.world > 1 and has_gradients:
+        refuse_capture("a model's call with gradients, whose backward the hosts steer", "use torch.no_grad()")
     weights.follow(parallelism, [each[2] for each in by_rank])
     summary.require_same(grid, [each[:2] for each in by_rank], advice)
 
@@ -232,7 +241,8 @@ def _begin(
         if has_gradients and fsdp.join(parallelism):
             gradients.warn_if_averaged(parallelism, "FSDP")
     streams.fork(device, seed := by_rank[0][3])
-    identity = torch.tensor([int(ticket), by_rank[0][0] ^ by_rank[0][1], seed], device="cpu")
+    number = peers_of(grid).comparisons if is_late else by_rank[0][0] ^ by_rank[0][1]
+    identity = torch.tensor([int(ticket), number, seed], device="cpu")
     domain = parallelism.domain
     domain.is_open, domain.training, domain.on_whole = True, has_gradients, partial(_watch, ref(parallelism), identity)
     return _zero(), identity
@@ -305,20 +315,23 @@ def _enter_rows(ticket: Tensor) -> Tensor:
 
 
 def _end(ticket: Tensor, outputs: list[Tensor]) -> None:
-    parallelism, depth, unlock, was_open = _open.runs[-1]
+    parallelism, depth, unlock, was_open, unread = _open.runs[-1]
     parallelism.domain.is_open = was_open
     drew = streams.join(depth)  # an expert's dropout may have run on some ranks only
     call = {CALL: "the end of a model's forward"}
-    by_rank = agreement.require_agreement(parallelism.grid, call, agreement.IN_STEP, (drew, 0))
+    own = drew, *((0, 0) if unread is None else unread.digests)
+    by_rank = agreement.require_agreement(parallelism.grid, call, agreement.IN_STEP, own)
+    if unread is not None:
+        unread.require_same(parallelism.grid, [each[1:] for each in by_rank], parallelism.adapter.advice)
     _open.runs.pop()
     unlock()
-    for each, _ in by_rank:
+    for each, *_ in by_rank:
         drew |= each
     streams.advance(parallelism.transient.device, drew)  # so that the next call gets another seed
 
 
 def _abandon_run(error: BaseException) -> None:
-    parallelism, depth, unlock, was_open = _open.runs.pop()
+    parallelism, depth, unlock, was_open, _ = _open.runs.pop()
     parallelism.domain.is_open = was_open
     try:
         streams.join(depth)

@@ -20,6 +20,7 @@ class Settings:
     accelerator: Any
     shard_generation: bool
     tokens: dict[str, int] | None = None
+    tiled_mlp: bool = False
 
 
 class Reducer(NamedTuple):

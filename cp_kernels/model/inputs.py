@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from cp_kernels.model import compat
-from cp_kernels.model.checksums import checksum, sketch, to_host
+from cp_kernels.model.checksums import Pending, checksum, sketch
+from cp_kernels.ops.graphs import is_capturing
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.peers.agreement import refusal, require_agreement
@@ -55,30 +56,39 @@ def device_of(inputs: Any, model: nn.Module | None = None) -> torch.device:
 
 
 class Summary:
-    """A rank's settings, tensors and numbers, as two digests. Making it waits for the tensors' device once.
+    """A rank's settings, tensors and numbers, as two digests.
 
-    Integers must be equal. Floats may differ by rounding, as when each rank ran the same text encoder.
+    Integers must be equal. Floats may differ by rounding, as when each rank ran the same text encoder. Without
+    `reads_gpus`, only the shape and dtype of a tensor on a GPU count.
     """
 
     @torch.no_grad()
-    def __init__(self, inputs: Mapping[str, object], settings: Mapping[str, object]) -> None:
+    def __init__(self, inputs: Mapping[str, object], settings: Mapping[str, object], reads_gpus: bool = True) -> None:
         given = named_leaves(inputs, "")
         leaves = dict(sorted(given.items()))  # the ranks may pass keywords in any order
         tensors = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor)}
-        readable = {name: x for name, x in tensors.items() if not x.is_meta and not hasattr(x, "device_mesh")}
+        readable = {
+            name: x
+            for name, x in tensors.items()
+            if not (x.is_meta or hasattr(x, "device_mesh")) and (reads_gpus or not x.is_cuda)
+        }
         floats = {name: x for name, x in readable.items() if x.is_floating_point() or x.is_complex()}
-        summaries = [sketch(x) if name in floats else checksum(x) for name, x in readable.items()]
-        values = dict(zip(readable, to_host(summaries), strict=True))
-
-        self._facts = dict(settings)
-        self._facts |= {f"the shape and dtype of {name}": (tuple(x.shape), x.dtype) for name, x in tensors.items()}
-        self._facts |= {name: leaf for name, leaf in leaves.items() if name not in tensors}
-        self._facts |= {f"the checksum of {name}": int(values[name]) for name in readable if name not in floats}
-        self._sketches = {name: values[name] for name in floats}
+        self._sketches = {name: Pending(sketch(x)) for name, x in floats.items()}
+        self._checksums = {name: Pending(checksum(x)) for name, x in readable.items() if name not in floats}
+        self._known = dict(settings)
+        self._known |= {f"the shape and dtype of {name}": (tuple(x.shape), x.dtype) for name, x in tensors.items()}
+        self._known |= {name: leaf for name, leaf in leaves.items() if name not in tensors}
         self._tolerances = {
             name: max(2 * torch.finfo(floats[name].dtype).eps, 1e-4) for name in given if name in floats
         }
-        self.digests = digest(self._facts), digest([each.tolist() for each in self._sketches.values()])
+
+    @property
+    def digests(self) -> tuple[int, int]:
+        """This waits for the work that was queued before the summary was made, and for no later work."""
+        return digest(self._facts()), digest([each.read().tolist() for each in self._sketches.values()])
+
+    def _facts(self) -> dict[str, object]:
+        return self._known | {f"the checksum of {name}": int(each.read()) for name, each in self._checksums.items()}
 
     def require_same(self, grid: Grid, digests: Sequence[Sequence[int]], remedy: str) -> None:
         """Raise on every rank unless all ranks' `digests` stand for the same inputs. The error names one difference."""
@@ -88,10 +98,11 @@ class Summary:
             remedy = _SPLIT_ALREADY
         probing = compat.is_pipeline_probing()
         if any(each[0] != digests[0][0] for each in digests):
-            require_each(grid, self._facts, _PROBE if probing else remedy)
+            require_each(grid, self._facts(), _PROBE if probing else remedy)
         if probing:  # a probe's floats decide nothing about what is sent, and its results are thrown away
             return
-        by_name = dict(zip(self._sketches, _of_all_ranks(grid, list(self._sketches.values())), strict=True))
+        sketches = [each.read() for each in self._sketches.values()]
+        by_name = dict(zip(self._sketches, _of_all_ranks(grid, sketches), strict=True))
         for name, tolerance in self._tolerances.items():
             if ranks := _apart(by_name[name], tolerance):
                 raise refusal(
@@ -101,6 +112,8 @@ class Summary:
 
 def require_same_inputs(grid: Grid, inputs: Mapping[str, object], remedy: str) -> None:
     """Raise on every rank unless all have the same tensors and numbers. This cannot be compiled."""
+    if is_capturing():
+        return
     summary = Summary(inputs, {})
     summary.require_same(grid, require_agreement(grid, {CALL: "a model's inputs"}, remedy, summary.digests), remedy)
 

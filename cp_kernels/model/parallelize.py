@@ -14,6 +14,7 @@ from cp_kernels.model import blocks, compat, generic
 from cp_kernels.model.adapter import attach, detach
 from cp_kernels.model.hosts import HOSTS, Settings
 from cp_kernels.model.state import GRAD_REDUCTIONS, THREAD, Parallelism, modules_of, parallelism_of, parallelized_in
+from cp_kernels.model.tiled_mlp import find as find_mlps
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Ref
 from cp_kernels.peers.communicators import build_mesh
@@ -36,6 +37,7 @@ def parallelize(
     accelerator: Any = None,
     shard_generation: bool = False,
     tokens: Mapping[str, int] | None = None,
+    tiled_mlp: bool = False,
 ) -> Model:
     """Split a model's sequence over the ranks, in place. Every rank calls this.
 
@@ -45,8 +47,9 @@ def parallelize(
     Args:
         model: any `nn.Module` that attends, a diffusers pipeline, or a `Trainer` of transformers or TRL.
         ring, ulysses: the degrees, whose product is the world size. One left out is 1. With neither and no mesh,
-            they are chosen from the model's heads and the ranks on each node. With a trainer or an accelerator, the
-            ranks that they leave over are data-parallel.
+            they are chosen from the model's heads and the ranks on each node, and a language model's call takes one
+            ring instead if its mask suits that. With a trainer or an accelerator, the ranks that they leave over are
+            data-parallel.
         mesh: instead of degrees, a mesh with the dims "ring" and/or "ulysses". Its other dims are left alone.
         grad_reduction: with "mean", each parameter's `.grad` is whole after a backward. With "sum" it is this
             rank's share, for a framework that sums gradients over the ranks.
@@ -56,6 +59,8 @@ def parallelize(
             which must then all make the call. Otherwise each rank generates alone.
         tokens: where the sequence is, if that cannot be told. `{"x": 1}` is dim 1 of the argument `x` of the model's
             forward, and `{"blocks.0": 1}` is dim 1 of that submodule's first tensor argument.
+        tiled_mlp: whether the MLPs run on a tile of tokens at a time, and again in backward, so that their
+            activations do not grow with the length.
 
     Returns:
         The model that it was given.
@@ -77,6 +82,8 @@ def parallelize(
             f"shard_generation needs a transformers model that generates, and no accelerator; leave it out for "
             f"this {type(model).__name__}"
         )
+    if tiled_mlp and isinstance(model, nn.Module) and not find_mlps(model):
+        raise ValueError(f"tiled_mlp finds no MLP or FeedForward in this {type(model).__name__}; leave it out")
     is_a_dim = (
         [isinstance(name, str) and type(dim) is int for name, dim in tokens.items()]
         if isinstance(tokens, Mapping)
@@ -84,10 +91,8 @@ def parallelize(
     )
     if tokens is not None and not (is_a_dim and all(is_a_dim)):
         raise ValueError(f'tokens is {tokens!r}; it must map an argument or a submodule to a dim, as in {{"x": 1}}')
-    apply(
-        model,
-        Settings(ring, ulysses, mesh, grad_reduction, options, accelerator, shard_generation, dict(tokens or {})),
-    )
+    degrees, flags = (ring, ulysses, mesh), (shard_generation, dict(tokens or {}), bool(tiled_mlp))
+    apply(model, Settings(*degrees, grad_reduction, options, accelerator, *flags))
     return model
 
 
@@ -165,9 +170,12 @@ def plan(settings: Settings, heads: int, kv_heads: int) -> tuple[Parallelism, De
                 "that has those dims too"
             )
         mesh = build_mesh(ring, ulysses)
-    elif mesh is None:
+    is_free = mesh is None
+    if mesh is None:
         mesh = build_mesh(*default_degrees(world, heads, kv_heads, int(os.environ.get("LOCAL_WORLD_SIZE", world))))
-    return Parallelism(Grid.of(mesh), settings.grad_reduction, settings.options, settings.shard_generation), mesh
+    parallelism = Parallelism(Grid.of(mesh), settings.grad_reduction, settings.options, settings.shard_generation)
+    parallelism.heads, parallelism.tiled_mlp = (heads, kv_heads) if is_free else None, settings.tiled_mlp
+    return parallelism, mesh
 
 
 def _given_degrees(settings: Settings) -> tuple[int, int]:

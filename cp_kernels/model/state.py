@@ -80,6 +80,8 @@ class Parallelism:
         self.grad_reduction = grad_reduction  # "sum" leaves each rank its share of the parameters' gradients
         self.options = options or {}  # for every call of `attention`
         self.shard_generation = shard_generation
+        self.tiled_mlp = False
+        self.heads: tuple[int, int] | None = None  # of the queries and of K/V, if each call may choose its mesh
         self.needs_own_mesh = False  # the first sharded call, which has all ranks, replaces the grid's groups
         self.gathers: Counter[str] = Counter()  # in repeated blocks, by source line
         self.model: Ref[nn.Module] = Ref(None)

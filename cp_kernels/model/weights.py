@@ -16,6 +16,7 @@ from cp_kernels.model.checksums import checksum, to_host
 from cp_kernels.model.coverage import overlaps
 from cp_kernels.model.inputs import ALONE, digest, local, require_each
 from cp_kernels.model.state import Parallelism
+from cp_kernels.ops.graphs import WARM_UP, refuse_capture
 from cp_kernels.parallel import transport
 from cp_kernels.peers.agreement import refusal, require_agreement
 from cp_kernels.peers.differences import CALL
@@ -79,6 +80,7 @@ def fingerprint(parallelism: Parallelism) -> int:
 def follow(parallelism: Parallelism, fingerprints: Sequence[int]) -> None:
     """Compare the weights if a rank has new tensors, or has written more than another. All ranks call this."""
     if _REPLACED in fingerprints or len(set(fingerprints)) > 1:
+        refuse_capture("a model's first call, or the first after its weights were replaced", WARM_UP)
         _synchronize(parallelism)
 
 

@@ -13,8 +13,9 @@ from bench.prediction import predict, with_rates
 from bench.problem import Shape
 from bench.results import TIME, UNAVAILABLE, Report
 from bench.settings import Rates
-from bench.suites import gradients
+from bench.suites import gradients, memory, warm
 from cp_kernels.plan.hardware import CPU
+from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["--device", "cpu", "--rounds", "1", "--skip", "compile", "flex", "triton"]
@@ -114,11 +115,33 @@ def test_models(bench):
 
 
 @pytest.mark.extended
+def test_one_more_block_costs_few_calls(bench):
+    pytest.importorskip("diffusers"), pytest.importorskip("transformers")
+    tables = bench("warm")
+    assert len(values(tables["host-warm-2"])) == 4
+    ratios = [row[warm.RATIO] for row in values(tables["host-block-2"]).values() if warm.RATIO in row]
+    assert len(ratios) == 4 and max(ratios) <= 2.5
+
+
+@pytest.mark.extended
 def test_link(bench):
     (table,) = bench("link --tokens 32 --heads 2").values()
     skip_without_a_slow_link(table)
     (busy,) = (row["ms"] for (case, _), row in values(table).items() if case == "calculated")
     assert len(values(table)) == 8 and busy == pytest.approx(2 * 3 * 2 * 32 * 2 * 128 * 4 * 8 / 1.5e6)
+
+
+@pytest.mark.extended
+def test_memory_counts_a_checkpoints_input_for_each_layer():
+    pytest.importorskip("transformers")
+    whole, tiled, deeper = run_ranks(1, _peaks)[0]
+    assert deeper - tiled == 8 * 4096 * 2 * 65536 and tiled < whole - 2 * 14336 * 2 * 65536
+
+
+def _peaks():
+    sizes = (2, False), (2, True), (10, True)
+    sizes = [({**memory.LLAMA_8B, "vocab_size": 64, "num_hidden_layers": layers}, tiled) for layers, tiled in sizes]
+    return [memory._Step(*each).peak_bytes(65536) for each in sizes]
 
 
 def test_host(bench):

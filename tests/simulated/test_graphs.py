@@ -1,6 +1,8 @@
 """CUDA graphs on simulated GPUs: what is captured replays exactly on new values, and the rest is refused by name."""
 
+import copy
 import gc
+import os
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -16,7 +18,7 @@ from cp_kernels.peers import sockets
 from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.runtime import plans
 from tests.marks import extended
-from tests.simulator import TIMELINE, GpuFault, run_on_gpus
+from tests.simulator import TIMELINE, GpuFault, driver, run_on_gpus
 
 LENGTH = 29
 
@@ -136,3 +138,51 @@ def _compiled(ring, ulysses):
 @pytest.mark.parametrize(("ring", "ulysses"), extended((2, 1), (1, 2)))
 def test_compiled_inference_is_an_op_that_inductor_may_capture(ring, ulysses):
     run_on_gpus("H100", 2, _compiled, ring, ulysses)
+
+
+def _models():
+    from bench.suites.warm import flux, llama
+
+    os.environ["CP_KERNELS_OPS"] = "cuda"
+    for build, degrees in ((llama, {"ring": 2}), (flux, {"ulysses": 2})):
+        stock, inputs = build(1)
+        model = cp_kernels.parallelize(copy.deepcopy(stock).cuda(), **degrees)
+        static = {name: x.cuda() if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+        name = next(iter(inputs))
+        with torch.no_grad():
+            with capture(), pytest.raises(ValueError, match="a CUDA graph cannot capture a model's first call"):
+                model(**static)
+            model(**static)
+            _check_that_the_gpu_is_never_idle(partial(model, **static))
+            with pytest.raises(ValueError, match=f"disagree on the .* of {name}"):
+                model(**static | {name: static[name].roll(dist.get_rank(), 1)})
+            with capture() as graph:
+                out = model(**static)[0]
+            inputs[name] = inputs[name].flip(1)
+            static[name].copy_(inputs[name])
+            graph.replay()
+            torch.testing.assert_close(out.cpu(), stock(**inputs)[0], rtol=1e-4, atol=1e-4)
+        with capture(), pytest.raises(ValueError, match="a CUDA graph cannot capture a model's call with gradients"):
+            model(**static)
+        with torch.no_grad():
+            assert torch.equal(model(**static)[0], out)
+
+
+def _check_that_the_gpu_is_never_idle(step):
+    """Whenever the host waits, all of the step's messages are queued, and it does not wait for those."""
+    real, waits = TIMELINE.synchronize, []
+
+    def synchronize(cause, clock):
+        waits.append((len(TIMELINE.launches), clock))
+        real(cause, clock)
+
+    with mock.patch.object(TIMELINE, "synchronize", synchronize):
+        step()
+    end = TIMELINE.clock_of(stream := driver.current_stream())[stream]
+    assert waits and all(launched == len(TIMELINE.launches) and clock[stream] < end - 20 for launched, clock in waits)
+
+
+@pytest.mark.extended
+def test_a_model_is_captured_and_its_check_stalls_nothing():
+    pytest.importorskip("diffusers"), pytest.importorskip("transformers")
+    run_on_gpus("H100", 2, _models)

@@ -53,7 +53,7 @@ def test_a_language_model():
 @torch.no_grad()
 def _decode():
     os.environ["CP_KERNELS_OPS"] = "cuda"
-    reference = build("gemma2", num_attention_heads=3, num_key_value_heads=1)
+    reference = build("mistral", num_attention_heads=3, num_key_value_heads=1)
     model = cp_kernels.parallelize(copy.deepcopy(reference.cuda().eval()), ring=2)
     prompt, steps = tokens(1, 21).cuda(), tokens(1, 3, seed=1).cuda().split(1, dim=1)
     outputs = [each(prompt, use_cache=True) for each in (model, reference)]

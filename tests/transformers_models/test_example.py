@@ -1,4 +1,4 @@
-"""The fine-tuning example, on a tiny local model."""
+"""The training examples, on a tiny local model."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from tests.ranks import run_ranks
 from tests.transformers_models.zoo import build, transformers
 
 example = pytest.importorskip("examples.finetune_causal_lm")
+long_example = pytest.importorskip("examples.train_long_context")
 tokenizers = pytest.importorskip("tokenizers")
 
 TEXT = "the café is shut\nthe ring is round\n" * 5
@@ -16,15 +17,32 @@ def _train(arguments):
     return example.train(example.parse_arguments(arguments), torch.device("cpu"))
 
 
-def test_two_ranks_follow_the_single_process_losses(tmp_path):
+def _save_inputs(tmp_path, text=TEXT):
+    """Return the arguments that name them."""
     words = {word: index for index, word in enumerate(["?", *sorted(set(TEXT.split()))])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     build(num_attention_heads=9, hidden_size=36).save_pretrained(tmp_path)
-    (tmp_path / "book.txt").write_text(TEXT, encoding="utf-8")
-    arguments = [str(tmp_path / "book.txt"), f"--model={tmp_path}", "--length=17", "--steps=10", "--learning-rate=1e-2"]
+    (tmp_path / "book.txt").write_text(text, encoding="utf-8")
+    return [str(tmp_path / "book.txt"), f"--model={tmp_path}", "--learning-rate=1e-2"]
 
+
+def _train_long(arguments):
+    return long_example.train(long_example.parse_arguments(arguments), torch.device("cpu"))
+
+
+@pytest.mark.extended
+def test_long_training_follows_the_single_process_losses(tmp_path):
+    arguments = [*_save_inputs(tmp_path, TEXT * 30), "--length=700"]  # more than a tile on each rank
+    *right, after = _train([*arguments, "--steps=3"])
+    for losses in run_ranks(2, _train_long, [*arguments, "--steps=2", f"--output={tmp_path / 'tuned'}"]):
+        assert losses == pytest.approx(right, rel=1e-4)
+    assert _train([*arguments, f"--model={tmp_path / 'tuned'}", "--steps=1"]) == pytest.approx([after], rel=1e-3)
+
+
+def test_two_ranks_follow_the_single_process_losses(tmp_path):
+    arguments = [*_save_inputs(tmp_path), "--length=17", "--steps=10"]
     right = _train(arguments)
     for losses in run_ranks(2, _train, [*arguments, f"--output={tmp_path / 'tuned'}"]):
         assert losses == pytest.approx(right, rel=1e-3)

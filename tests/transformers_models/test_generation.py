@@ -6,11 +6,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 import cp_kernels
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.runtime import merge_ranks
 from tests.known import Known
+from tests.marks import extended
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_outputs, padding
 from tests.transformers_models.tiny import image_inputs, preload, text_inputs, tiny_pair
@@ -65,6 +67,58 @@ def _growth():
 
 def test_the_cache_grows_in_place():
     run_ranks(2, _growth)
+
+
+def compare_conversation(model, reference, sizes, mask=None, cache=dict):
+    """Return the matrix FLOPs of each call, over the reference's."""
+    outputs, shares, length = [cache(), cache()], [], 0
+    for seed, size in enumerate(sizes):
+        if size < 0:
+            for each in outputs:
+                next(iter(each.values())).crop(size)
+        length += size
+        if size > 0:
+            inputs = {"input_ids": tokens(2, size, seed) % 50 + 3, "use_cache": True}
+            inputs |= {} if mask is None else {"attention_mask": mask[:, :length]}
+            logits, flops = [], []
+            for index, each in enumerate((model, reference)):
+                with FlopCounterMode(display=False) as counter:
+                    output = each(**inputs, **outputs[index], logits_to_keep=1 if seed == 0 else 0)
+                outputs[index] = cache_of(output)
+                logits.append(output.logits)
+                flops.append(sum(n for name, n in _linears(counter) if "layers" in name or ".h." in name))
+            compare_outputs(*logits, f"the logits of call {seed}")
+            shares.append(flops[0] / max(flops[1], 1))
+    return shares
+
+
+def _linears(counter):
+    names = (name for name in counter.get_flop_counts() if name.endswith(("proj", "c_fc")))
+    return [(name, sum(counter.get_flop_counts()[name].values())) for name in names]
+
+
+@torch.no_grad()
+def _second_prompts(ring, ulysses, families):
+    mesh, world = make_mesh(ring, ulysses), ring * ulysses
+    for family in families:
+        model, reference = _pair(family, mesh, **{"sliding_window": 23} if family in ("gemma2", "gpt_oss") else {})
+        shares = compare_conversation(model, reference, [19, 1, 1, 1, 70, 1, 2, 65, 1])
+        assert max(shares[4], shares[7]) < 1.1 / world and shares[5] == 1
+        compare_conversation(model, reference, [19, 70, 1], padding(90, left=16))
+    model, reference = _pair("mistral", mesh)  # a cache that knows of no window, and so can be cropped
+    (name,) = cache_of(reference(tokens()))
+    compare_conversation(model, reference, [9, 66, -30, 1, 1, 64], cache=lambda: {name: transformers.DynamicCache()})
+    seen = []
+    model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda _, args, out: seen.append(out.shape[1]))
+    assert compare_conversation(model, reference, [19, 1, 70, 1], padding(91, left=3))[2] < 1.1 / world
+    assert seen == [19, 1, 70, 1]
+
+
+@pytest.mark.parametrize(
+    ("ring", "ulysses", "families"), [(2, 1, ["gemma2"]), *extended((2, 2, ["llama", "gpt_oss", "gpt2"]))]
+)
+def test_another_long_prompt_is_split(ring, ulysses, families):
+    run_ranks(ring * ulysses, _second_prompts, ring, ulysses, families)
 
 
 def _bytes(layer):

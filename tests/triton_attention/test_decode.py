@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from cp_kernels.blocks.contract import HIDDEN_BELOW
-from tests.marks import all_extended_but, extended
-from tests.triton_support.compiler import TARGETS, compile_launches
+from tests.marks import extended
+from tests.triton_support.compiler import NVIDIA_TARGETS, TARGETS, compile_launches
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -68,7 +68,7 @@ def widest_steps():
         decode(query, key, key, torch.empty(1, 1, 16, 999, dtype=dtype, device="meta"), softcap=30.0)
 
 
-@pytest.mark.parametrize("target", all_extended_but(["sm_80", "sm_90", "sm_100"], "sm_90"))
+@pytest.mark.parametrize("target", extended(*NVIDIA_TARGETS))
 def test_llama_fills_the_gpu_with_one_kernel_for_all_lengths(target):
     launches = compile_launches(target, llamas_steps)
     assert len({launch.hash for launch in launches}) == 2 and not any(launch.spilled_bytes for launch in launches)

@@ -86,7 +86,7 @@ class TransformersAdapter(Adapter):
         self.implementation = compat.attention_implementation(self.attending(model).config)  # the stock one
         self.is_flash = "flash" in (self.implementation or "")
         self.takes_keywords = _takes_keywords(decoder)
-        self._is_surveyed = not surveyed.ON_ROWS.isdisjoint(each.config.model_type for each in (model, decoder))
+        self.is_surveyed = not surveyed.ON_ROWS.isdisjoint(each.config.model_type for each in (model, decoder))
         self.has_towers = bool(architecture.towers(model, decoder))
         self.can_cache = self._knows_decoder = self._knows_head = True
         self._unknown_entries: list[type] = []
@@ -181,7 +181,7 @@ class TransformersAdapter(Adapter):
         """LayerDrop and stochastic depth draw for a whole layer or row."""
         drops_paths = getattr(module, "layerdrop", 0) or "DropPath" in type(module).__name__
         package = type(module).__module__
-        is_surveyed = self._is_surveyed or not package.startswith("transformers.models.")
+        is_surveyed = self.is_surveyed or not package.startswith("transformers.models.")
         is_from_the_hub = hasattr(module, "kernel_layer_name") and package.startswith("transformers.")  # `use_kernels`
         is_known = super().is_known(module) or (is_from_the_hub and compat.is_hub_kernel(vars(module).get("forward")))
         return is_known and is_surveyed and not (drops_paths or architecture.counts_tokens(module))

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from cp_kernels.api.mask import Mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
+from cp_kernels.ops.graphs import refuse_capture
 from cp_kernels.plan.runs import Layout
 from cp_kernels.runtime.layouts import layout_of
 from cp_kernels.runtime.library import define_op
@@ -82,6 +83,7 @@ class Batch:
 # This reads its input on the host. As an op, it does that in compiled code too.
 def _documents(positions: Tensor, may_jump: bool) -> Tensor:
     """`cu_seqlens` of the rows end to end. A document starts where the position does not go up, or not by one."""
+    refuse_capture("position_ids, in which the host looks for documents", "leave them out, or pass an attention_mask")
     rises = positions.diff(prepend=positions[:, :1]).cpu()
     starts = rises < 1 if may_jump else rises != 1
     return torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().flatten()

@@ -12,7 +12,7 @@ from cp_kernels.integrations.transformers.architecture import by_name
 from cp_kernels.integrations.transformers.batch import KEYWORD
 from cp_kernels.integrations.transformers.generation import caching
 from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES, cache_in, length_of, ownership_of
-from cp_kernels.integrations.transformers.generation.decoding import Decoding
+from cp_kernels.integrations.transformers.generation.decoding import Decoding, NextPrompt, is_worth_splitting
 from cp_kernels.integrations.transformers.inputs import Tokens, plan_batch, read_tokens, split_inputs, tokens_in
 from cp_kernels.integrations.transformers.outputs import decoder_output
 from cp_kernels.integrations.transformers.rotary import share_rotary_tables
@@ -48,6 +48,7 @@ def enter(call: CallState, decoder: PreTrainedModel, args: tuple[Any, ...], kwar
         inputs, cache = _split(call, decoder, inputs, cache)
     else:
         caching.check_continuation(call.ownership, grid)
+        inputs = _continue(call, decoder, inputs, cache)
     if call.ownership is not None:
         inputs[adapter.cache_name], call.ownership.is_open = cache, True
         if call.batch is None:
@@ -99,19 +100,41 @@ def _split(call: CallState, decoder: PreTrainedModel, inputs: dict[str, Any], ca
         call.batch = plan_batch(tokens, call, decoder.config, cache is not None)
     if cache is not None:
         call.ownership = caching.start(cache, grid, call.batch)
-    if call.batch is None:
-        return inputs, cache
-    call.is_split = True
+    return inputs if call.batch is None else _on_this_rank(call, inputs, tokens), cache
+
+
+def _continue(call: CallState, decoder: PreTrainedModel, inputs: dict[str, Any], cache: Any) -> dict[str, Any]:
+    """The inputs of a call on a sharded cache. Another long prompt is split. Each rank runs all of a few tokens."""
+    call.ownership.crop(cached := length_of(cache))  # a call that raised may have added its prompt
+    new, padding, adapter = tokens_in(inputs), inputs.get("attention_mask"), call.adapter
+    (rows, length), world = new.shape[:2], call.parallelism.grid.world
+    is_plain = padding is None or (isinstance(padding, Tensor) and padding.shape == (rows, cached + length))
+    # Mixers would need their states, and a layer that attends within chunks its place in them.
+    needs_past = adapter.architecture.has_mixers or getattr(decoder.config, "attention_chunk_size", None)
+    can_split = is_plain and adapter.is_surveyed and not (needs_past or torch.is_grad_enabled())
+    if not (can_split and is_worth_splitting(length, cached, world)):
+        return inputs
+    tokens = read_tokens({**inputs, "attention_mask": None, "position_ids": None, "cu_seq_lens_q": None}, False)
+    call.batch = plan_batch(tokens, call, decoder.config, cached=True)
+    call.ownership.add_prompt(call.batch, cached)
+    call.decoding = NextPrompt(call.ownership, cache, None if padding is None else padding.to(new.device, torch.bool))
+    if inputs.get("position_ids") is None and not call.tracked:
+        inputs = {**inputs, "position_ids": torch.arange(cached, cached + length, device=new.device)[None]}
+    return _on_this_rank(call, inputs, tokens)
+
+
+def _on_this_rank(call: CallState, inputs: dict[str, Any], tokens: Tokens) -> dict[str, Any]:
+    architecture, call.is_split = call.adapter.architecture, True
     if not call.tracked:
         call.use_own_stream()
         inputs = split_inputs(inputs, tokens, call.batch, call.zero)
     elif torch.compiler.is_compiling():
         inputs["inputs_embeds" if inputs.get("input_ids") is None else "input_ids"] = tokens_in(inputs) + call.zero
-    if call.tracked and _would_look_for_documents(inputs, tokens, call):
+    if call.tracked and call.decoding is None and _would_look_for_documents(inputs, tokens, call):
         inputs["attention_mask"] = torch.ones(tokens.rows, tokens.length, dtype=torch.bool, device=tokens.device)
     if (call.tracked and call.adapter.takes_keywords) or architecture.has_mixers:
         inputs[KEYWORD] = call.batch
-    return inputs, cache
+    return inputs
 
 
 def _would_look_for_documents(inputs: dict[str, Any], tokens: Tokens, call: CallState) -> bool:

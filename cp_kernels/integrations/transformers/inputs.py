@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cp_kernels.api.mask import Mask
+from cp_kernels.api.mask import Mask, read_mask
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.integrations.transformers.batch import Batch, find_documents
 from cp_kernels.integrations.transformers.layer_mask import LayerMask
 from cp_kernels.integrations.transformers.state import CallState
 from cp_kernels.runtime.layouts import layout_of
+from cp_kernels.runtime.mesh_choice import grid_for
 from cp_kernels.runtime.padding import PaddedMask, read_states
 from cp_kernels.sharded_tensor.domain import Domain, domain_numbered
 from cp_kernels.sharded_tensor.ownership import from_layout
@@ -103,6 +104,8 @@ def plan_batch(tokens: Tokens, call: CallState, config: Any, cached: bool) -> Ba
         sharding = Sharding.cat(*(Sharding.balanced(part, grid, window=window) for part in (length - last, last)))
     else:
         total = tokens.rows * length if flattened else length
+        if parallelism.heads is not None and not torch.compiler.is_compiling():
+            grid = grid_for(grid, parallelism.heads, total, read_mask(True, window, boundaries, None), tokens.device)
         sharding = Sharding.balanced(total, grid, window=window, cu_seqlens=boundaries)
     batch = Batch(tokens.rows, length, flattened, sharding, tokens.padding, documents, parallelism.options)
     if call.tracked and torch.compiler.is_compiling():

@@ -46,6 +46,10 @@ def build_mask(**request: Any) -> LayerMask | Tensor:
 
     length, offsets = request["q_length"], (request.get("q_offset", 0), request.get("kv_offset", 0))
     aligned = length == request["kv_length"] and all(not isinstance(at, Tensor) and at == 0 for at in offsets)
+    if plain and causal and not aligned and (call := current_call()) is not None and call.decoding is not None:
+        shape = request["batch_size"], 1, length, request["kv_length"]
+        if (known := call.decoding.causal_mask(shape, window, given, request.get("device", "cpu"))) is not None:
+            return known
     will_be_split = _is_for_splitting(config)
     if (plain or will_be_split) and aligned and (given is None or given.shape[1:] == (length,)):
         rows = request["batch_size"]

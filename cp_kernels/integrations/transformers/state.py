@@ -32,7 +32,7 @@ class CallState(ShardedCall):
         self.batch: Any = None  # a `Batch`, if the tokens were split
         self.is_split = False  # the decoder is running on this rank's tokens
         self.ownership: Any = None  # a `CacheOwnership`, with a sharded cache
-        self.decoding: Any = None  # a `Decoding`, while the decoder runs on that cache
+        self.decoding: Any = None  # a `Decoding` or a `NextPrompt`, while the decoder runs on that cache
         self.knows_head = True  # the code after the decoder is known. Otherwise it gets sharded tensors.
         self.may_jump = False  # the stock model would not take a jump in the positions for a new document
         self.decoder_as_tuple = False

@@ -16,6 +16,7 @@ from cp_kernels.integrations.transformers.state import split_batch
 from cp_kernels.ops.constants import DeviceConstant
 from cp_kernels.ops.indices import indices
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.plan.runs import Layout
 
 CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output, now and in older releases
 
@@ -53,6 +54,13 @@ class CacheOwnership:
 
     def crop(self, length: int) -> None:
         self.prompt_length = min(self.prompt_length, length)
+
+    def layout_from(self, first: int) -> Layout:
+        """Return the ranks' runs from that position to `prompt_length`, which count from there."""
+        owners = self._owners[first : self.prompt_length]
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        runs = np.stack([starts, np.append(starts[1:], len(owners))], axis=1)
+        return tuple(tuple(map(tuple, runs[owners[starts] == rank].tolist())) for rank in range(self.grid.world))
 
     def held_before(self, position: int) -> int:
         in_prompts = int(np.searchsorted(self._own, min(position, self.prompt_length)))
@@ -217,6 +225,11 @@ def ownership_of(cache: Any) -> CacheOwnership | None:
 def length_of(cache: Any) -> int:
     """In older releases, a layer without keys does not know it."""
     return max((int(layer.get_seq_length()) for layer in _with_keys(cache)), default=0)
+
+
+def oldest_in(cache: Any) -> int:
+    """Return the first position that any layer still gives a new token."""
+    return min(layer.get_mask_sizes(0)[1] for layer in _with_keys(cache) if layer.get_seq_length())
 
 
 def why_not_shardable(cache: Any) -> str | None:
