@@ -168,6 +168,30 @@ def _models():
             assert torch.equal(model(**static)[0], out)
 
 
+@torch.no_grad()
+def _compiled_models():
+    from bench.suites.warm import flux, llama
+
+    os.environ["CP_KERNELS_OPS"], graphs = "cuda", []
+    for build, degrees in ((llama, {"ring": 2}), (flux, {"ulysses": 2})):
+        stock, inputs = build(2)
+        model = cp_kernels.parallelize(copy.deepcopy(stock).cuda(), **degrees)
+        model = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        out = model(**{name: x.cuda() if isinstance(x, torch.Tensor) else x for name, x in inputs.items()})[0]
+        torch.testing.assert_close(out.cpu(), stock(**inputs)[0], rtol=1e-4, atol=1e-4)
+        nodes = list(graphs[-1].graph.nodes)
+        first, *_, last = (index for index, node in enumerate(nodes) if "cp_kernels.attention" in str(node.target))
+        # Inductor drops the ops that build a layout, since nothing reads their results.
+        between = (node for node in nodes[first : last + 1] if "_layout" not in str(node.target))
+        assert not any(map(is_left_out_by_inductor, between))
+
+
+@pytest.mark.slow
+def test_a_compiled_models_layers_may_be_one_graph():
+    pytest.importorskip("diffusers"), pytest.importorskip("transformers")
+    run_on_gpus("H100", 2, _compiled_models)
+
+
 def _check_that_the_gpu_is_never_idle(step):
     """Whenever the host waits, all of the step's messages are queued, and it does not wait for those."""
     real, waits = TIMELINE.synchronize, []

@@ -125,15 +125,17 @@ def _flux():
 
     reference, inputs = flux(1)
     inputs |= {"hidden_states": torch.randn(1, 600, 4), "img_ids": torch.rand(600, 3)}
-    model = cp_kernels.parallelize(copy.deepcopy(reference), **TILED)
-    for _ in range(2):
+    planned, hooked, without_a_plan = (copy.deepcopy(reference) for _ in range(3))
+    hooked.transformer_blocks[0].register_forward_hook(lambda *_: None)  # so it runs on sharded tensors
+    without_a_plan._cp_plan = None
+    for model in (planned, hooked, without_a_plan):
+        cp_kernels.parallelize(model, **TILED)
         with mock.patch.object(tiled_mlp, "checkpoint", wraps=tiled_mlp.checkpoint) as tiles:
             outs = [each(**inputs).sample for each in (model, reference)]
         assert tiles.call_count == 2
         torch.testing.assert_close(*outs, rtol=1e-4, atol=1e-4)
         sum(map(project, outs)).backward()
         compare_gradients(model, reference)
-        model.transformer_blocks[0].register_forward_hook(lambda *_: None)  # it now runs on sharded tensors
 
 
 @pytest.mark.extended

@@ -78,7 +78,7 @@ def test_llama_fills_the_gpu_with_one_kernel_for_all_lengths(target):
         assert launch.count(r"LDGSTS\S*\.128") and launch.count(r"H\w*MMA")  # prefetched in vectors, on tensor cores
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_86", "gfx942"])
 def test_the_widest_heads_fit_the_least_shared_memory(target):
     assert all(launch.shared_bytes <= TARGETS[target][1] for launch in compile_launches(target, widest_steps))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from cp_kernels.integrations.diffusers.call import Context
+from cp_kernels.model import tiled_mlp
 from cp_kernels.model.blocks import is_attention
 from cp_kernels.sharded_tensor import ShardedTensor, split
 from cp_kernels.sharded_tensor.domain import domain_numbered
@@ -30,7 +31,9 @@ def place_splits(model: nn.Module, context: Context) -> list[RemovableHandle]:
             is_query = any(_QUERY_LAYER.fullmatch(part) for part in name.split("."))
             roles[layer] = SplitRows(context, in_attention=True, is_query=is_query)
     elsewhere = SplitRows(context, in_attention=False, is_query=False)
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    mlps = tiled_mlp.find(model) if context.parallelism.tiled_mlp else []  # no hook may run inside their tiles
+    inside = {part for mlp in mlps for part in mlp.modules()}
+    layers = mlps + [module for module in model.modules() if isinstance(module, nn.Linear) and module not in inside]
     return [layer.register_forward_pre_hook(roles.get(layer, elsewhere)) for layer in layers]
 
 
