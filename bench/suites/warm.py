@@ -1,9 +1,12 @@
 """What a warm forward costs the host: a call beside plain torch, and a block beside the unsharded one."""
 
 import copy
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,6 +25,7 @@ from cp_kernels.peers.communicators import build_mesh
 CALLS, RATIO = "Python calls", "calls / unsharded"
 MODULES = ["diffusers.models.transformers.transformer_flux", "transformers.models.llama.modeling_llama"]
 _TOKENS, _HEADS_A_RANK, _HEAD_DIM = 16, 2, 16
+_CALLS_TIMED = 101
 _OURS, _PLAIN = "cp_kernels", "plain torch"
 
 Model = tuple[torch.nn.Module, dict[str, Any]]  # with its inputs
@@ -47,8 +51,10 @@ def call_table(settings: Settings) -> Table:
         local = [sharding.split(x) for x in whole]
         runs = {_OURS: partial(cp_kernels.attention, *local, sharding=sharding), _PLAIN: partial(plain, *local)}
         outcomes = race(name, {each: partial(_trial, run, right) for each, run in runs.items()}, settings)
+        busy = {each: _processor_seconds(run) for each, run in runs.items()}
         for each, outcome in outcomes.items():
             figures = {CALLS: python_calls(runs[each]).total(), "time / plain": outcome.time_over(outcomes[_PLAIN])}
+            figures["processor time / plain"] = busy[each] / busy[_PLAIN]
             rows.append(outcome.row(f"{name} {world}", each, figures))
     note = f"{_TOKENS} tokens a rank, so the time is the host's. Ranks on loopback, with the checks on."
     return Table(f"host-warm-{world}", f"A warm forward on {world} ranks", rows, [note], plotted=CALLS)
@@ -68,6 +74,15 @@ def block_table() -> Table:
             rows.append(Row(name, f"{mesh}={world}", {CALLS: calls, RATIO: calls / stock}))
     note = "A forward of two blocks less a forward of one, on the first rank. Flux's are its double-stream blocks."
     return Table(f"host-block-{world}", f"One more block on {world} ranks", rows, [note], plotted=CALLS)
+
+
+def _processor_seconds(run: Callable[[], Tensor]) -> float:
+    """Of the median call, with gloo's threads. Other load on the machine moves it less than it does the clock's."""
+    marks = [time.process_time()]
+    for _ in range(_CALLS_TIMED):
+        run()
+        marks.append(time.process_time())
+    return statistics.median(after - before for before, after in pairwise(marks))
 
 
 def _calls_of_a_block(build: Callable[[int], Model], degrees: Any) -> int:
