@@ -3,6 +3,7 @@
 import inspect
 import re
 from functools import lru_cache
+from typing import Any
 
 from torch import nn
 
@@ -21,14 +22,20 @@ def is_attention(module: nn.Module) -> bool:
 
 @lru_cache(1024)
 def _is_attention(kind: type) -> bool:
-    if any(_NAMED.search(base.__name__) for base in kind.__mro__):
-        return True
-    methods = (
-        inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)
+    return any(_NAMED.search(base.__name__) for base in kind.__mro__) or any(
+        map(_CALLED.fullmatch, names_in_methods(kind))
     )
-    return any(
-        _CALLED.fullmatch(name) for each in methods if inspect.isfunction(each) for name in each.__code__.co_names
+
+
+def names_in_methods(kind: Any) -> set[str]:
+    """Return the globals and attributes that the methods of a class and of its bases mention."""
+    members = (
+        each.__func__ if isinstance(each, staticmethod) else each
+        for base in kind.__mro__
+        for each in vars(base).values()
     )
+    methods = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
+    return {name for each in methods if inspect.isfunction(each) for name in each.__code__.co_names}
 
 
 def attends(module: nn.Module) -> bool:

@@ -52,7 +52,7 @@ UNCHECKED = {
     "only offloaded modules have it, and without it their weights stay unreadable": ("_old_forward",),
     "marks of FSDP1's, without which a parameter is reduced as any other": ("_fsdp_flattened", "_is_flat_param"),
     "hints for the compiler, without which CUDA graphs copy the weights": ("_dynamo_source", "_param_name_to_source"),
-    "only a wrapper has it, and without it the wrapper itself is split": ("_fsdp_wrapped_module",),
+    "only a wrapper has it, and without it the wrapper itself is split": ("_fsdp_wrapped_module", "_orig_mod"),
     "a cache that exists only after an evaluation": ("_eval_dataloaders",),
 }
 

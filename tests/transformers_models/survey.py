@@ -9,6 +9,7 @@ import torch
 
 import cp_kernels
 from cp_kernels.integrations.transformers import architecture
+from cp_kernels.model.state import parallelism_of
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_gradients, compare_outputs, compare_step, padding
 from tests.transformers_models.tiny import AUTO, image_inputs, text_inputs, tiny_model
@@ -104,7 +105,10 @@ def _compare_documents(model, reference):
         return
     logits = model(**inputs).logits
     try:
-        assert not architecture.mixers(architecture.decoder_of(reference)), "stock mixers need GPU kernels for this"
+        is_decoder = hasattr(parallelism_of(model).adapter, "architecture")  # any other runs its stock code
+        assert not (is_decoder and architecture.mixers(architecture.decoder_of(reference))), (
+            "stock mixers need GPU kernels for this"
+        )
         compare_outputs(logits, right, "the packed logits")
     except AssertionError:
         parts = zip(ids.split(lengths, dim=1), inputs["position_ids"].split(lengths, dim=1), strict=True)

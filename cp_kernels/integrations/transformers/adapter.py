@@ -22,7 +22,7 @@ from cp_kernels.integrations.transformers.head.fused_heads import is_liger
 from cp_kernels.integrations.transformers.head.loss import causal_lm_loss
 from cp_kernels.integrations.transformers.hybrid.mixers import place_mixers
 from cp_kernels.model.adapter import Adapter, attach, detach
-from cp_kernels.model.blocks import attends, innermost_blocks
+from cp_kernels.model.blocks import innermost_blocks
 from cp_kernels.model.compat import global_hooks, hooks_on
 from cp_kernels.model.generic import SplitFirst
 from cp_kernels.model.hosts import Settings
@@ -59,9 +59,10 @@ def parallelize_model(model: PreTrainedModel, settings: Settings) -> None:
 
 
 def _parallelize_as_a_module(model: PreTrainedModel, settings: Settings, reason: str) -> None:
-    if settings.shard_generation or not (settings.tokens or attends(model)):
-        what = "generate from a sharded cache" if settings.shard_generation else "be split over ranks"
-        raise NotImplementedError(f"{type(model).__name__} cannot {what}: {reason}")
+    if settings.shard_generation:
+        raise NotImplementedError(f"{type(model).__name__} cannot generate from a sharded cache: {reason}")
+    if refusal := None if settings.tokens else support.why_not_a_module(model, reason):
+        raise NotImplementedError(f"{type(model).__name__} cannot be split over ranks: {refusal}")
     parallelism = parallelize_module(model, settings, ModuleAdapter)
     if isinstance(model, GenerationMixin):
         parallelism.patches.set(model, "generate", partial(generate, parallelism, vars(model).get("generate")))

@@ -14,6 +14,7 @@ from cp_kernels.integrations.transformers.hybrid import mixers
 from cp_kernels.integrations.transformers.inputs import PER_TOKEN, Tokens
 from cp_kernels.integrations.transformers.interface import UNSUPPORTED
 from cp_kernels.integrations.transformers.surveyed import ON_ROWS
+from cp_kernels.model.blocks import attends, is_attention, names_in_methods
 from cp_kernels.model.known import is_known_code
 from cp_kernels.model.state import BACKEND, Parallelism, parallelism_of
 
@@ -124,6 +125,17 @@ def why_not_a_decoder(model: PreTrainedModel, decoder: PreTrainedModel) -> str |
             if Architecture.of(model, decoder).needs_whole
             else None
         )
+    return None
+
+
+def why_not_a_module(model: PreTrainedModel, reason: str) -> str | None:
+    """Return why it cannot run on sharded tensors either. `reason` is that of `why_not_a_decoder`."""
+    has_heads = model.config.sub_configs or any("head" in name for name in model.config.to_dict())
+    if not (has_heads and attends(model)):
+        return reason
+    attentions = filter(is_attention, model.modules())
+    if reader := next((each for each in attentions if "as_strided" in names_in_methods(type(each))), None):
+        return f"{type(reader).__name__} reads its tokens by their place in memory, with as_strided"
     return None
 
 
