@@ -125,6 +125,7 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
             right = _forward(model, inputs, parallelism)
             # The sharded run may leave out an output, as a fused head does the logits.
             right_outputs = {name: right.outputs[name] for name in run.outputs if name in right.outputs}
+            tripled = _backward(right_outputs, sources, factor=3.0)
             right_gradients = _backward(right_outputs, sources)
     if not right_outputs:
         raise ValueError(f"verify found no floating tensor in the output of {type(model).__name__}")
@@ -139,16 +140,21 @@ def verify(model: nn.Module, /, **inputs: Any) -> Report:
 
     precision = _precision([*shared, *right_outputs.values()])
     tolerance = math.sqrt(precision)  # half the digits: rounding stays far below that, and a fault far above
-    # A gradient that is zero in exact arithmetic, such as a key bias's, is all rounding of its neighbours' size.
-    floor = 4 * tolerance * _typical(right_gradients)
+    # A gradient that is zero in exact arithmetic is all rounding: of its neighbours' size, as a key bias's is, or of a
+    # long sum's, as a bias's is before a norm. The reference shows the second, when it is run at another scale.
+    typical = _typical(right_gradients)
+    floors = {
+        name: max(4 * tolerance * typical, min(8 * _rms(tripled[name] / 3 - right) / tolerance, typical / 4))
+        for name, right in right_gradients.items()
+    }
     report = Report(
-        outputs=_errors(run.outputs, right_outputs, 0.0, grid),
-        gradients=_errors(gradients, right_gradients, floor, grid),
+        outputs=_errors(run.outputs, right_outputs, {}, grid),
+        gradients=_errors(gradients, right_gradients, floors, grid),
         tolerance=tolerance,
         first_divergence=None,
         differing_weights=weights,
         gathers=tuple(_gathers(models) - earlier_gathers),
-        hooks=_errors(run.received, {name: x for name, x in right.received.items() if name in run.received}, 0.0, grid),
+        hooks=_errors(run.received, {name: x for name, x in right.received.items() if name in run.received}, {}, grid),
     )
     if report.ok:
         return report
@@ -217,14 +223,16 @@ def _forward(model: nn.Module, inputs: dict[str, Any], parallelism: Parallelism)
         return _Run(without_padding(named_tensors(model(**inputs), "output")), without_padding(received), sketches)
 
 
-def _backward(outputs: dict[str, Tensor], sources: dict[str, Tensor]) -> dict[str, Tensor]:
-    """From random upstream gradients, the same in both runs and on every rank."""
+def _backward(outputs: dict[str, Tensor], sources: dict[str, Tensor], factor: float = 1.0) -> dict[str, Tensor]:
+    """From `factor` times random upstream gradients, the same on every rank. With a factor, the graph is kept."""
     roots = [output for output in outputs.values() if output.requires_grad]
     if not roots or not sources:
         return {}
     generator = torch.Generator().manual_seed(0)
-    upstream = [torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots]
-    gradients = torch.autograd.grad(roots, list(sources.values()), upstream, materialize_grads=True)
+    upstream = [torch.randn(root.shape, generator=generator, device="cpu").to(root) * factor for root in roots]
+    gradients = torch.autograd.grad(
+        roots, list(sources.values()), upstream, retain_graph=factor != 1, materialize_grads=True
+    )
     return {
         name: whole.to_dense().clone()  # two parameters may share one tensor, and these are reduced in place
         for source, gradient in zip(sources, gradients, strict=True)
@@ -244,12 +252,14 @@ def _precision(tensors: list[Tensor]) -> float:
 
 
 def _typical(tensors: dict[str, Tensor]) -> float:
-    sizes = sorted(_norm(tensor) / math.sqrt(tensor.numel()) for tensor in tensors.values() if tensor.any())
+    sizes = sorted(_rms(tensor) for tensor in tensors.values() if tensor.any())
     return sizes[len(sizes) // 2] if sizes else 0.0
 
 
-def _errors(results: dict[str, Tensor], rights: dict[str, Tensor], floor: float, grid: Grid) -> dict[str, float]:
-    errors = [_error(results.get(name), right, floor) for name, right in rights.items()]
+def _errors(
+    results: dict[str, Tensor], rights: dict[str, Tensor], floors: dict[str, float], grid: Grid
+) -> dict[str, float]:
+    errors = [_error(results.get(name), right, floors.get(name, 0.0)) for name, right in rights.items()]
     worst = (
         transport.all_gather(torch.tensor(errors, dtype=torch.float64, device="cpu"), grid).amax(0) if errors else None
     )
@@ -262,6 +272,10 @@ def _error(result: Tensor | None, right: Tensor, floor: float) -> float:
     distance = _norm((result.float() - right).where(result != right, 0))  # -inf is right where -inf is due
     size = _norm(right.nan_to_num(posinf=0.0, neginf=0.0)) + floor * math.sqrt(right.numel())
     return 0.0 if distance == 0 else distance / size if size and math.isfinite(distance) else math.inf
+
+
+def _rms(tensor: Tensor) -> float:
+    return _norm(tensor) / math.sqrt(max(tensor.numel(), 1))
 
 
 def _norm(tensor: Tensor) -> float:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import cp_kernels
 from cp_kernels.model.blocks import innermost_blocks
 from tests.diffusers_models import catalog
-from tests.diffusers_models.compare import assert_infers_alike, assert_same, assert_trains_alike, pair
+from tests.diffusers_models.compare import assert_infers_alike, assert_same, assert_trains_alike, pair, train_once
 from tests.diffusers_models.test_every_model import ALL, WITH_GATHERS, run_once
 from tests.diffusers_models.test_training import add_lora
 from tests.diffusers_models.test_user_plans import FLUX_PLAN
@@ -107,7 +107,7 @@ def _compile(model, how, backend):
 
 
 def _on_sharded_tensors(how, backend, ring, ulysses, checkpointed=False):
-    """Each length is exact, and the backend compiles no more often than for the unsharded model."""
+    """Each length is exact, and the later ones recompile no more often than for the unsharded model."""
     batches = [sd3_inputs(height, text) for height, text in ((4, 7), (5, 8), (7, 9), (8, 14))]
     counts = []
     for model in (catalog.build(SD3), cp_kernels.parallelize(catalog.build(SD3), ring=ring, ulysses=ulysses)):
@@ -119,18 +119,23 @@ def _on_sharded_tensors(how, backend, ring, ulysses, checkpointed=False):
         call = _compile(model, how, counter)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*not compiled")
-            for inputs in batches:
+            assert_trains_alike(model, catalog.build(SD3), batches[0], call)
+            first = counter.frame_count
+            for inputs in batches[1:]:
                 assert_trains_alike(model, catalog.build(SD3), inputs, call)
-        counts.append(counter.frame_count)
+        counts.append(counter.frame_count - first)
     assert 0 < counts[1] <= counts[0], counts
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        ("blocks", "eager", 2, 1),
-        *extended(["blocks", "aot_eager", 1, 2], ["model", "aot_eager", 2, 1, True]),
-        *(pytest.param((how, "inductor", 2, 1), marks=pytest.mark.slow) for how in ("blocks", "model")),
+        *extended(["blocks", "eager", 2, 1]),
+        *(
+            pytest.param(options, marks=pytest.mark.slow)
+            for backend in ("aot_eager", "inductor")
+            for options in (["blocks", backend, 1, 2], ["model", backend, 2, 1, True])
+        ),
     ],
     ids=str,
 )
@@ -147,7 +152,10 @@ def _with_hooks_dropout_and_ddp():
     model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*not compiled")
-        assert_trains_alike(model, twin, inputs_for(FLUX), DistributedDataParallel(model, find_unused_parameters=True))
+        got = train_once(model, inputs_for(FLUX), DistributedDataParallel(model, find_unused_parameters=True))
+        right = train_once(twin, inputs_for(FLUX))
+        assert not any(got[name].any() for name in got.keys() - right.keys())  # a graph gives zeros for unused weights
+        assert_same({name: got[name] for name in right}, right)
         assert_same(model.kept[0] + 0, twin.kept[0])
         model.transformer_blocks[0].ff.net[1].p = 0.5
         inputs = inputs_for(FLUX)
@@ -156,7 +164,6 @@ def _with_hooks_dropout_and_ddp():
     assert not torch.equal(first, second)
 
 
-@pytest.mark.extended
 def test_a_compiled_block_with_hooks_and_dropout_under_ddp():
     run_ranks(2, _with_hooks_dropout_and_ddp)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cp_kernels.sharded_tensor.aliases import Buffer
 from cp_kernels.sharded_tensor.dispatch import MAY_COPY, NoRule, Op, name_of, require, rule
-from cp_kernels.sharded_tensor.ownership import Ownership, reshaped
+from cp_kernels.sharded_tensor.ownership import Ownership, even, reshaped
 from cp_kernels.sharded_tensor.tensor import ShardedTensor
 
 Keywords = tuple[tuple[str, Any], ...]
@@ -52,6 +52,9 @@ def reshape(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     if found is None:
         raise NoRule
     sizes, axis, ownership = found
+    if ownership.length < x.ownership.length and torch.compiler.is_compiling():
+        # Even shares fill whole rows of an image only for some sizes, and the others would need another graph.
+        require(x.ownership is not even(x.domain.grid, x.ownership.length))
     # With fewer than two rows a rank could view what the others must copy, and the ranks would then refuse unalike.
     if op not in MAY_COPY and (x.ownership.shortest > 1 or name_of(op) != "view"):
         try:
