@@ -152,10 +152,12 @@ class ShardedCall:
 
     def _describe(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         """The inputs and the modes, in the types that an op can take."""
-        tensors, numbers = {}, {}
+        tensors, numbers, strings = {}, {}, {}
         for name, leaf in named_leaves(inputs, "").items():
             if isinstance(leaf, Tensor):
                 tensors[name] = local(leaf)
+            elif isinstance(leaf, str):
+                strings[name] = repr(leaf)
             elif isinstance(leaf, float):  # as a tensor, so that a new value does not recompile
                 tensors[name] = torch.ones((), dtype=torch.float64, device="cpu") * leaf
             else:
@@ -170,6 +172,7 @@ class ShardedCall:
                 sorted([name for name in tensors if tensors[name].requires_grad])
             ),
             "autocast": f"{torch.get_autocast_dtype(device_type)}" if autocast else "off",
+            **{name: strings[name] for name in sorted(strings)},
         }
         names, text = "\n".join([*tensors, *numbers]), "\n".join([f"{name}={mode}" for name, mode in modes.items()])
         return [x.detach() for x in tensors.values()], list(numbers.values()), names, text, torch.is_grad_enabled()

@@ -329,9 +329,9 @@ def all_tensors(modules: list[nn.Module]) -> list[Tensor]:
     ]
 
 
-def version(x: Tensor) -> int:
-    """It grows with every write, except through `.data` or in inference mode."""
-    return 0 if x.is_inference() else x._version
+def versions(tensors: list[Tensor]) -> int:
+    """Return a number that grows with every write to one of them, except through `.data` or in inference mode."""
+    return sum([x._version for x in tensors if not x.is_inference()])
 
 
 # Autograd

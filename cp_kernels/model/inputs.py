@@ -29,8 +29,8 @@ _PROBE = (
 
 
 def named_leaves(value: Any, name: str) -> dict[str, Any]:
-    """The tensors and numbers at any depth of lists and dicts. The compiler can trace this."""
-    if isinstance(value, (Tensor, int, float)):
+    """The tensors, numbers and strings at any depth of lists and dicts. The compiler can trace this."""
+    if isinstance(value, (Tensor, int, float, str)):
         return {name: value}
     found: dict[str, Any] = {}
     if isinstance(value, Mapping):
@@ -58,7 +58,7 @@ def device_of(inputs: Any, model: nn.Module | None = None) -> torch.device:
 class Summary:
     """A rank's settings, tensors and numbers, as two digests.
 
-    Integers must be equal. Floats may differ by rounding, as when each rank ran the same text encoder. Without
+    Integers must be equal. Floats may differ by as much as one rounding to their dtype would. Without
     `reads_gpus`, only the shape and dtype of a tensor on a GPU count.
     """
 
@@ -79,7 +79,7 @@ class Summary:
         self._known |= {f"the shape and dtype of {name}": (tuple(x.shape), x.dtype) for name, x in tensors.items()}
         self._known |= {name: leaf for name, leaf in leaves.items() if name not in tensors}
         self._tolerances = {
-            name: max(2 * torch.finfo(floats[name].dtype).eps, 1e-4) for name in given if name in floats
+            name: max(torch.finfo(floats[name].dtype).eps / 2, 1e-4) for name in given if name in floats
         }
 
     @property

@@ -40,7 +40,7 @@ class Record:
         weights = weights_of(parallelism)
         readable = [weight.tensor for weight in weights.values() if weight.is_readable]
         self._names, self._readable = list(weights), list(map(ref, readable))
-        self._shapes, self._writes = [x.shape for x in readable], sum(map(compat.version, readable))
+        self._shapes, self._writes = [x.shape for x in readable], compat.versions(readable)
         outermost, inside = parallelism.transient.wrapper(), set(parallelism.modules())
         self._outside = (
             [ref(module) for module in outermost.modules() if module not in inside] if outermost is not None else []
@@ -58,7 +58,7 @@ class Record:
             self._all = list(map(ref, tensors))
         readable = [x for reference in self._readable if (x := reference()) is not None]
         is_same = [x.shape for x in readable] == self._shapes
-        return abs(sum(map(compat.version, readable)) - self._writes) if is_same else _REPLACED
+        return abs(compat.versions(readable) - self._writes) if is_same else _REPLACED
 
     def _tensors(self, parallelism: Parallelism) -> list[Tensor]:
         outside = [module for reference in self._outside if (module := reference()) is not None]

@@ -61,6 +61,7 @@ def name_of(op: Op) -> str:
 
 # Strides decide whether these return a view, and a gathered tensor's are not the unsharded one's.
 MAY_COPY = frozenset(ops_named("reshape reshape_as flatten ravel contiguous"))
+_BY_KEYWORD = frozenset(ops_named("scaled_dot_product_attention"))
 # These leave a tensor's version as it is, and so do the collectives.
 _UNCOUNTED_WRITES = frozenset(ops_named("apply_ map_ map2_"))
 
@@ -73,7 +74,8 @@ def _torch_function(cls: type, op: Op, types: Any, args: tuple[Any, ...] = (), k
     if not compat.has_forward_derivatives() and not torch.is_inference_mode_enabled():  # in a custom function
         _refuse_lost_gradient(args, kwargs)
     found = _RULES.get(op)
-    if found is not None and GatheredView not in types and (not kwargs or _is_usual(op, args, kwargs)):
+    is_usual = (args and kwargs.get("out") is None) or op in _BY_KEYWORD  # rules take their first operand by position
+    if found is not None and is_usual and GatheredView not in types:
         if "axis" in kwargs or "keepdims" in kwargs:
             kwargs = {_NUMPY_NAMES.get(key, key): x for key, x in kwargs.items()}
         try:
@@ -81,11 +83,6 @@ def _torch_function(cls: type, op: Op, types: Any, args: tuple[Any, ...] = (), k
         except NoRule:
             pass
     return run_whole(op, args, kwargs, GatheredView if GatheredView in types else ShardedTensor)
-
-
-def _is_usual(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Rules take their first operand by position, and do not know `out`."""
-    return op is F.scaled_dot_product_attention or (bool(args) and kwargs.get("out") is None)
 
 
 def _refuse_lost_gradient(*arguments: Any) -> None:

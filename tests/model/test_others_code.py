@@ -2,18 +2,22 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from diffusers import UNet2DConditionModel
 from diffusers.hooks import HookRegistry, ModelHook
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import cp_kernels
+from cp_kernels.integrations.diffusers import backend
+from cp_kernels.integrations.transformers import interface
 from cp_kernels.model.state import parallelism_of
 from tests.diffusers_models import zoo
 from tests.diffusers_models.compare import assert_same, gradients_of, loss_of
@@ -136,9 +140,6 @@ def _hooks_on_a_decoder_in_each_kind_of_batch():
 def _a_global_hook_and_a_layer_of_torchs():
     def steer_linears(module, args, output):
         return _steer(module, args, output) if isinstance(module, nn.Linear) and output.ndim == 3 else None
-
-    class Transposed(nn.Identity):
-        pass
 
     for name in (zoo.FLUX, LLAMA):
         with nn.modules.module.register_module_forward_hook(steer_linears):
@@ -285,6 +286,39 @@ def _an_attention_function_of_ones_own():
     with pytest.raises(ValueError, match=r"changed to 'halving'.*parallelize again"):
         model(ids)
     assert_same(cp_kernels.parallelize(model)(ids).logits, own()(ids).logits)
+
+
+def _verify():
+    ids = tokens()
+    model = cp_kernels.parallelize(build())
+    blocks_of(model)[0].mlp.register_forward_hook(_steer)
+    report = cp_kernels.verify(model, input_ids=ids, attention_mask=padding(19, left=5))
+    assert report.ok and len(report.hooks) == 2 and "hooks: 2 compared" in str(report), report
+
+    # A hook that only looks, and that a fault would give plain rows.
+    model = cp_kernels.parallelize(build())
+    blocks_of(model)[0].register_forward_hook(lambda *_: None)
+    with mock.patch.object(type(parallelism_of(model).adapter), "find_touched", lambda *_: set()):
+        report = cp_kernels.verify(model, input_ids=ids)
+    assert not report.ok and max(report.outputs.values()) < report.tolerance < max(report.hooks.values())
+
+    # The reference has the model's own attention, so it does not share a fault of ours.
+    for name, module in ((LLAMA, interface), (zoo.FLUX, backend)):
+        model = cp_kernels.parallelize(make(name))
+        with mock.patch.object(module, "attention", lambda *args, **kwargs: 2 * cp_kernels.attention(*args, **kwargs)):
+            assert not cp_kernels.verify(model, **inputs_of(name)).ok
+        assert cp_kernels.verify(model, **inputs_of(name)).ok
+
+    torch.manual_seed(0)  # with a channel in each group, the biases before a norm have no gradient but rounding
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+    unet = UNet2DConditionModel(**blocks, block_out_channels=[16], norm_num_groups=16, cross_attention_dim=8)
+    inputs = {"sample": torch.randn(1, 4, 16, 16), "timestep": 3, "encoder_hidden_states": torch.randn(1, 7, 8)}
+    report = cp_kernels.verify(cp_kernels.parallelize(unet), **inputs)
+    assert report.ok, report
+
+
+def test_verify_cannot_be_fooled():
+    run_cases(2, _verify)
 
 
 def test_hooks():

@@ -14,6 +14,7 @@ from tests.transformers_models.zoo import (
     assert_close,
     assert_same_gradients,
     build_pair,
+    cache_of,
     is_unread,
     project,
     tokens,
@@ -31,6 +32,36 @@ def _with_a_hook(*models):
 def _pairs(**options):
     """One that runs on plain rows, and one on sharded tensors."""
     return build_pair(**options), _with_a_hook(*build_pair(**options))
+
+
+def _a_cache_by_default():
+    ids, mask = tokens(2, 30), padding(30, left=3)
+    for model, reference in (build_pair(), build_pair("mistral"), build_pair("gpt2")):
+        for training, gradients, padded in (
+            (True, True, False),
+            (True, True, True),
+            (False, True, False),
+            (True, False, True),
+        ):
+            logits = []
+            for each in (model, reference):
+                with torch.set_grad_enabled(gradients):
+                    cache, parts = {}, []
+                    for start, stop in ((0, 19), (19, 29), (29, 30)):
+                        given = {"attention_mask": mask[:, :stop]} if padded else {}
+                        output = each.train(training)(ids[:, start:stop], **cache, **given)
+                        cache, parts = cache_of(output), [*parts, output.logits]
+                logits.append(torch.cat(parts, 1)[:, 3:])
+            assert_close(*logits)
+            if gradients:
+                sum(map(project, logits)).backward()
+                assert_same_gradients(model, reference)
+
+    cache = cache_of(model(ids))
+    with torch.no_grad():
+        model.lm_head.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="weights have changed"):
+        model(ids, **cache)
 
 
 def _a_decoder_made_an_encoder():
@@ -99,5 +130,11 @@ def _hidden_states_with_streams():
 
 
 def test_inputs_and_outputs():
-    cases = _a_decoder_made_an_encoder, _attention_weights, _positions_that_jump, _boundaries_without_restarts
+    cases = (
+        _a_cache_by_default,
+        _a_decoder_made_an_encoder,
+        _attention_weights,
+        _positions_that_jump,
+        _boundaries_without_restarts,
+    )
     run_cases(2, *cases, _logits_beside_a_loss, _hidden_states_with_streams)

@@ -82,10 +82,15 @@ def _floats():
     grid, rank = Grid.of(make_mesh(ring=2)), dist.get_rank()
     x = torch.randn(3, 50)
     mask = torch.tensor([0.0, -torch.inf, torch.finfo(torch.float32).min])
-    require_same_inputs(grid, {"x": [x * (1 + 1e-7 * rank)], "mask": mask, "empty": x[:0], "text": str(rank)}, "")
+    require_same_inputs(grid, {"x": [x * (1 + 1e-7 * rank)], "mask": mask, "empty": x[:0], "text": "a=b\n"}, "")
     for other in (x.roll(rank, 0), x + 1e-2 * rank, mask.roll(rank)):
         with pytest.raises(ValueError, match=r"values of nested\['x'\] \(ranks \[1\]"):
             require_same_inputs(grid, {"nested": {"x": other}}, "")
+    for other in (x * (1 + rank / 100), x + rank * torch.randn(3, 50) / 100):
+        with pytest.raises(ValueError, match="values of x"):
+            require_same_inputs(grid, {"x": other.bfloat16()}, "")
+    with pytest.raises(ValueError, match=r"mode .*'a'.*'b'"):
+        build_pair()[0](tokens(), mode="ab"[rank])
 
 
 def test_floating_inputs_may_differ_by_rounding_only():

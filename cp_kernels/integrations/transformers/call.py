@@ -15,6 +15,7 @@ from cp_kernels.integrations.transformers import compat, decoder
 from cp_kernels.integrations.transformers.architecture import by_name
 from cp_kernels.integrations.transformers.generation.cache import WITHHELD, cache_in, length_of
 from cp_kernels.integrations.transformers.generation.caching import caching_of
+from cp_kernels.integrations.transformers.generation.prefix import Prefix
 from cp_kernels.integrations.transformers.head.deferred import defer_head
 from cp_kernels.integrations.transformers.head.fused_heads import FusedHead, has_fused_head
 from cp_kernels.integrations.transformers.head.kept import keep_all
@@ -59,7 +60,7 @@ class ModelCall(CallState):
         self.labels, kept = inputs.get("labels"), inputs.get("logits_to_keep", 0)
         if inputs.get("cp_score"):
             self.local_head, self.score = self.knows_head, inputs["cp_score"]
-        elif not self.knows_head:
+        elif not self.knows_head or isinstance(cache_in(inputs), Prefix):
             return
         elif isinstance(kept, Tensor) or kept:
             if "logits_to_keep" in self._names and not inputs.get("fused_lm_head"):
@@ -75,7 +76,7 @@ class ModelCall(CallState):
             **inputs,
             "whether the loss is computed on shards": self.local_head,
             "whether a cache is kept": self.caching is Caching.KEPT,
-            "the cache's length": 0 if cache_in(inputs) is None else length_of(cache_in(inputs)),
+            "the cache's length": _length(cache_in(inputs)),
         }
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -120,7 +121,7 @@ class ModelCall(CallState):
             copy_from_first(fields["logits"], self.parallelism.grid)  # so that rounding cannot part the ranks' tokens
         fields = {**super().finish(fields), **unread}
         if self.sharded and self.caching is Caching.WITHHELD and hasattr(output, f"{self.adapter.cache_name}"):
-            fields = {**fields, self.adapter.cache_name: WITHHELD}
+            fields = {**fields, self.adapter.cache_name: WITHHELD if self.prefix is None else self.prefix}
         if self._knows_root:
             output = type(output)(**fields)
             return output.to_tuple() if self._as_tuple else output
@@ -147,3 +148,7 @@ class ModelCall(CallState):
         if self.deferred is not None:
             self.deferred.undo()
             self.deferred = None
+
+
+def _length(cache: Any) -> int:
+    return 0 if cache is None else cache.get_seq_length() if isinstance(cache, Prefix) else length_of(cache)

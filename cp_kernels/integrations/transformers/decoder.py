@@ -7,17 +7,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.transformers import support
 from cp_kernels.integrations.transformers.architecture import by_name
 from cp_kernels.integrations.transformers.batch import KEYWORD
 from cp_kernels.integrations.transformers.generation import caching
 from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES, cache_in, length_of, ownership_of
 from cp_kernels.integrations.transformers.generation.decoding import Decoding, NextPrompt, is_worth_splitting
+from cp_kernels.integrations.transformers.generation.prefix import Prefix
 from cp_kernels.integrations.transformers.inputs import Tokens, plan_batch, read_tokens, split_inputs, tokens_in
 from cp_kernels.integrations.transformers.outputs import decoder_output
 from cp_kernels.integrations.transformers.rotary import share_rotary_tables
 from cp_kernels.integrations.transformers.state import Caching, CallState
 from cp_kernels.model.call import Arguments
+from cp_kernels.model.compat import all_tensors
 from cp_kernels.model.inputs import require_same_inputs
 from cp_kernels.sharded_tensor.steps import to_whole
 
@@ -43,9 +46,14 @@ def enter(call: CallState, decoder: PreTrainedModel, args: tuple[Any, ...], kwar
         inputs["logits_to_keep"] = 0
     cache = cache_in(inputs)
     inputs = {name: value for name, value in inputs.items() if name not in CACHE_NAMES}
-    call.batch, call.ownership = None, ownership_of(cache)
+    if isinstance(cache, Prefix) and call.score is None:
+        call.prefix, call.repeated, call.caching = cache, cache.get_seq_length(), Caching.WITHHELD
+        inputs, cache = cache.extend(inputs, decoder, all_tensors(call.parallelism.modules())), None
+    given, call.batch, call.ownership = inputs, None, ownership_of(cache)
     if call.ownership is None:
         inputs, cache = _split(call, decoder, inputs, cache)
+        if call.caching is Caching.WITHHELD and call.prefix is None and _can_repeat(call, given):
+            call.prefix = Prefix(given, all_tensors(call.parallelism.modules()))
     else:
         caching.check_continuation(call.ownership, grid)
         inputs = _continue(call, decoder, inputs, cache)
@@ -58,6 +66,14 @@ def enter(call: CallState, decoder: PreTrainedModel, args: tuple[Any, ...], kwar
     if call.fused is not None:
         call.fused.fill(call.batch)
     return (), {**inputs, "return_dict": True} if adapter.takes_keywords else inputs
+
+
+def _can_repeat(call: CallState, inputs: dict[str, Any]) -> bool:
+    architecture, batch = call.adapter.architecture, call.batch
+    if torch.compiler.is_compiling() or architecture.is_composite or not (architecture.is_causal and call.knows_head):
+        return False
+    has_documents = batch is not None and batch.documents is not None and len(batch.documents) > 2
+    return not has_documents and Prefix.can_hold(inputs)
 
 
 def _whole(value: Any) -> Any:
@@ -74,7 +90,10 @@ def leave(call: CallState, decoder: nn.Module, output: Any) -> Any:
     fields = dict(output.items())
     if call.batch is not None and not (call.tracked or call.local_head):
         call.use_shared_stream(fields)
-    output = type(output)(**{name: decoder_output(name, value, call) for name, value in fields.items()})
+    fields = {name: decoder_output(name, value, call) for name, value in fields.items()}
+    if call.repeated:
+        fields = tree_map_only(Tensor, lambda x: x[..., call.repeated :, :], fields)
+    output = type(output)(**fields)
     if call.batch is not None and call.tracked and call.local_head:
         call.use_own_stream()
     return output.to_tuple() if call.decoder_as_tuple else output

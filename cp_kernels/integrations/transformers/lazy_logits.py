@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cp_kernels.compat import tree_map_only
 from cp_kernels.integrations.transformers.batch import Batch
 from cp_kernels.integrations.transformers.head.deferred import DeferredLogits
-from cp_kernels.model.compat import version
+from cp_kernels.model.compat import versions
 from cp_kernels.runtime.adjoints import scale_gradient
 from cp_kernels.sharded_tensor import Domain
 from cp_kernels.sharded_tensor.compat import has_forward_derivatives, make_wrapper, without_subclasses
@@ -109,5 +109,5 @@ def _in_autograd_function() -> bool:
     return not (has_forward_derivatives() or torch.is_inference_mode_enabled())
 
 
-def _versions(head: nn.Module) -> list[int]:
-    return [version(weight) for weight in head.parameters() if not hasattr(weight, "device_mesh")]
+def _versions(head: nn.Module) -> int:
+    return versions(list(head.parameters()))

@@ -36,6 +36,8 @@ class CallState(ShardedCall):
         self.knows_head = True  # the code after the decoder is known. Otherwise it gets sharded tensors.
         self.may_jump = False  # the stock model would not take a jump in the positions for a new document
         self.decoder_as_tuple = False
+        self.prefix: Any = None  # the `Prefix` to return in the place of a cache
+        self.repeated = 0  # how many of the decoder's tokens are those of an earlier call
         self.reached_decoder = self.reached_loss = False
 
     def read_cache_options(self, module: Any, inputs: dict[str, Any]) -> None:

@@ -37,7 +37,8 @@ class Recorder(TorchFunctionMode):
         inputs, outputs: The fake forms of the graph's, sharded tensors included.
     """
 
-    def __init__(self, traced: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    def __init__(self, traced: fx.GraphModule, inputs: Sequence[Any], numbers: Sequence[int]) -> None:
+        """The inputs at `numbers` are Python's, although Dynamo passes a float as a tensor."""
         super().__init__()
         self.graph, self._fakes = fx.Graph(), compat.Fakes()
         self.constants: list[Tensor] = []
@@ -48,7 +49,7 @@ class Recorder(TorchFunctionMode):
         self._last_input: fx.Node | None = None
         with compat.compiling():
             placeholders = traced.graph.find_nodes(op="placeholder")
-            self.inputs = [self._input(node, x) for node, x in zip(placeholders, inputs, strict=True)]
+            self.inputs = [x if at in numbers else self._input(placeholders[at], x) for at, x in enumerate(inputs)]
             rows = [x.rows if isinstance(x, Wrapper) else x for x in self.inputs]
             versions = {at: version(x) for at, x in enumerate(rows) if is_fake(x) and not x.is_inference()}
             self.outputs = self._run(traced, self.inputs)
@@ -56,8 +57,6 @@ class Recorder(TorchFunctionMode):
             self.graph.output(self._in_graph(tuple(x.rows if isinstance(x, Wrapper) else x for x in self.outputs)))
 
     def _input(self, node: fx.Node, value: Any) -> Any:
-        if not isinstance(value, Tensor) or compat.is_number(node):
-            return value
         fake = self._fakes.add(value.rows if isinstance(value, Wrapper) else value)
         self._placeholder(fake).meta.update({key: node.meta[key] for key in ("tensor_dict",) if key in node.meta})
         return value.with_rows(fake) if isinstance(value, Wrapper) else fake
@@ -99,7 +98,7 @@ class Recorder(TorchFunctionMode):
         if target is steps.node:
             target, args = steps.FUNCTIONS[args[0]], args[2:]
         elif not any(isinstance(x, Wrapper) for x in leaves):
-            if target == "item" and not is_fake(args[0]):  # see `compat.is_number`
+            if target == "item" and not is_fake(args[0]):  # a float
                 return args[0].item()
             return self._record(target, args, kwargs)
         elif any(isinstance(x, fx.GraphModule) for x in leaves):

@@ -81,7 +81,7 @@ class Runner:
         ]
         try:
             with Patches() as patches, looked_up(lambda domain: self._use(domain, patches)):
-                recorded = Recorder(self._traced, open_inputs)
+                recorded = Recorder(self._traced, open_inputs, self._numbers)
         except Exception as error:  # if the fault is the model's, the eager run raises it
             return _eager(f"{type(error).__name__}: {error}")
         if self._writes_an_alias(recorded.written, inputs):

@@ -1,5 +1,6 @@
 """Ops that mix the elements along the dims that they are given. Along the tokens, only sums stay on the shards."""
 
+from itertools import repeat
 from math import prod
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cp_kernels.runtime.adjoints import sum_ranks
-from cp_kernels.sharded_tensor.dispatch import Op, name_of, require, rule
+from cp_kernels.sharded_tensor.dispatch import NoRule, Op, name_of, require, rule
 from cp_kernels.sharded_tensor.tensor import ShardedTensor
 
 _DIM_FIRST = "prod amax amin max min argmax argmin any all var std var_mean logsumexp softmax log_softmax cumsum glu"
@@ -15,6 +16,8 @@ _DIM_SECOND = "norm vector_norm normalize topk roll"
 
 
 def read_dims(x: Tensor, given: Any) -> list[int]:
+    if type(given) is int and -x.ndim <= given < x.ndim:
+        return [given % x.ndim]
     dims = given if isinstance(given, (list, tuple)) else [given]
     require(dims and all(type(dim) is int and -x.ndim <= dim < x.ndim for dim in dims))
     return [dim % x.ndim for dim in dims]
@@ -26,9 +29,11 @@ def sum_parts(part: Tensor, x: ShardedTensor) -> Tensor:
 
 
 def _along_others(op: Op, x: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any], place: int) -> Any:
-    require(type(x) is ShardedTensor)
+    if type(x) is not ShardedTensor:
+        raise NoRule
     dims = read_dims(x, args[place] if len(args) > place else kwargs.get("dim", kwargs.get("dims")))
-    require(x.axis not in dims and not any(isinstance(value, Tensor) for value in (*args, *kwargs.values())))
+    if x.axis in dims or any(map(isinstance, (*args, *kwargs.values()), repeat(Tensor))):
+        raise NoRule
     result = op(x.local, *args, **kwargs)
 
     def wrap(y: Tensor) -> Tensor:

@@ -60,7 +60,14 @@ def _on_rows(op: Op, x: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, 
 def pointwise(op: Op, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("inplace"):
         return in_place(op, *args, **kwargs)
-    x = longest_shard(*args, *kwargs.values())
+    x = args[0] if args else None
+    if (
+        kwargs
+        or len(args) > 2
+        or type(x) is not ShardedTensor
+        or (type(args[-1]) is ShardedTensor and args[-1].ownership is not x.ownership)
+    ):
+        x = longest_shard(*args, *kwargs.values())
     result = _on_rows(op, x, args, kwargs)
     return result if result is NotImplemented else shard(result, x.axis - x.ndim, x.ownership, x.domain)
 

@@ -199,9 +199,9 @@ class WithheldCache(DynamicCache):
 
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
-            "this cache is empty: a sharded call keeps none when it trains with gradients, is compiled, has packed "
-            "documents, or belongs to a model whose cache cannot be split. Call the model under torch.no_grad(), "
-            "uncompiled, or inside cp_kernels.unsharded(model)"
+            "this cache is empty: a sharded call keeps none when it is compiled, has packed documents, or belongs to a "
+            "model whose cache cannot be split; and one from a call that trained serves only that model's next tokens. "
+            "Call the model under torch.no_grad(), uncompiled, or inside cp_kernels.unsharded(model)"
         )
 
     update = get_seq_length = get_mask_sizes = refuse
