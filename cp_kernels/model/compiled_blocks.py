@@ -41,7 +41,8 @@ class _Block:
             return compiled(*args, **kwargs)
         self._first_call = self._first_call or Ref(call)
         dims = {} if self._first_call() is call else self._dims
-        wholes = {key: x for key, x in (*enumerate(args), *kwargs.items()) if type(x) is Tensor and x.ndim > 2}
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        wholes = {key: x for key, x in given.items() if type(x) is Tensor and x.ndim > 2}
         forms = {
             id(x): split(x, dims[key], call.domain) if dims.get(key, x.ndim) < x.ndim else disguised(x)
             for key, x in wholes.items()

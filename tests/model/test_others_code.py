@@ -452,10 +452,11 @@ def _cache_dit():
 
 def _torchao():
     ao = load("torchao.quantization")
+    first = ("x_embedder", "0.self_attn.v_proj")  # later layers' inputs differ in their last bits, and may round apart
     for name in (zoo.FLUX, LLAMA):
         for granularity, is_stock in ((ao.PerTensor(), False), (ao.PerRow(), True)):
             config = ao.Int8DynamicActivationInt8WeightConfig(granularity=granularity)
-            quantize = lambda model, config=config: ao.quantize_(blocks_of(model)[-1], config)  # noqa: E731
+            quantize = lambda model, config=config: ao.quantize_(model, config, lambda _, path: path.endswith(first))  # noqa: E731
             with torch.no_grad():
                 model = assert_same_script(
                     partial(make, name), lambda each, name=name: each(**inputs_of(name))[0], quantize

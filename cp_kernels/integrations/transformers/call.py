@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 
 from cp_kernels.integrations.transformers import compat, decoder
 from cp_kernels.integrations.transformers.architecture import by_name
-from cp_kernels.integrations.transformers.generation.cache import WITHHELD, cache_in, length_of
+from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES, WITHHELD, cache_in, length_of
 from cp_kernels.integrations.transformers.generation.caching import caching_of
 from cp_kernels.integrations.transformers.generation.prefix import Prefix
 from cp_kernels.integrations.transformers.head.deferred import defer_head
@@ -53,7 +53,10 @@ class ModelCall(CallState):
         if use_cache is None:
             use_cache = getattr(self.adapter.decoder_config, "use_cache", False)
         use_cache = bool(use_cache) and not self.adapter.drops_its_cache()
-        self.caching = caching_of(inputs, use_cache, module.training and torch.is_grad_enabled())
+        # A sharded cache has no backward. In eval mode a caller who names the cache is taken to decode.
+        names_cache = inputs.get("use_cache") or any([name in inputs for name in CACHE_NAMES])  # noqa: C419
+        may_train = module.training or not (names_cache or self.adapter.architecture.is_composite)
+        self.caching = caching_of(inputs, use_cache, may_train and torch.is_grad_enabled())
         self.may_jump = use_cache or self.adapter.is_flash
 
     def _choose_head(self, model: nn.Module, inputs: dict[str, Any]) -> None:
