@@ -15,7 +15,7 @@ import cp_kernels
 from cp_kernels.model.blocks import innermost_blocks
 from tests.diffusers_models import catalog
 from tests.diffusers_models.compare import assert_infers_alike, assert_same, assert_trains_alike, pair, train_once
-from tests.diffusers_models.test_every_model import ALL, WITH_GATHERS, run_once
+from tests.diffusers_models.test_every_model import ALL, WITH_GATHERS, in_fp32, run_once
 from tests.diffusers_models.test_training import add_lora
 from tests.diffusers_models.test_user_plans import FLUX_PLAN
 from tests.diffusers_models.test_without_a_plan import SD3, sd3_inputs
@@ -175,7 +175,7 @@ def _compiles(name, how, parallel):
         cp_kernels.parallelize(model, ring=2)
     torch.compiler.reset()
     inputs, counter = catalog.inputs_for(name, twin), CompileCounterWithBackend("eager")
-    with warnings.catch_warnings(), torch._dynamo.config.patch(recompile_limit=32):
+    with warnings.catch_warnings(), torch._dynamo.config.patch(recompile_limit=32), in_fp32(name):
         warnings.filterwarnings("error", ".*not compiled")
         assert_same(run_once(model, inputs, _compile(model, how, counter)), run_once(twin, inputs))
     assert counter.frame_count
@@ -195,7 +195,8 @@ def _survey(names, how):
     return faults
 
 
-_GATHER_NOTHING = [name for name in ALL if name not in WITH_GATHERS]
+# Mochi picks its text's tokens by their values inside each block, so those graphs run eagerly.
+_GATHER_NOTHING = [name for name in ALL if name not in (*WITH_GATHERS, "MochiTransformer3DModel")]
 
 
 @pytest.mark.slow

@@ -42,6 +42,10 @@ class WithoutBfloat16(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def in_fp32(name):
+    return WithoutBfloat16() if name in ("Kandinsky5Transformer3DModel", "SanaWMTransformer3DModel") else nullcontext()
+
+
 def run_once(model, inputs, call=None):
     """The outputs, and the gradients of the parameters and of the latents."""
     first = next(iter(inputs))
@@ -79,8 +83,7 @@ def _work(model, inputs):
 def _compare(name, ring, ulysses, measure):
     model = build(name)
     inputs, long_inputs = inputs_for(name, model), long_inputs_for(name, model)
-    rounds = name in ("Kandinsky5Transformer3DModel", "SanaWMTransformer3DModel")
-    with WithoutBfloat16() if rounds else nullcontext():
+    with in_fp32(name):
         with flex_as_sdpa():
             expected = run_once(model, inputs)
             whole_work = _work(model, long_inputs) if measure else None

@@ -40,6 +40,8 @@ def sdpa(
         return op(query[None], key[None], value[None], attn_mask, dropout_p, **options)[0]
     if attn_mask is None and not dropout_p and _is_on_one_rank(query, key, value):  # a window of a vision tower
         return x.like(op(*[cut(operand, -2, x.ownership, _NAME) for operand in (query, key, value)], **options), back)
+    if min(query.shape[-2], key.shape[-2] if is_causal or dropout_p else query.shape[-2]) < x.domain.grid.world:
+        require(not _is_compiling_a_backward())
     fits = query.ndim == 4 and query.shape[0] == key.shape[0] and key.shape[:3] == value.shape[:3]
     if fits and not (attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled()):
         return attend(query, key, value, attn_mask, dropout=dropout_p, causal=is_causal, scale=scale)
@@ -80,7 +82,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **opt
 
 
 def _ownership(x: Tensor) -> Ownership | None:
-    return x.ownership if type(x) is ShardedTensor and x.axis == 2 else None
+    """None for tokens that are whole, or must be dealt out anew: a graph drops the backward of a rank with none."""
+    if type(x) is not ShardedTensor or x.axis != 2:
+        return None
+    return x.ownership if x.ownership.shortest or not _is_compiling_a_backward() else None
+
+
+def _is_compiling_a_backward() -> bool:
+    return torch.compiler.is_compiling() and torch.is_grad_enabled()
 
 
 class _Owned(NamedTuple):
