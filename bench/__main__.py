@@ -28,6 +28,7 @@ from bench.settings import Rates, Settings
 from bench.suites import (
     attention,
     blocks,
+    compiled,
     gradients,
     host,
     kernels,
@@ -57,6 +58,7 @@ SUITES = {
     "host": host,
     "warm": warm,
     "models": models,
+    "compiled": compiled,
     "gradients": gradients,
     "traffic": traffic,
     "meshes": meshes,

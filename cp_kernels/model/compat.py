@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from cp_kernels.compat import assume_constant_result
 from cp_kernels.patches import Patches, Ref
 from cp_kernels.private_api import PrivateApi, names_in
 
@@ -179,7 +180,18 @@ class _Forward:
         if self._own is not None:
             return self._own
         module: Any = self._module()
-        return partial(type(module).forward, module) if torch.compiler.is_compiling() else _bound_forward(module)
+        if not torch.compiler.is_compiling():
+            return MethodType(type(module).forward, module)
+        self._read_class()
+        return partial(self._of_class, module)
+
+    @assume_constant_result
+    def _read_class(self) -> None:
+        """The compiler cannot read the attributes of a class that is marked `allow_in_graph`, as LTX's is."""
+        self._of_class = type(self._module()).forward  # type: ignore[union-attr]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_of_class"}
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -198,10 +210,6 @@ def innermost_forward(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _bound_forward(module: Any) -> Callable[..., Any]:
-    return MethodType(type(module).forward, module)
-
-
 def make_innermost(module: Any, before: RemovableHandle, after: RemovableHandle) -> None:
     """Make these the last of the module's pre-forward hooks, and the first of its forward hooks."""
     for hooks, handle, is_last in ((module._forward_pre_hooks, before, True), (module._forward_hooks, after, False)):
@@ -210,7 +218,7 @@ def make_innermost(module: Any, before: RemovableHandle, after: RemovableHandle)
 
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return type(module)._call_impl(module, *args, **kwargs)
+    return nn.Module._call_impl(module, *args, **kwargs)
 
 
 class _Uncopied(partial[Any]):

@@ -48,7 +48,10 @@ class Wrapper(Tensor):
 
     @property
     def local(self) -> Tensor:
-        """`rows`, for a rule. After the model's call no rule applies, since the result must be whole."""
+        """`rows`, for a rule. After the model's call no rule applies, since the result must be whole.
+
+        The busiest rules make these two checks themselves, which spares them a call.
+        """
         if not self.domain.is_open:
             raise NoRule
         buffer = self._buffer

@@ -111,7 +111,13 @@ def test_gradients_take_ddps_bytes(bench):
 def test_models(bench):
     pytest.importorskip("diffusers")
     rows = values(bench("models")["models-2"])
-    assert len(rows) == 4 and all("time / plan" in row for row in rows.values())
+    assert len(rows) == 7 and all("calls / unsharded" in row for row in rows.values())
+
+
+@pytest.mark.slow
+def test_compiled(bench):
+    pytest.importorskip("diffusers")
+    assert len(values(bench("compiled")["compiled-2"])) == 10
 
 
 @pytest.mark.extended

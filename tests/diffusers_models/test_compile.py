@@ -182,25 +182,31 @@ def _compiles(name, how, parallel):
 
 
 def _survey(names, how):
-    """What went wrong, by model. One that does not compile unsharded is passed over."""
+    """What went wrong, by model: None for one that does not compile unsharded either."""
     faults = {}
     for name in names:
         try:
             _compiles(name, how, parallel=True)
         except Exception:
-            fault = traceback.format_exc()
+            faults[name], fault = None, traceback.format_exc()
             with contextlib.suppress(Exception):
                 _compiles(name, how, parallel=False)
                 faults[name] = fault
     return faults
 
 
-# Mochi picks its text's tokens by their values inside each block, so those graphs run eagerly.
-_GATHER_NOTHING = [name for name in ALL if name not in (*WITH_GATHERS, "MochiTransformer3DModel")]
+# These two pick tokens by a mask's values, and a graph that does so runs eagerly.
+_GATHER_NOTHING = [
+    name
+    for name in ALL
+    if name not in (*WITH_GATHERS, "MochiTransformer3DModel", "HunyuanVideoFramepackTransformer3DModel")
+]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["blocks", "model"])
 @pytest.mark.parametrize("first", range(0, len(_GATHER_NOTHING), 13))
 def test_every_model_that_compiles_unsharded_does_on_sharded_tensors(first, how):
-    assert run_ranks(2, _survey, _GATHER_NOTHING[first : first + 13], how, timeout=900) == [{}, {}]
+    names = _GATHER_NOTHING[first : first + 13]
+    for faults in run_ranks(2, _survey, names, how, timeout=900):
+        assert not any(faults.values()) and 2 * len(faults) <= len(names), faults

@@ -51,7 +51,11 @@ def run_once(model, inputs, call=None):
     first = next(iter(inputs))
     latents = tree_map_only(torch.Tensor, lambda x: x.clone().requires_grad_(x.is_floating_point()), inputs[first])
     model.zero_grad()
-    outputs = [x for x in tree_leaves((call or model)(**inputs | {first: latents})) if isinstance(x, torch.Tensor)]
+    outputs = [
+        x
+        for x in tree_leaves((model if call is None else call)(**inputs | {first: latents}))
+        if isinstance(x, torch.Tensor)
+    ]
     assert outputs and all(type(x) is torch.Tensor for x in outputs)
     loss_of(outputs).backward()
     named = {f"output {i}": x for i, x in enumerate(outputs)}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from cp_kernels.integrations.diffusers.call import Context
@@ -18,7 +19,7 @@ from cp_kernels.model.blocks import is_attention
 from cp_kernels.sharded_tensor import ShardedTensor, split
 from cp_kernels.sharded_tensor.domain import domain_numbered
 from cp_kernels.sharded_tensor.rules.attention import FEW
-from cp_kernels.sharded_tensor.steps import is_known_shard, step
+from cp_kernels.sharded_tensor.steps import step
 
 _QUERY_LAYER = re.compile(r"(to_)?(q|qkv|query)(_\w+)?|wq|in_proj")
 _PATCH = 4  # the latent pixels of a token, in most models
@@ -46,7 +47,7 @@ class SplitRows:
     is_query: bool
 
     def __call__(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not args or is_known_shard(args[0]):
+        if not args or (type(args[0]) is ShardedTensor and not is_dynamo_compiling()):
             return None
         call = self.context.sharded_call() if self.is_query else self.context.call
         if call is None or not call.sharded or args[0].ndim < 2:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from cp_kernels.sharded_tensor.aliases import note_write
 from cp_kernels.sharded_tensor.compat import is_fake, is_plain
-from cp_kernels.sharded_tensor.dispatch import Op, require, rule, run_whole
+from cp_kernels.sharded_tensor.dispatch import NoRule, Op, require, rule, run_whole
 from cp_kernels.sharded_tensor.ownership import from_owners, from_spans, sliced
 from cp_kernels.sharded_tensor.rules.along_dims import read_dims
 from cp_kernels.sharded_tensor.rules.pointwise import broadcast_rows
-from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut
+from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut, shard
 
 _ALL: Any = slice(None)
 _BASIC = frozenset({int, slice, type(None)})
@@ -22,12 +22,12 @@ _BASIC = frozenset({int, slice, type(None)})
 
 def _read_key(x: ShardedTensor, key: Any) -> list[Any]:
     """An int, a slice or a whole vector for each dim, and a None for each new one."""
-    require(type(x) is ShardedTensor)
+    if type(x) is not ShardedTensor:
+        raise NoRule
     parts: list[Any] = []
     ellipsis, dims = None, 0
     for part in key if type(key) is tuple else (key,):
-        if part is ...:
-            require(ellipsis is None)
+        if part is ... and ellipsis is None:
             ellipsis = len(parts)
             continue
         if part is not None:
@@ -35,7 +35,8 @@ def _read_key(x: ShardedTensor, key: Any) -> list[Any]:
             if type(part) is not slice and type(part) is not int:
                 part = _read_index(part)
         parts.append(part)
-    require(dims <= x.ndim)
+    if dims > x.ndim:
+        raise NoRule
     at = len(parts) if ellipsis is None else ellipsis
     parts[at:at] = [_ALL] * (x.ndim - dims)
     return parts
@@ -52,22 +53,25 @@ def _read_index(part: Any) -> Any:
 
 
 def _place_of_tokens(x: ShardedTensor, parts: list[Any]) -> int:
+    if type(None) not in map(type, parts):
+        return x.axis
     return [place for place, part in enumerate(parts) if part is not None][x.axis]
 
 
 def _dim_at(parts: list[Any], place: int) -> int:
     """The result's dim that comes of `parts[place]`."""
-    return sum([type(part) is not int for part in parts[:place]])
+    return place - list(map(type, parts[:place])).count(int)
 
 
 def _view(x: ShardedTensor, parts: list[Any]) -> ShardedTensor:
     place, ownership = _place_of_tokens(x, parts), x.ownership
-    require(type(parts[place]) is slice and _BASIC.issuperset(map(type, parts)))
+    if type(parts[place]) is not slice or not _BASIC.issuperset(map(type, parts)):
+        raise NoRule
     if parts[place] != _ALL:
         start, stop, step = parts[place].indices(ownership.length)
         require(step == 1)
         ownership, parts[place] = sliced(ownership, start, max(start, stop))
-    return x.like(x.local[tuple(parts)], _dim_at(parts, place), ownership, x.buffer)
+    return shard(x.local[tuple(parts)], _dim_at(parts, place), ownership, x.domain, x._buffer or x.buffer)
 
 
 def _narrow(x: ShardedTensor, start: int, stop: int) -> ShardedTensor:

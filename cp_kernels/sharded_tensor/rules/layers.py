@@ -23,7 +23,8 @@ def _on_rows(op: Op, x: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, 
         or ShardedTensor in map(type, (*args, *kwargs.values()))
     ):
         raise NoRule
-    return shard(op(x.local, *args, **kwargs), x.axis, x.ownership, x.domain)
+    local = x._local if x._buffer is None and x.domain.is_open else x.local
+    return shard(op(local, *args, **kwargs), x.axis, x.ownership, x.domain)
 
 
 @rule("linear")

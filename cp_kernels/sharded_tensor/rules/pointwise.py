@@ -44,7 +44,7 @@ def _on_rows(op: Op, x: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, 
     back, ownership, rows = x.axis - x.ndim, x.ownership, list(args)
     for at, y in enumerate(args):  # most of a block's ops come here, so the usual operands take no further call
         if type(y) is ShardedTensor and y.ownership is ownership and y.axis - y.ndim == back:
-            rows[at] = y.local
+            rows[at] = y._local if y._buffer is None and y.domain.is_open else y.local
         elif isinstance(y, Wrapper) or (isinstance(y, Tensor) and y.ndim >= -back and y.shape[back] != 1):
             rows[at] = broadcast_rows(y, back, ownership, op)
     if kwargs:
@@ -93,18 +93,18 @@ def in_place(op: Op, *args: Any, **kwargs: Any) -> Tensor:
 def cast(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Of another tensor, these read only the dtype and the device."""
     if args and type(args[0]) is ShardedTensor:
-        args = (args[0].local, *args[1:])
+        args = (args[0]._local, *args[1:])
     if kwargs:
         require(ShardedTensor not in map(type, kwargs.values()))
     if type(x) is not ShardedTensor:
         return op(x, *args, **kwargs)
-    local = x.local
+    local = x._local if x._buffer is None and x.domain.is_open else x.local
     result = op(local, *args, **kwargs)
     if "memory_format" in kwargs:
         return x.like(result, x.axis, buffer=Buffer(x.buffer))
     if result is local:
         return x
-    return x.like(result, x.axis) if isinstance(result, Tensor) else result
+    return shard(result, x.axis, x.ownership, x.domain) if isinstance(result, Tensor) else result
 
 
 @rule("contiguous")

@@ -10,7 +10,7 @@ from torch import Tensor
 from cp_kernels.sharded_tensor.aliases import Buffer
 from cp_kernels.sharded_tensor.dispatch import MAY_COPY, NoRule, Op, name_of, require, rule
 from cp_kernels.sharded_tensor.ownership import Ownership, even, reshaped
-from cp_kernels.sharded_tensor.tensor import ShardedTensor
+from cp_kernels.sharded_tensor.tensor import ShardedTensor, shard
 
 Keywords = tuple[tuple[str, Any], ...]
 
@@ -48,7 +48,8 @@ def _reshaping(
 def reshape(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     if type(x) is not ShardedTensor:
         raise NoRule
-    found = _reshaping(op, x.shape, x.axis, x.ownership, _frozen(args), _keywords(kwargs) if kwargs else ())
+    frozen = args if _INTS.issuperset(map(type, args)) else tuple(map(_frozen, args))
+    found = _reshaping(op, x.shape, x.axis, x.ownership, frozen, _keywords(kwargs) if kwargs else ())
     if found is None:
         raise NoRule
     sizes, axis, ownership = found
@@ -58,10 +59,10 @@ def reshape(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     # With fewer than two rows a rank could view what the others must copy, and the ranks would then refuse unalike.
     if op not in MAY_COPY and (x.ownership.shortest > 1 or name_of(op) != "view"):
         try:
-            return x.like(x.local.view(sizes), axis, ownership, x.buffer)
+            return shard(x.local.view(sizes), axis, ownership, x.domain, x._buffer or x.buffer)
         except RuntimeError:  # the whole tensor has other strides
             pass
-    return x.like(x.local.reshape(sizes), axis, ownership, Buffer(x.buffer))
+    return shard(x.local.reshape(sizes), axis, ownership, x.domain, Buffer(x._buffer or x.buffer))
 
 
 @rule("view_as reshape_as expand_as")
@@ -77,8 +78,9 @@ def _moved_axis(op: Op, ndim: int, axis: int, args: tuple[Any, ...], keywords: K
 
 @rule("transpose swapaxes swapdims permute movedim moveaxis t T mT")
 def permute(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    axis = _moved_axis(op, x.ndim, x.axis, _frozen(args), _keywords(kwargs) if kwargs else ())
-    return x.like(op(x.local, *args, **kwargs), axis, buffer=x.buffer)
+    frozen = args if _INTS.issuperset(map(type, args)) else tuple(map(_frozen, args))
+    axis = _moved_axis(op, x.ndim, x.axis, frozen, _keywords(kwargs) if kwargs else ())
+    return shard(op(x.local, *args, **kwargs), axis, x.ownership, x.domain, x._buffer or x.buffer)
 
 
 def _sizes(x: ShardedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
