@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -55,6 +56,10 @@ def a_step_of_ddp():
 
 
 # Each call, with the kind that it is recorded as.
+def a_bucket_of_ddps():
+    allreduce_hook(None, mock.Mock(buffer=ones)).wait()
+
+
 CALLS = {
     "exchange": ("batch", lambda: ours().exchange([(peer(), ones())], [(peer(), ones())]).wait()),
     "all_to_all": ("all_to_all", lambda: ours().all_to_all(ones(), [1, 1], ones(), [1, 1]).wait()),
@@ -79,6 +84,7 @@ CALLS = {
         "all_gather",
         lambda: DTensor.from_local(ones(), DeviceMesh.from_group(dist.group.WORLD, "cpu"), [Shard(0)]).full_tensor(),
     ),
+    "dist.algorithms.ddp_comm_hooks.default_hooks.allreduce_hook": ("all_reduce", a_bucket_of_ddps),
     "DDP": ("all_reduce", a_step_of_ddp),
 }
 

@@ -198,7 +198,7 @@ class _Forward:
         return inspect.signature(self.cp_wrapped)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("__name__", "__qualname__", "__code__", "__self__", "__annotations__"):
+        if name not in ("__name__", "__qualname__", "__code__", "__self__", "__func__", "__annotations__"):
             raise AttributeError(name)
         return getattr(self.cp_wrapped, name)
 
@@ -247,6 +247,11 @@ def replace_hooks(module: nn.Module, patches: Patches, replace: Callable[[Any], 
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         patches.on_undo(partial(restore, hooks, dict(hooks)))
         hooks.update({key: replace(hook) for key, hook in hooks.items()})
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate moves its weights or inputs around each call."""
+    return hasattr(module, "_old_forward")
 
 
 def global_hooks() -> list[Callable[..., Any]]:

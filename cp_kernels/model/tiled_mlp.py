@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from cp_kernels.compat import uncompiled
 from cp_kernels.model import compat
 from cp_kernels.patches import Patches, Ref
 from cp_kernels.sharded_tensor.tensor import ShardedTensor
@@ -34,7 +35,7 @@ def place(model: nn.Module, adapter: Any, placed: Patches) -> None:
     """Tile each MLP that is known to treat every token alike. Hooks on the MLP itself stay outside of the tiles."""
     whole = []
     for mlp in find(model):
-        has_hooks = any(compat.hooks_on(part) or hasattr(part, "_hf_hook") for part in mlp.modules() if part is not mlp)
+        has_hooks = any(compat.hooks_on(part) or compat.is_offloaded(part) for part in mlp.modules() if part is not mlp)
         if has_hooks or any(not adapter.is_known(part) or adapter.mixes_tokens(part) for part in mlp.modules()):
             whole.append(type(mlp).__name__)
         else:
@@ -47,8 +48,11 @@ def place(model: nn.Module, adapter: Any, placed: Patches) -> None:
         )
 
 
-@torch.compiler.disable(reason="tiled_mlp runs its tiles eagerly; leave it off to compile a whole graph")
 def _forward(reference: Ref[nn.Module], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return uncompiled(_tiled_mlp)(reference, stock, *args, **kwargs)
+
+
+def _tiled_mlp(reference: Ref[nn.Module], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     mlp = reference()
     if mlp is None or kwargs or len(args) != 1 or not isinstance(x := args[0], Tensor) or x.ndim < 2:
         return stock(*args, **kwargs)

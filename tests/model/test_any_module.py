@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.parallel import DistributedDataParallel
@@ -177,6 +178,15 @@ def _training():
     assert vars(model).keys() == vars(GPT()).keys() and not any(each._forward_pre_hooks for each in model.modules())
 
 
+def _mixed_precision_and_back():
+    model = cp_kernels.parallelize(GPT())
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    unwrapped = accelerator.unwrap_model(
+        accelerator.prepare_model(model, evaluation_mode=True), keep_fp32_wrapper=False
+    )
+    assert_same(step(unwrapped, tokens(), tokens()), step(GPT(), tokens(), tokens()))
+
+
 def _dropout_under_checkpoints():
     results = []
     for reentrant in (None, False, True):
@@ -251,7 +261,15 @@ def _compiled():
 
 
 def test_on_two_ranks():
-    run_cases(2, _training, _dropout_under_checkpoints, _several_models_in_a_wrapper, _a_call_of_forward, _refusals)
+    run_cases(
+        2,
+        _training,
+        _dropout_under_checkpoints,
+        _several_models_in_a_wrapper,
+        _a_call_of_forward,
+        _refusals,
+        _mixed_precision_and_back,
+    )
 
 
 @pytest.mark.extended

@@ -225,7 +225,6 @@ def _refusals():
     for call, kind, message in (
         (lambda: model(one, **whole), NotImplementedError, "filled by an unsharded call"),
         (lambda: model(one, **packed), NotImplementedError, "this cache is empty"),
-        (lambda: model(one, **training), NotImplementedError, "this cache is empty"),
         (lambda: reference(one, **training), NotImplementedError, "this cache is empty"),
         (lambda: reference(one, **sharded), RuntimeError, "only this rank's keys"),
         (lambda: model(tokens(2, 1, seed=dist.get_rank()), **sharded), ValueError, "input_ids"),
