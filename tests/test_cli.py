@@ -38,7 +38,7 @@ def test_json_report():
     meshes = ("one device", "ring 4 x ulysses 1, gloo", "ring 1 x ulysses 4, gloo", "ring 2 x ulysses 2, gloo")
     assert passed == {(kernel, mesh) for kernel in ("native (CPU flash)", "cpp", "torch") for mesh in meshes}
     reasons = {row["kernel"]: row["detail"] for row in report["results"] if row["status"] == "unavailable"}
-    assert set(reasons) == {"cudnn", "flash", "triton", "cuda"}
+    assert set(reasons) == {"cudnn", "cudnn (variable-length)", "flash", "triton", "cuda"}
     assert 'use block="native"' in reasons["cudnn"]
     assert sorted(link["ranks"] for link in report["links"]) == [[0, 1], [0, 2], [0, 3], [1, 2], [1, 3], [2, 3]]
     assert all(link["rate"] > 0 for link in report["links"]) and report["overlap"]["transfer"] > 0

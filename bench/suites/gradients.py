@@ -54,7 +54,7 @@ def _trial(contender: str, length: int, heads: int) -> Trial:
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 8 * width}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=_LAYERS, num_attention_heads=heads, **sizes))
     cp_kernels.parallelize(model, ring=dist.get_world_size())
-    wrapped = DistributedDataParallel(model) if contender == DDP else model
+    wrapped = DistributedDataParallel(model, broadcast_buffers=False) if contender == DDP else model
     ids = torch.randint(8 * width, (1, length))
 
     def train() -> None:

@@ -57,7 +57,8 @@ def models_around(model: nn.Module, decoder: nn.Module) -> list[nn.Module]:
 def fewest_heads(config: Any) -> tuple[int, int]:
     """Return the fewest query and K/V heads of any layer. Without either, 1: a ring suits any model."""
     config = config.get_text_config()
-    each = list(getattr(config, "per_layer_config", None) or [config])
+    per_layer = getattr(config, "per_layer_config", None) if hasattr(config, "num_hidden_layers") else None
+    each = list(per_layer or [config])
     heads = [getattr(layer, "num_attention_heads", None) or 1 for layer in each]
     kv_heads = [getattr(layer, "num_key_value_heads", None) or own for layer, own in zip(each, heads, strict=True)]
     return min(zip(heads, kv_heads, strict=True), key=lambda pair: pair[1])
