@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import cp_kernels
-from cp_kernels.runtime import programs
 from tests.blocks.stand_ins import standing_in
 from tests.blocks.test_padding import masked_pairs, valid_between
 from tests.ranks import run_ranks
@@ -34,11 +33,10 @@ def test_padding_on_either_side_masks_few_pairs():
 
 
 def _compiled():
-    model, reference = build_pair(**SMALL)
+    model, reference = build_pair(parallel={"ring": 2, "block": "native"}, **SMALL)
     model.compile(fullgraph=True, backend="aot_eager")
     check_logits(model, reference, input_ids=tokens(2, 512), attention_mask=RIGHT)
     with torch.compiler.set_stance("fail_on_recompile"), standing_in("efficient") as calls:
-        programs.forget()  # the first call has kept its kernel
         check_logits(model, reference, input_ids=tokens(2, 512), attention_mask=LEFT)
     assert 0 < masked_pairs(calls) <= 0.12 * 2 * 2 * 512 * 513 / 2
 
