@@ -17,7 +17,7 @@ PYTREE = PrivateApi(
     instead="call cp_kernels.attention",
 )
 tree_flatten, tree_unflatten, tree_leaves, tree_map_only = map(PYTREE.lookup, PYTREE.names)
-VERSION = PrivateApi("torch", "noticing that a BlockMask has changed", ("torch:Tensor._version",))
+VERSION = PrivateApi("torch", "noticing that a tensor was written to", ("torch:Tensor._version",))
 
 
 @VERSION.guard

@@ -20,7 +20,7 @@ SUBCLASS = PrivateApi(
     "torch",
     _FEATURE,
     (
-        *names_in("torch", "Tensor._make_wrapper_subclass", "Tensor._version"),
+        "torch:Tensor._make_wrapper_subclass",
         *names_in("torch._C", "DisableTorchFunctionSubclass", "_is_fwd_grad_enabled"),
         *names_in("torch.autograd.function", "BackwardCFunction", "_SingleLevelFunction"),
         "torch._subclasses.fake_tensor:FakeTensor",
@@ -107,12 +107,6 @@ def without_dispatch(function: Any) -> Any:
     copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
-
-
-@SUBCLASS.guard
-def version(x: Tensor) -> int:
-    """It grows with every write to `x` or to a view of it."""
-    return x._version
 
 
 @FUNCTION_MODES.guard

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from cp_kernels.compat import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from cp_kernels.compat import tree_flatten, tree_leaves, tree_map_only, tree_unflatten, version
 from cp_kernels.sharded_tensor import compat
 from cp_kernels.sharded_tensor.aliases import Buffer, note_write
 from cp_kernels.sharded_tensor.tensor import (
@@ -108,12 +108,12 @@ def run_whole(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], kind: type[
             "that returns a new tensor, or call the model inside cp_kernels.unsharded"
         )
     plain = {key: _with_version(whole(x, name)) for key, x in wrappers.items()}
-    versions = {key: compat.version(x) for key, x in plain.items()}
+    versions = {key: version(x) for key, x in plain.items()}
     strides = {key: x.stride() for key, x in plain.items()}
     args, kwargs = tree_unflatten([plain.get(id(x), x) for x in leaves], structure)
     result = op(*args, **kwargs)
 
-    written = [key for key, x in plain.items() if compat.version(x) != versions[key]]
+    written = [key for key, x in plain.items() if version(x) != versions[key]]
     for key in written:
         if plain[key].shape != wrappers[key].shape or plain[key].stride() != strides[key]:
             raise RuntimeError(f"{name} changes a sharded tensor's shape in place; use the op that returns a new one")

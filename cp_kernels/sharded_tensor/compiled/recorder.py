@@ -10,9 +10,9 @@ from torch import SymInt, Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 from torch.overrides import TorchFunctionMode
 
-from cp_kernels.compat import tree_leaves
+from cp_kernels.compat import tree_leaves, version
 from cp_kernels.sharded_tensor import steps
-from cp_kernels.sharded_tensor.compat import is_fake, version
+from cp_kernels.sharded_tensor.compat import is_fake
 from cp_kernels.sharded_tensor.compiled import compat
 from cp_kernels.sharded_tensor.dispatch import name_of
 from cp_kernels.sharded_tensor.tensor import ShardedTensor, Wrapper
