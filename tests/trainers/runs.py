@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 import cp_kernels
-from cp_kernels.model import call
+from cp_kernels.model import call_ops
 from tests.transformers_models.zoo import VOCABULARY, build, transformers
 
 accelerate, datasets, peft, tokenizers, trl = map(
@@ -68,7 +68,7 @@ def run_all(runs, folder, degrees):
     for name, run in runs.items():
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.state.GradientState._reset_state()
-        with mock.patch.object(call, "_BACKWARD", wraps=call._BACKWARD) as sharded_backward:
+        with mock.patch.object(call_ops, "BACKWARD", wraps=call_ops.BACKWARD) as sharded_backward:
             results[name] = run(partial(_line, degrees), Path(folder, name))
         assert sharded_backward.called == (degrees is not None), name
     return results
