@@ -1,4 +1,4 @@
-"""Draws the pictures of docs/masks.md: `python -m bench.mask_pictures docs/plots/masks`."""
+"""Draws the pictures of docs/api.md: `python -m bench.mask_pictures docs/plots/masks`."""
 
 import argparse
 from pathlib import Path

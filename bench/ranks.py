@@ -1,4 +1,8 @@
-"""Running a suite on several ranks: torchrun's, or gloo ranks of our own, on loopback or behind a slow link."""
+"""Running a suite on several ranks: torchrun's, or gloo ranks of our own, on loopback or behind a slow link.
+
+The slow link is a token bucket on the loopback device of a network namespace. On plain loopback nothing overlaps if
+each rank's only core also runs its TCP stack.
+"""
 
 import importlib
 import multiprocessing

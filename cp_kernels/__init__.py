@@ -14,7 +14,7 @@ from cp_kernels.model.gradients import no_sync, reduce_gradients
 from cp_kernels.model.parallelize import parallelize, unparallelize, unsharded
 from cp_kernels.model.verify import verify
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Mask",

@@ -1,4 +1,4 @@
-"""Train a causal language model on very long sequences. docs/long-sequences.md predicts how long they can be.
+"""Train a causal language model on very long sequences. docs/performance.md predicts how long they can be.
 
     torchrun --standalone --nproc-per-node 8 examples/train_long_context.py books.txt \\
         --model meta-llama/Llama-3.1-8B --length 786432

@@ -1,4 +1,4 @@
-"""The order in which `auto` tries the block kernels, with the evidence for it. docs/kernels.md has the same table.
+"""The order in which `auto` tries the block kernels, with the evidence for it. docs/kernels.md has the order too.
 
 Figures are TFLOP/s, forward / backward. "MagiAttention" is its kernel benchmark (`docs/source/blog/cp_benchmark.md`,
 commit 2c64135), read off the charts at 32k tokens. "Ours" is docs/performance.md's run on an H200.

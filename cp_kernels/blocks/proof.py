@@ -2,6 +2,9 @@
 
 It plays one rank of a ring of two, and sends nothing. So, as in a real call, a launch sees only some of a query's keys,
 and backward gets the merged out and lse. It finds faults, not rounding, which `cp-kernels check` measures.
+
+Ranks whose proofs differ each take their own kernel. No message depends on the kernel, so they stay in step. No proof
+runs for an explicit `block=`, or while a CUDA graph is captured: an unproved kernel is then used with a warning.
 """
 
 import logging

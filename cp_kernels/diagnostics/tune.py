@@ -1,4 +1,8 @@
-"""The measurements behind `cp-kernels tune`. Every rank of the default group makes them, and gets the same profile."""
+"""The measurements behind `cp-kernels tune`. Every rank of the default group makes them, and gets the same profile.
+
+Each candidate is first compared with the fp64 reference at a small size, and one that fails is left out. A default is
+replaced only by a candidate that is faster by `MARGIN` in three rounds out of four.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping

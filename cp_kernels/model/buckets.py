@@ -1,4 +1,7 @@
-"""Summing gradients over the ranks, in messages that overlap the computation."""
+"""Summing gradients over the ranks, in messages that overlap the computation.
+
+On a mesh of two dims a bucket is a reduce-scatter over Ulysses, an all-reduce over the ring and an all-gather.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Sequence

@@ -2,6 +2,9 @@
 
 Under a causal mask, tokens whose positions fall back n times make n x n blocks, and sorted ones a single staircase.
 That is the case after Ulysses has gathered a zigzag or a stripe, where one copy costs less than the blocks' merges.
+
+Randomly scattered tokens still make many small blocks. The Triton kernel computes those in one launch, the flash and
+memory-efficient kernels in a few, and cuDNN one at a time.
 """
 
 from typing import NamedTuple

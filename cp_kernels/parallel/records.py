@@ -1,4 +1,8 @@
-"""Moving a payload between Ulysses' two layouts, with one pack and one all-to-all."""
+"""Moving a payload between Ulysses' two layouts, with one pack and one all-to-all.
+
+One launch packs the fields as [destination][token][field][batch][heads][dim]. After the all-to-all, the receive buffer
+holds the whole sequence, and each field is a strided view of it.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache

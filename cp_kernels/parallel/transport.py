@@ -161,6 +161,7 @@ def untracked(tensor: Tensor) -> Tensor:
     The older of torch's NCCL backends marks a message's tensor with `record_stream`. A freed one is then unusable until
     the GPU has passed the transfer, so a host that runs ahead by n layers would reserve n times the buffers. The
     allocator skips storages that are not its own. Holding each buffer until the stream has waited is as safe.
+    This needs torch's default allocator: `cudaMallocAsync` tracks such aliases too.
     """
     return torch.from_dlpack(to_dlpack(tensor.detach()))
 

@@ -1,4 +1,4 @@
-"""A profile as JSON. docs/tuning.md gives the format. Every version that was ever written must stay readable."""
+"""A profile as JSON. docs/commands.md gives the format. Every version ever written must stay readable."""
 
 import json
 from collections import Counter

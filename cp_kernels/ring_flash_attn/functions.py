@@ -1,4 +1,9 @@
-"""The ring, zigzag and stripe families, and what all families do with flash-attn's arguments."""
+"""The ring, zigzag and stripe families, and what all families do with flash-attn's arguments.
+
+Of W ranks, rank r holds the r-th of W chunks in a ring, the r-th and the r-th last of 2W chunks in a zigzag, and tokens
+r, r + W, ... in a stripe. The varlen functions do so for each document, and take the whole `cu_seqlens` divided by W.
+No result depends on `max_seqlen`. `ring_flash_attn_func` and `zigzag_ring_flash_attn_func` compile whole.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator

@@ -2,6 +2,8 @@
 
 Plans are made inside the ops, from CPU tensors, so the compiler sees one node and no length. An eager call that
 nothing intercepts runs the ops' bodies without the dispatcher, and keeps one program for both.
+
+The ops are marked as having side effects, or the compiler would drop them on a rank that has no tokens.
 """
 
 from collections.abc import Callable

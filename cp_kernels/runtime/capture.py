@@ -1,4 +1,9 @@
-"""The op for inference that Inductor may put in a CUDA graph. It takes no CPU tensor."""
+"""The op for inference that Inductor may put in a CUDA graph. It takes no CPU tensor.
+
+Inductor leaves an op with CPU tensors out of a graph, since a replay would not read them again. So this op takes a
+layout as the few numbers that built it, which `contiguous`, `balanced`, `zigzag` and `cat` have unless they were given
+documents or a mask.
+"""
 
 from typing import Any
 

@@ -102,14 +102,15 @@ def test_cudnns_variable_length_call(gpu, facts, machine, expected):
     assert chosen(gpu, DOCUMENTS | facts, **machine) == expected
 
 
-def test_the_manual_has_the_same_table():
+def test_the_manual_has_the_same_order():
     short = {"flash (flash-attn 4)": "flash-attn 4", "flash (flash-attn 3)": "flash-attn 3"}
     short |= {"flash (flash-attn 2)": "flash-attn 2", "flash (torch)": "torch's flash", "triton": "Triton"}
     short |= {"cudnn": "cuDNN", VARLEN: "cuDNN's variable-length call", "native (efficient)": "memory-efficient"}
     short |= {"native (plain torch)": "plain torch", "native (CPU flash)": "CPU flash"}
     manual = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
     for row in order.ROWS:
-        assert f"| {row.calls} | {', '.join(short[kernel.name] for kernel in row.kernels)} | {row.source} |" in manual
+        kernels = ", ".join(short[kernel.name] for kernel in row.kernels)
+        assert f"| {row.calls} | {kernels} |" in manual
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,7 @@
 """Each of the installed diffusers' transformers, and their ControlNets: exact and really split, or refused by name."""
 
-import re
 import traceback
 from contextlib import nullcontext
-from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -14,7 +12,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import cp_kernels
-from cp_kernels.integrations.diffusers.models import MODELS
 from cp_kernels.model.state import parallelism_of
 from cp_kernels.runtime import attention_op
 from tests.diffusers_models.catalog import CONTROLNETS, TRANSFORMERS, build, inputs_for, kind_of, long_inputs_for
@@ -153,20 +150,3 @@ def test_outputs_and_gradients_are_exact_and_the_work_is_split(names, subtests):
 def test_every_model_is_exact_on_other_meshes(ring, ulysses):
     for by_name in run_ranks(ring * ulysses, _compare_all, ALL, ring, ulysses, timeout=580):
         assert {name: outcome.error for name, outcome in by_name.items() if outcome.error} == {}
-
-
-def test_the_manual_lists_every_model_in_its_row():
-    manual = (Path(__file__).parents[2] / "docs/diffusers.md").read_text()
-    rows = dict(re.findall(r"^\| (.+?) \| (.+) \|$", manual.split("\n## Models\n")[1].split("\n#")[0], re.MULTILINE))
-    listed = {name: row for row, names in rows.items() for name in names.split(", ")}
-    assert {name: listed.get(short_name(name)) for name in ALL} == {name: row_of(name) for name in ALL}
-
-
-def short_name(name):
-    return re.sub(r"(?<=.)(Transformer)?([123]D)?(Model)?$", "", name, count=1)
-
-
-def row_of(name):
-    if name in MODELS:
-        return "By its plan"
-    return "With gathers in its blocks" if name in WITH_GATHERS else "Automatically"

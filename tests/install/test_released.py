@@ -1,6 +1,6 @@
 """What users stored with a release still opens, and the names that the manual gives as text still work.
 
-bench.json in release-0.1.0/ is what `python -m bench` saved at commit 640d264. It is never edited.
+release-0.1.0/ holds what commit 640d264 saved, and release-0.2.0/ what 1be9bec did. These files are never edited.
 """
 
 import json
@@ -14,9 +14,10 @@ import cp_kernels
 from bench.__main__ import main as bench
 from bench.results import Report
 from cp_kernels.peers import agreement
+from cp_kernels.profile import active, file
 from cp_kernels.runtime.options import read_option
 
-RELEASE = Path(__file__).parent / "release-0.1.0"
+FOLDER = Path(__file__).parent
 VARIABLES = {
     "CP_KERNELS_BLOCK": ("auto", "cudnn", "flash", "native", "triton"),
     "CP_KERNELS_OPS": ("auto", "triton", "cuda", "cpp", "torch"),
@@ -52,8 +53,15 @@ def test_selective_checkpointing_still_saves_the_op_by_its_name():
     assert forward_calls([torch.ops.cp_kernels.attention_forward.default]) == 0
 
 
-def test_a_saved_benchmark_result_is_read_shown_and_plotted(tmp_path, capsys):
-    path = RELEASE / "bench.json"
+def test_a_saved_profile_is_read(monkeypatch):
+    monkeypatch.setenv("CP_KERNELS_PROFILE", str(path := FOLDER / "release-0.2.0/profile.json"))
+    written = json.loads(file.dumps(active.named(), {}))
+    assert written == json.loads(path.read_text()) | {"environment": {}}
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_saved_benchmark_result_is_read_shown_and_plotted(release, tmp_path, capsys):
+    path = FOLDER / f"release-{release}/bench.json"
     saved = json.loads(path.read_text())
     for table, loaded in zip(saved["tables"], Report.load(path).tables, strict=True):
         assert [row["values"] for row in table["rows"]] == [row.values for row in loaded.rows]

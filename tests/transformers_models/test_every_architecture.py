@@ -1,16 +1,13 @@
 """Every language model type in the installed transformers is exact, refused, or cannot be built tiny."""
 
 import copy
-import re
-from collections import Counter
-from pathlib import Path
 
 import pytest
 
 import cp_kernels
 from cp_kernels.model.state import parallelism_of
 from tests.ranks import run_ranks
-from tests.transformers_models.survey import EXACT, NOT_BUILDABLE, REFUSED, TYPES, survey
+from tests.transformers_models.survey import TYPES, survey
 from tests.transformers_models.verdicts import VERSION, verdict_on
 from tests.transformers_models.zoo import build, check_logits, tokens, transformers
 
@@ -25,14 +22,6 @@ def test_each_type_is_as_listed(kind, first):
     assert {name: why for name, (verdict, why) in verdicts.items() if verdict == "WRONG"} == {}
     if transformers.__version__.startswith(f"{VERSION}."):
         assert {name: found for name, found in verdicts.items() if found[0] != verdict_on(kind, name)} == {}
-
-
-def test_the_docs_quote_the_list():
-    manual = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text()
-    for kind, names in TYPES.items() if transformers.__version__.startswith(f"{VERSION}.") else ():
-        counts = Counter(verdict_on(kind, name) for name in names)
-        row = " [|] ".join(str(counts[verdict]) for verdict in (EXACT, REFUSED, NOT_BUILDABLE))
-        assert re.search(rf"\| {kind}[^|]* \| {row} \|", manual, re.IGNORECASE), (kind, counts)
 
 
 def _unlisted():

@@ -1,4 +1,8 @@
-"""The arguments with which the Triton kernels walk chosen blocks, as `triton_kernels/attention/chosen.py` says."""
+"""The arguments with which the Triton kernels walk chosen blocks, as `triton_kernels/attention/chosen.py` says.
+
+Tiles are cut at the blocks' edges, so with blocks of 64 or 128 the products are exactly the chosen share of the dense
+ones. A tile is partly idle where a rank holds fewer than 64 tokens of a block, as in a stripe.
+"""
 
 from typing import NamedTuple
 

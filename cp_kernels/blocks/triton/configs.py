@@ -1,6 +1,9 @@
 """The Triton attention kernels' fixed configurations. `bench/tune_triton.py` searches for better ones.
 
 They are not autotuned: a trial run would corrupt the accumulator, and stall one rank while the others wait.
+
+Only the sm_90 entries come from timings, on an H100. The others are chosen to fit shared memory. In 16 bits up to head
+size 128, none spills registers with Triton 3.7; some spill up to 24 bytes with 3.5, and two up to 40 with 3.9.
 """
 
 from typing import NamedTuple

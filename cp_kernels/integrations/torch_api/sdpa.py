@@ -1,4 +1,9 @@
-"""`scaled_dot_product_attention` on a rank's tokens, in the layouts that torch's context parallelism uses."""
+"""`scaled_dot_product_attention` on a rank's tokens, in the layouts that torch's context parallelism uses.
+
+Only causal attention or dropout with load balancing knows every rank's length. Any other call exchanges the lengths,
+which costs a small collective and a host sync, and breaks a compiled graph. There is no `attn_mask`, so the
+per-document balancer does not keep documents apart.
+"""
 
 from contextlib import suppress
 from functools import partial

@@ -1,4 +1,9 @@
-"""Attending to a sharded cache: a few new tokens, which every rank runs, or another prompt, which is split."""
+"""Attending to a sharded cache: a few new tokens, which every rank runs, or another prompt, which is split.
+
+A decoding step attends to this rank's keys, all-gathers the outputs and lses, and merges them. Another prompt is split
+if it is long enough. It runs as a decoding step instead with gradients on, in a hybrid, with chunked attention, and
+where the model around the decoder builds the masks, as Gemma 3's does.
+"""
 
 from typing import Any, NamedTuple, NoReturn
 

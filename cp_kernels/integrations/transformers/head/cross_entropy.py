@@ -3,6 +3,9 @@
 The head is any module, and autograd differentiates it chunk by chunk. A sum's gradients are taken while the logits
 are at hand, which costs the head's usual three products. Per-token losses do not know their weights until backward,
 which repeats the forward product, unless the head is frozen: each token's gradient is then only scaled.
+
+A step's peak is below one fp32 copy of a rank's logits once the rank has about eight tokens for each of the model's
+features. With fewer, the gradient of the head's weight is the larger part.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,6 +2,9 @@
 
 Heads are independent, so each rank runs the stock kernels on the whole sequence of its own heads. The convolution is
 put off until the recurrence is called, and the two share one exchange to the heads and one back.
+
+A group that several ranks' heads share, such as Mamba's B and C, is sent to each of them. The states do not grow with
+the sequence, so for decoding every rank keeps them whole.
 """
 
 import math
