@@ -43,7 +43,7 @@ class Peers:
 
     @cached_property
     def channel(self) -> Channel | None:
-        """None on all ranks, if any could not connect. All ranks first ask for it together, under the lock."""
+        """None if the backend has no store. All ranks first ask for it together, under the lock."""
         return open_channel(self.groups)
 
     def all_gather(self, own: bytes, what: str) -> list[bytes]:
@@ -70,7 +70,7 @@ class Peers:
 
 
 def peers_of(grid: Grid) -> Peers:
-    """The one object for a mesh of several ranks."""
+    """Return the one object for a mesh of several ranks."""
     known = _peers.setdefault(group_of(grid.ring_group or grid.ulysses_group), {})
     second = grid.ring_group and grid.ulysses_group  # one group is one mesh, as a ring or under Ulysses
     return known.get(second) or known.setdefault(second, Peers(grid))

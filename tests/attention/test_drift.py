@@ -23,8 +23,10 @@ from cp_kernels.peers import sockets, waiting
 from tests.cases import Case, check_case, run_case
 from tests.choices import Choice
 from tests.drift import by_rank
+from tests.known import Known
 from tests.ranks import make_mesh, run_ranks
 from tests.traffic import recording
+from tests.transformers_models.zoo import build, tokens
 
 
 def attend(sharding, x=None, attention=cp_kernels.attention, **options):
@@ -154,6 +156,14 @@ def check_no_channel():
         for layout in ("contiguous", "asked"):
             check_case(Case(layout=layout), mesh)
     assert len(caught) == 1
+
+    model, ids = cp_kernels.parallelize(build(), mesh=mesh), tokens()
+    with (
+        model.model.layers[1].register_forward_pre_hook(Known(lambda *_: [None][dist.get_rank()])),
+        pytest.raises(IndexError, match="list index out of range"),  # rank 1's own error, and rank 0's copy of it
+    ):
+        model(ids)
+    torch.testing.assert_close(model(ids).logits, build()(ids).logits)
 
 
 @pytest.mark.parametrize(
