@@ -1,6 +1,6 @@
 """cp-kernels' benchmarks, on a CPU, on one GPU or under torchrun.
 
-Each result is checked before it is timed, and contenders take turns. A time is a median, its spread is the
+Each result is checked before it is timed, and contenders are interleaved. A time is a median, its spread is the
 interquartile range, and its error is relative to plain torch in fp32. A ratio of times is the median of the rounds'
 ratios. The exit status is 1 if any contender failed.
 """
@@ -44,7 +44,7 @@ from bench.suites import (
     warm,
 )
 from cp_kernels.diagnostics import progress
-from cp_kernels.diagnostics.outputs import why_not_writable
+from cp_kernels.diagnostics.outputs import replace_file, why_not_writable
 
 # Under torchrun only `attention` needs the other ranks, so it comes first and they can leave.
 SUITES = {
@@ -76,6 +76,8 @@ def main(arguments: Sequence[str]) -> int:
     if options.load:
         report = _load(options.load)
         console.print(_heading(report), *report.tables)
+        if leads:
+            _save(report, options.json)
     else:
         settings = _settings(options)
         report = Report(shlex.join(["python", "-m", "bench", *arguments]), machine.describe(settings.device))
@@ -84,8 +86,8 @@ def main(arguments: Sequence[str]) -> int:
         for table in _run(names, settings, console):
             report.tables.append(table)
             console.print(table)
-            if options.json and leads:
-                options.json.write_text(report.to_json(indent=1))  # each time, so that a crash loses little
+            if leads:
+                _save(report, options.json)  # each time, so that a crash loses little
     if options.plot and leads:
         from bench import plots
 
@@ -103,13 +105,21 @@ def _load(path: Path) -> Report:
         return Report.load(path)
     except OSError as error:
         _refuse(f"--load cannot read {path}: {error.strerror}")
-    except (ValueError, KeyError, TypeError):
-        _refuse(f"--load got {path}, which is neither saved by --json nor a GPU report")
+    except ValueError as error:
+        _refuse(f"--load cannot use {path}: {error}")
+
+
+def _save(report: Report, path: Path | None) -> None:
+    try:
+        if path is not None:
+            replace_file(path, report.to_json(indent=1))
+    except OSError as error:
+        _refuse(f"--json cannot write {path}: {error.strerror}. Any earlier file is unchanged")
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    """Now, rather than when the results are in."""
-    if options.json and not options.load and (reason := why_not_writable(options.json)):
+    """Exit if the results could not be saved, before any is measured."""
+    if options.json and (reason := why_not_writable(options.json)):
         _refuse(f"--json {reason}")
     if options.plot:
         nearest = next(path for path in (options.plot, *options.plot.absolute().parents) if os.path.exists(path))

@@ -23,7 +23,7 @@ import torch
 from bench import goals, machine
 from bench.parts import ROOT, Part, Result, run_together
 from bench.results import Report
-from cp_kernels.diagnostics.outputs import why_not_writable
+from cp_kernels.diagnostics.outputs import replace_file, why_not_writable
 
 Phase = Sequence[Part]  # parts that run at once
 
@@ -80,9 +80,9 @@ def run(chosen: Sequence[Phase], output: Path, subject: str, again: bool = False
             results[name] = result
             print(f"{name}: {result.verdict} ({result.seconds:.0f} s)", flush=True)
             saved = {"subject": subject, "results": {name: asdict(result) for name, result in results.items()}}
-            _replace(state, json.dumps(saved))
-            _replace(output, _markdown(results))
-    _replace(output, _markdown(results))
+            replace_file(state, json.dumps(saved))
+            replace_file(output, _markdown(results))
+    replace_file(output, _markdown(results))
     return all(results[part.name].passed for phase in chosen for part in phase)
 
 
@@ -106,13 +106,6 @@ def _saved_results(state: Path, subject: str) -> dict[str, Result]:
     except (ValueError, KeyError, TypeError):
         print(f"{state} is damaged. Starting again.")
     return {}
-
-
-def _replace(path: Path, text: str) -> None:
-    """An interruption leaves the old file or the new one."""
-    draft = path.with_name(f"{path.name}.draft")
-    draft.write_text(text)
-    draft.replace(path)
 
 
 def _markdown(results: Mapping[str, Result]) -> str:

@@ -1,5 +1,6 @@
 """One picture for each table."""
 
+import math
 import textwrap
 from itertools import cycle
 from pathlib import Path
@@ -17,7 +18,7 @@ def draw(report: Report, folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     paths = []
     for table in report.tables:
-        if rows := [row for row in table.rows if table.plotted in row.values]:
+        if rows := [row for row in table.rows if math.isfinite(row.values.get(table.plotted, math.nan))]:
             figure = Figure(layout="constrained")
             axes = figure.subplots()
             (_lines if table.against else _bars)(axes, table, rows)
@@ -44,7 +45,7 @@ def _bars(axes: Any, table: Table, rows: list[Row]) -> None:
             headings.append(len(labels))
             labels.append(row.case)
         value = row.values[table.plotted]
-        whisker = abs(value) * row.values[SPREAD] / 200 if SPREAD in row.values else None
+        whisker = abs(value) * row.values[SPREAD] / 200 if math.isfinite(row.values.get(SPREAD, math.nan)) else None
         bar = axes.barh(len(labels), value, xerr=whisker, color=_colour(row.contender), error_kw={"linewidth": 0.8})
         axes.bar_label(bar, [number(value)], padding=3, fontsize=8)
         labels.append(row.label)

@@ -3,8 +3,9 @@
 import json
 import math
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
+from typing import Any, cast, get_args, get_origin, get_type_hints
 
 import rich.box
 import rich.table
@@ -46,7 +47,7 @@ class Table:
         return list(dict.fromkeys(column for row in fullest_first for column in row.values))
 
     def cells(self) -> list[list[str]]:
-        """The header, then each row that ran or failed."""
+        """Return the header, then each row that ran or failed."""
         lines = [["case", "contender", *self.columns]]
         for row in self.rows:
             if row.status != UNAVAILABLE:
@@ -55,7 +56,7 @@ class Table:
         return lines
 
     def footnotes(self) -> list[str]:
-        """The notes, then each reason once, with the cases that it applies to."""
+        """Return the notes, then each reason once, with the cases that it applies to."""
         cases: dict[tuple[str, str, str], list[str]] = {}
         for row in self.rows:
             if row.status:
@@ -101,21 +102,49 @@ class Report:
 
     @staticmethod
     def load(path: Path) -> "Report":
-        """From `to_json`'s text, or from Markdown that holds `to_markdown_data`'s."""
-        text = path.read_text()
-        embedded = re.search(r"^```json bench\n(.*)$", text, re.MULTILINE)
+        """Read `to_json`'s text, or Markdown that holds `to_markdown_data`'s. Raise ValueError with any fault."""
+        text = path.read_bytes()
+        embedded = re.search(rb"^```json bench\s+(.*)$", text, re.MULTILINE)
         return Report.from_json(embedded[1] if embedded else text)
 
     @staticmethod
-    def from_json(text: str) -> "Report":
-        data = json.loads(text)
-        tables = [Table(**{**table, "rows": [Row(**row) for row in table["rows"]]}) for table in data["tables"]]
-        return Report(data["command"], data["machine"], tables)
+    def from_json(text: str | bytes) -> "Report":
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"it is cut short, or is not JSON or a GPU report ({error})") from None
+        if not isinstance(data, dict) or "tables" not in data:
+            raise ValueError("it is neither saved by --json nor a GPU report")
+        report: Report = _read(Report, data, "")
+        return report
+
+
+def _read(kind: Any, value: Any, place: str) -> Any:
+    """Return a value of JSON as the annotated type `kind`. Raise ValueError, naming its `place`, if it is not one."""
+    if is_dataclass(kind) and isinstance(value, dict):
+        hints, given = get_type_hints(kind), {}
+        for each in fields(kind):
+            inside = f"{place}.{each.name}".lstrip(".")
+            if value.get(each.name) is not None:
+                given[each.name] = _read(hints[each.name], value[each.name], inside)
+            elif each.default is MISSING and each.default_factory is MISSING:
+                raise ValueError(f"{inside} is missing")
+        return cast(Any, kind)(**given)
+    if get_origin(kind) is list and isinstance(value, list):
+        return [_read(get_args(kind)[0], entry, f"{place}[{index}]") for index, entry in enumerate(value)]
+    if get_origin(kind) is dict and isinstance(value, dict):
+        return {key: _read(get_args(kind)[1], entry, f'{place}["{key}"]') for key, entry in value.items()}
+    if kind is float and value is None:  # as most tools write a NaN
+        return math.nan
+    if type(value) in ((int, float) if kind is float else (kind,)):
+        return value
+    expected = {str: "text", float: "a number, without quotes", list: "a list"}.get(get_origin(kind) or kind)
+    raise ValueError(f"{place} is {json.dumps(value)[:60]}; it must be {expected or 'an object'}")
 
 
 def number(value: float) -> str:
-    """Three digits, or all of those before the point."""
-    if isinstance(value, int) or abs(value) >= 99.95:
+    """Return it with three digits, or with all of those before the point."""
+    if isinstance(value, int) or not math.isfinite(value) or abs(value) >= 99.95:
         return f"{value:,.0f}"
     if abs(value) < 0.01:
         return f"{value:.2g}"

@@ -19,7 +19,7 @@ from cp_kernels.diagnostics.block_error import measure_block
 from cp_kernels.diagnostics.check import Finding, Result
 from cp_kernels.diagnostics.environment import environment, settings
 from cp_kernels.diagnostics.explain import explain
-from cp_kernels.diagnostics.outputs import why_not_writable
+from cp_kernels.diagnostics.outputs import replace_file, why_not_writable
 from cp_kernels.diagnostics.timing import FAILED, UNAVAILABLE
 from cp_kernels.diagnostics.tune import tune
 from cp_kernels.plan.gpus import Gpu, gpu_named
@@ -142,7 +142,13 @@ def _tune(options: argparse.Namespace, leads: bool) -> int:
     if not leads:
         return 0
     display.print_tuning(out, tuning)
-    output.write_text(file.dumps(tuning.profile, facts))
+    text = file.dumps(tuning.profile, facts)
+    try:
+        replace_file(output, text)
+    except OSError as error:
+        problem = f"cannot write {output}: {error.strerror}. Any earlier file is unchanged. The new profile is above"
+        print(f"{text}cp-kernels: error: {problem}", file=sys.stderr)
+        return 1
     display.print_usage(out, tuning, output)
     standings = tuning.blocks.standings + tuning.meshes.standings
     return int(any(standing.status not in ("", UNAVAILABLE) for standing in standings))

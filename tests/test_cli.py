@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import runpy
 import subprocess
 import sys
@@ -19,6 +20,8 @@ from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.diagnostics.check import run_checks
 from cp_kernels.profile import file
 from tests.ranks import run_ranks
+
+RELEASES = Path(__file__).parent / "install"
 
 AS_A_USER = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
@@ -137,6 +140,26 @@ def test_the_benchmark_refuses_before_any_work(tmp_path, capsys):
     ):
         assert_refused(capsys, partial(benchmark.main, list(map(str, arguments))), message)
     assert list(tmp_path.iterdir()) == [text]
+
+
+def test_a_full_disk_leaves_the_earlier_file(tmp_path, capsys):
+    (output := tmp_path / "profile.json").write_text("earlier")
+    (link := tmp_path / "link.json").symlink_to(output)
+    tuning = mock.MagicMock(profile=file.load(RELEASES / "release-0.2.0" / "profile.json"))
+    tune = ["tune", "--tokens", "64", "--heads", "4", "--output", str(link)]
+    copy = ["--load", str(RELEASES / "release-0.1.0" / "bench.json"), "--json", str(link)]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with mock.patch.object(cli.launch, "on_ranks", return_value=[tuning]), mock.patch.object(cli, "display"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            assert cli.main(tune) == 1 and "cp-kernels profile" in capsys.readouterr().err
+            with pytest.raises(SystemExit, match="2"):
+                benchmark.main(copy)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert output.read_text() == "earlier" and set(tmp_path.iterdir()) == {output, link}
+        cli.main(tune)
+    assert link.is_symlink() and file.load(output).shape == tuning.profile.shape
 
 
 def test_the_examples_refuse_before_any_work(tmp_path, monkeypatch, capsys):

@@ -1,9 +1,13 @@
 """What users stored with a release still opens, and the names that the manual gives as text still work.
 
-release-0.1.0/ holds what commit 640d264 saved, and release-0.2.0/ what 1be9bec did. These files are never edited.
+The files in release-0.1.0/ are what `python -m bench` saved at commit 640d264, and those in release-0.2.0/ what it and
+`cp-kernels tune` saved at 1be9bec. They are never edited.
 """
 
 import json
+import math
+import re
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -14,10 +18,11 @@ import cp_kernels
 from bench.__main__ import main as bench
 from bench.results import Report
 from cp_kernels.peers import agreement
-from cp_kernels.profile import active, file
+from cp_kernels.profile import file
 from cp_kernels.runtime.options import read_option
 
-FOLDER = Path(__file__).parent
+RESULTS = [Path(__file__).parent / release / "bench.json" for release in ("release-0.1.0", "release-0.2.0")]
+PROFILE = Path(__file__).parent / "release-0.2.0" / "profile.json"
 VARIABLES = {
     "CP_KERNELS_BLOCK": ("auto", "cudnn", "flash", "native", "triton"),
     "CP_KERNELS_OPS": ("auto", "triton", "cuda", "cpp", "torch"),
@@ -53,20 +58,51 @@ def test_selective_checkpointing_still_saves_the_op_by_its_name():
     assert forward_calls([torch.ops.cp_kernels.attention_forward.default]) == 0
 
 
-def test_a_saved_profile_is_read(monkeypatch):
-    monkeypatch.setenv("CP_KERNELS_PROFILE", str(path := FOLDER / "release-0.2.0/profile.json"))
-    written = json.loads(file.dumps(active.named(), {}))
-    assert written == json.loads(path.read_text()) | {"environment": {}}
-
-
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
-def test_a_saved_benchmark_result_is_read_shown_and_plotted(release, tmp_path, capsys):
-    path = FOLDER / f"release-{release}/bench.json"
+@pytest.mark.parametrize("path", RESULTS, ids=lambda path: path.parent.name)
+def test_a_saved_benchmark_result_is_read_whole_shown_and_plotted(path, tmp_path, capsys):
     saved = json.loads(path.read_text())
-    for table, loaded in zip(saved["tables"], Report.load(path).tables, strict=True):
-        assert [row["values"] for row in table["rows"]] == [row.values for row in loaded.rows]
+    assert asdict(Report.load(path)) == saved
     pytest.importorskip("matplotlib")
-    assert bench(["--load", str(path), "--plot", str(tmp_path)]) == 0
+    assert bench(["--load", str(path), "--plot", str(tmp_path), "--json", str(tmp_path / "copy.json")]) == 0
     shown = capsys.readouterr().out
     assert all(table["title"] in shown for table in saved["tables"])
     assert {plot.stem for plot in tmp_path.glob("*.png")} == {table["name"] for table in saved["tables"]}
+    assert json.loads((tmp_path / "copy.json").read_text()) == saved
+
+
+def test_a_saved_profile_is_read_whole():
+    saved = json.loads(PROFILE.read_text())
+    assert json.loads(file.dumps(file.load(PROFILE), saved["environment"])) == saved
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_result_that_windows_saved_again_is_the_same(encoding, tmp_path):
+    report = Report.load(RESULTS[-1])
+    for text in report.to_json(indent=2), *[f"# Report\n\n{report.to_markdown_data()}"] * (encoding != "utf-16"):
+        (path := tmp_path / "again").write_text(text, encoding, newline="\r\n")
+        assert Report.load(path) == report
+
+
+def test_a_result_with_numbers_that_are_not_finite_is_shown_and_plotted(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    saved = json.loads(RESULTS[0].read_text())
+    del saved["tables"][1:]
+    rows = [row for row in saved["tables"][0]["rows"] if row["values"]]
+    for row, value in zip(rows, [math.nan, math.inf, None], strict=False):
+        row["values"] = dict.fromkeys(row["values"], value)
+    (path := tmp_path / "result.json").write_text(json.dumps(saved))
+    assert bench(["--load", str(path), "--plot", str(tmp_path)]) == 0
+    assert {"nan", "inf"} <= set(capsys.readouterr().out.split())
+
+
+def test_a_damaged_result_is_refused_with_the_cause(tmp_path, capsys):
+    text = RESULTS[0].read_text()
+    for damaged, cause in (
+        (text[: len(text) // 2], "it is cut short"),
+        (text.replace('"title"', '"heading"', 1), "tables[0].title is missing"),
+        (re.sub(r'"ms": [^,]*', '"ms": "1,5"', text), 'values["ms"] is "1,5"; it must be a number'),
+    ):
+        (path := tmp_path / "result.json").write_text(damaged)
+        with pytest.raises(SystemExit, match="2"):
+            bench(["--load", str(path)])
+        assert cause in capsys.readouterr().err
