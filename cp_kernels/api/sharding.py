@@ -148,7 +148,7 @@ class Sharding:
 
         Raises:
             TypeError: There is no part, or one is not a `Sharding`.
-            ValueError: The parts are on different meshes.
+            ValueError: The parts are on different meshes, or have 2^31 tokens or more in all.
         """
         if not parts or not all(isinstance(part, Sharding) for part in parts):
             raise TypeError(f"Sharding.cat got {[type(part).__name__ for part in parts]}; it needs Shardings")
@@ -158,7 +158,7 @@ class Sharding:
         for part in parts:
             offsets.append(offsets[-1] + part.length)
         return Sharding(
-            offsets[-1],
+            read_length("the sum of the lengths in Sharding.cat", offsets[-1]),
             sum([part.local_length for part in parts]),
             parts[0].grid,
             layouts.concatenated_layout([part._encoded for part in parts], offsets[:-1]),
@@ -235,7 +235,8 @@ def _unpickle(fields: dict[str, Any], address: Address | None) -> Sharding:
 
 def _with_sizes(sizes: list[int], grid: Grid, encoded: Tensor) -> Sharding:
     gathered = sum([sizes[rank] for rank in grid.ulysses_peers])
-    return Sharding(sum(sizes), sizes[grid.rank], grid, encoded, gathered, min(sizes))
+    length = read_length("the sum of the ranks' tokens", sum(sizes))
+    return Sharding(length, sizes[grid.rank], grid, encoded, gathered, min(sizes))
 
 
 def _evenly_sized(length: int, grid: Grid, encoded: Tensor, parts: layouts.Parts) -> Sharding:

@@ -11,7 +11,7 @@ The list is in postfix order, so that `a | b` is a's list, b's, and `OR`. A term
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, reduce
 from itertools import chain, islice, pairwise
 from operator import or_
@@ -25,6 +25,7 @@ UNKNOWN = -1
 WORD_BITS = 63  # of an int64 that is not negative
 UNBOUNDED = 1 << 60
 
+_MOST_LEVELS = 128  # of | inside & inside |. The planner follows them by recursion
 _SET_BITS = re.compile("1+")
 
 
@@ -137,7 +138,7 @@ class BlockMatrix:
         return self.strips_over(tuple(pairwise([*range(0, queries, self.q_size), queries])), keys)
 
     def strips_over(self, runs: Runs, keys: int) -> list[Strip]:
-        """Each of these ascending runs of queries, with the keys that any query of it sees."""
+        """Return each of these ascending runs of queries, with the keys that any query of it sees."""
         ends = [*range(0, keys, self.k_size), keys]
 
         @cache
@@ -181,6 +182,7 @@ class Chosen:
 class Combination:
     operator: int  # OR or AND
     terms: tuple["Expression", ...]
+    levels: int = field(default=1, compare=False)  # of nesting, as `parse` counts them
 
     def __repr__(self) -> str:
         terms = (f"({term})" if isinstance(term, Combination) else repr(term) for term in self.terms)
@@ -204,7 +206,7 @@ def operands(expression: Expression, operator: int) -> tuple[Expression, ...]:
 
 
 def outline(expression: Expression) -> list[object]:
-    """All of it in short entries, so that a message can point to the first in which two masks differ."""
+    """Return it as short entries, so that a message can point to the first in which two masks differ."""
     if isinstance(expression, Combination):
         name = "any" if expression.operator == OR else "all"
         return [f"{name} of {len(expression.terms)}", *chain.from_iterable(map(outline, expression.terms))]
@@ -218,16 +220,28 @@ def outline(expression: Expression) -> list[object]:
 
 
 def parse(program: Sequence[int]) -> Expression:
+    """Return the expression that a list of integers encodes. Raise ValueError if it is nested too deeply."""
     numbers = iter(program)
     stack: list[Expression] = []
     for code in numbers:
         if code in (OR, AND):
             second, first = stack.pop(), stack.pop()
-            stack.append(Combination(code, operands(first, code) + operands(second, code)))
+            levels = max(_levels_within(first, code), _levels_within(second, code))
+            if levels > _MOST_LEVELS:
+                raise ValueError(
+                    f"mask alternates between | and & more than {_MOST_LEVELS} levels deep. Write it as one union of "
+                    "intersections, or as Mask.rectangles or Mask.blocks"
+                )
+            stack.append(Combination(code, operands(first, code) + operands(second, code), levels))
         else:
             stack.append(_read_term(code, numbers))
     (expression,) = stack
     return expression
+
+
+def _levels_within(operand: Expression, operator: int) -> int:
+    """Return the depth that this operand gives to a combination by `operator`."""
+    return operand.levels + (operand.operator != operator) if isinstance(operand, Combination) else 1
 
 
 def _read_term(code: int, numbers: Iterator[int]) -> Expression:

@@ -4,7 +4,6 @@ Its annotation gives its type in the op's schema, and the function that checks w
 each other's arguments compares every field.
 """
 
-import math
 import os
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, NamedTuple, get_type_hints
@@ -17,6 +16,7 @@ from cp_kernels.blocks import registry
 from cp_kernels.plan.choice import SCHEDULES
 
 Reader = Callable[[str, Any], Any]  # from an option's name and what was passed, to its value
+_MOST = 1e18  # kernels compute in fp32, which must also hold scale / softcap
 
 
 def as_python(number: Any) -> Any:
@@ -24,14 +24,16 @@ def as_python(number: Any) -> Any:
 
 
 def _positive_unless_zero(name: str, number: float | None) -> float | None:
-    """flash-attn reads 0 as none."""
+    """Return None for 0, as flash-attn reads it."""
     return None if number is None or number == 0 else _positive(name, number)
 
 
 def _positive(name: str, number: float | None) -> float | None:
     number = as_python(number)
-    if number is not None and not (isinstance(number, (int, float)) and 0 < number < math.inf):
-        raise ValueError(f"{name} is {number!r}; it must be a positive, finite Python number, or None")
+    if number is not None and not (isinstance(number, (int, float)) and 1 / _MOST <= number <= _MOST):
+        raise ValueError(
+            f"{name} is {number!r}; it must be a positive Python number from {1 / _MOST:g} to {_MOST:g}, or None"
+        )
     return None if number is None else float(number)
 
 

@@ -2,7 +2,9 @@
 
 import os
 import re
+import resource
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch.distributed as dist
 from torch.autograd import forward_ad
 
 import cp_kernels
-from cp_kernels import Sharding
+from cp_kernels import Mask, Sharding
 from cp_kernels.blocks.aten import cpu_flash
 from tests import cases
 from tests.cases import Case, check_case, run_case
@@ -27,6 +29,13 @@ def ones(*shape, **options):
 def call(**changes):
     arguments = {"query": ones(2, 4, 4, 8), "key": ones(2, 4, 2, 8), "value": ones(2, 4, 2, 8), **changes}
     return cp_kernels.attention(**arguments)
+
+
+def nested(levels):
+    mask = Mask.causal()
+    for level in range(levels):
+        mask = mask | Mask.window(level % 3, 1) if level % 2 else mask & Mask.window(5, level % 3)
+    return mask
 
 
 BAD_ARGUMENTS = [
@@ -58,6 +67,10 @@ BAD_ARGUMENTS = [
     ({"cu_seqlens": ones(2, 2).long()}, "it must be a list or a 1-D tensor of integers"),
     ({"scale": 0.0}, "scale is 0.0; it must be a positive"),
     ({"softcap": float("nan")}, "softcap is nan"),
+    ({"softcap": 1e39}, "softcap is 1e+39; it must be a positive Python number from 1e-18 to 1e+18"),
+    ({"softcap": 1e-46}, "softcap is 1e-46"),
+    ({"scale": 1e39}, "scale is 1e+39"),
+    ({"mask": nested(500)}, "mask alternates between | and & more than 128 levels deep"),
     ({"block": "fast"}, "block is 'fast'; it must be one of auto, cudnn, flash, native, triton"),
     ({"ops": "fast"}, "ops is 'fast'; it must be one of auto, triton, cuda, cpp, torch"),
     ({"schedule": "all"}, "schedule is 'all'; it must be one of auto, ring, staged"),
@@ -92,6 +105,22 @@ def check_refusals():
         pytest.raises(RuntimeError, match="init_process"),
     ):
         call(mesh=mesh)
+
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**30,) * 2)  # so that a call that is not refused fails at once
+    half = ones(1, 1, 1, 8).expand(1, 2**30, 1, 8)
+    with pytest.raises(ValueError, match="the sum of the ranks' tokens is 2147483648"):
+        cp_kernels.attention(half, half, half, mesh=mesh)
+
+
+def test_the_limits_themselves_are_exact():
+    x, mask = torch.randn(1, 12, 2, 8), nested(128)
+    torch.testing.assert_close(
+        cp_kernels.attention(x, x, x, mask=mask), cp_kernels.attention(x, x, x, bias=mask.dense(12, 12))
+    )
+    assert repr(mask).count("Mask") == 129
+    for options in ({"softcap": 1e18}, {"softcap": 1e-18}, {"scale": 1e-18, "softcap": 1e18}):
+        check_case(Case(**options))
 
 
 def test_bad_arguments_are_refused_before_anything_is_sent():
@@ -185,6 +214,7 @@ def test_input_as_people_pass_it():
     for refused, message in [
         (lambda: cp_kernels.attention(huge, huge, huge), "below 2^31"),
         (lambda: Sharding.balanced(2**31, None), "fewer than 2^31"),
+        (lambda: Sharding.cat(*[Sharding.contiguous(2**30, None)] * 3), "in Sharding.cat is 3221225472"),
         (lambda: Sharding.contiguous(5, None).split(None), "split got a NoneType"),
         (lambda: cp_kernels.attention(x, x, x, cu_seqlens=[0, 3]), "append 5"),
         (lambda: cp_kernels.attention(x, x, x, cu_seqlens=[0, 5, 10]), "batch of 1"),
