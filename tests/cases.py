@@ -253,6 +253,8 @@ MASKS = [
     Case(length=37, mask=("&", IMAGES, ("documents", (0, 15, 37))), layout="stripe"),
     Case(length=37, kv_length=29, mask=masks.random_blocks(37, 29, (8, 6)), layout="permuted", causal=True),
     Case(length=37, mask=("rectangles", ())),
+    Case(length=300, batch=1, heads=2, mask=masks.random_squares(300, 9, 300), causal=True, key_mask="left_padding"),
+    EVERYTHING.but(mask=("|", masks.random_squares(37, 2, 300), ("window", 1, 0)), window=None, cu_seqlens=None),
     EVERYTHING.but(mask=IMAGES, causal=False, softcap=None, layout="permuted"),
     EVERYTHING.but(mask=masks.random_blocks(37, 37, (5, 5), 0.7), dtype=torch.bfloat16),
 ]

@@ -39,6 +39,11 @@ def has_left_edge(description):
     return any(map(has_left_edge, arguments)) if kind in _OPERATORS else kind == "window" and arguments[0] is not None
 
 
+def random_squares(length, side, count):
+    corners = torch.randint(length - side, (count, 2), generator=torch.Generator().manual_seed(0)).tolist()
+    return "rectangles", tuple((top, top + side, left, left + side) for top, left in corners)
+
+
 def random_blocks(queries, keys, size, density=0.4, seed=0):
     shape = -(-queries // size[0]), -(-keys // size[1])
     visible = torch.rand(shape, generator=torch.Generator().manual_seed(seed)) < density

@@ -26,20 +26,22 @@ class BlockwiseKernel(ABC):
 
     name: str
     band_rows: int  # the most queries in a band, whose mask may have to be a dense tensor
+    # The multiply-adds that take as long as a call's overhead. Above 0, small blocks may come as one, with a bias.
+    call_cost = 0
 
     @abstractmethod
     def why_not(self, request: KernelRequest) -> str | None: ...
 
     @abstractmethod
     def forward(self, inputs: BlockInputs, ops: FusedOps) -> tuple[Tensor, Tensor]:
-        """out, and lse as fp32 (batch, heads, queries). An empty row has an lse of -inf, and any out."""
+        """Return out, and lse as fp32 (batch, heads, queries). An empty row has an lse of -inf, and any out."""
 
     @abstractmethod
     def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
-        """The block's share of dq, dk and dv, in the inputs' dtype or fp32. `merged.lse` is finite."""
+        """Return the block's share of dq, dk and dv, in the inputs' dtype or fp32. `merged.lse` is finite."""
 
     def varlen(self, query: Tensor, value_dim: int, scoring: Scoring, masked: bool) -> Varlen | None:
-        """Which blocks it can take together, as `BlockInputs.sequences`. If `masked`, a mask or a bias may come too."""
+        """Return which blocks it takes together, as `BlockInputs.sequences`. If `masked`, with a mask or a bias."""
         return None
 
     def start_forward(
@@ -69,7 +71,9 @@ class BlockwiseKernel(ABC):
 
     def _cuts(self, schedule: Schedule, query: Tensor, value_dim: int, scoring: Scoring, chunks: Chunks) -> "_Cuts":
         entries = self.varlen(query, value_dim, scoring, False), self.varlen(query, value_dim, scoring, True)
-        known, name = _CUTS.setdefault(schedule, {}), (chunks, self.band_rows, entries)
+        batch, _, heads, head_dim = query.shape
+        call_pairs = self.call_cost // (batch * heads * (head_dim + value_dim))
+        known, name = _CUTS.setdefault(schedule, {}), (chunks, self.band_rows, entries, call_pairs)
         if (cuts := known.get(name)) is None:
             if len(known) >= _MOST_CUTS:
                 known.clear()
@@ -94,8 +98,12 @@ class _Cuts(NamedTuple):
 _CUTS: WeakKeyDictionary[Schedule, dict[object, _Cuts]] = WeakKeyDictionary()  # they last as long as the plan
 
 
-def _cut(schedule: Schedule, chunks: Chunks, band_rows: int, entries: tuple[Varlen | None, Varlen | None]) -> _Cuts:
-    by_step = (plan_launches(step, schedule.queries, chunks, band_rows, *entries) for step in schedule.steps)
+def _cut(
+    schedule: Schedule, chunks: Chunks, band_rows: int, entries: tuple[Varlen | None, Varlen | None], call_pairs: int
+) -> _Cuts:
+    by_step = (
+        plan_launches(step, schedule.queries, chunks, band_rows, *entries, call_pairs) for step in schedule.steps
+    )
     launches = [[_Planned(each, terms_of(each.queries), terms_of(each.keys)) for each in step] for step in by_step]
     key_depths = [
         depths((term.span for each in planned for term in each.key_terms), step.keys)
@@ -190,7 +198,7 @@ def _positions(schedule: Schedule, index: int, scoring: Scoring, device: torch.d
 
 
 def with_finite_lse(merged: Merged, keys: Keys) -> Merged:
-    """An empty row's scores are all -inf. Any finite lse turns them into zeros, where -inf would give NaN."""
+    """Return `merged` with an lse of 0 for empty rows. Their scores of -inf then give weights of 0, and not NaN."""
     if keys.mask is None and keys.bias is None:
         return merged
     return merged._replace(lse=merged.lse.masked_fill(merged.lse == -torch.inf, 0.0))

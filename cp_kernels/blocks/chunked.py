@@ -13,6 +13,7 @@ from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
 
 _CHUNK_QUERIES = 128
+_LARGE_SCORE = 256.0  # one fp32 rounding of it changes a weight by 3e-5
 
 
 class ChunkedKernel(BlockwiseKernel):
@@ -20,16 +21,22 @@ class ChunkedKernel(BlockwiseKernel):
 
     name = "native (plain torch)"
     band_rows = 4096
+    call_cost = 1 << 21
 
     def why_not(self, request: KernelRequest) -> str | None:
         return None
 
     def forward(self, inputs: BlockInputs, ops: FusedOps) -> tuple[Tensor, Tensor]:
+        out, lse = self.attend(inputs, torch.float32)
+        return self.attend(inputs, torch.float64) if has_large_scores(lse) else (out, lse)
+
+    def attend(self, inputs: BlockInputs, products: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return out and lse. `products` is the dtype in which q . k is summed."""
         outs, lses = [], []
         for _, chunk in _chunks(inputs):
-            scores = _masked(chunk, _scores(chunk))
+            scores = _masked(chunk, _scores(chunk, products))
             lse = scores.logsumexp(dim=-1, keepdim=True)
-            weights = scores.sub_(lse).exp_()
+            weights = scores.softmax(dim=-1)
             if (factors := _dropout_factors(chunk)) is not None:
                 weights *= factors
             outs.append(_ungrouped(weights @ _grouped(chunk.value, chunk)))
@@ -39,10 +46,11 @@ class ChunkedKernel(BlockwiseKernel):
     def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (inputs.query, inputs.key, inputs.value))
         scale, softcap, *_ = inputs.scoring
+        products = torch.float64 if has_large_scores(merged.lse) else torch.float32
         for block, chunk in _chunks(inputs):
             out, dout, lse = merged_rows(merged, block)
             query, key, value, out, dout = (_grouped(x, chunk) for x in (*chunk[:3], out, dout))
-            scores = _scores(chunk)
+            scores = _scores(chunk, products)
             weights = (_masked(chunk, scores) - lse.unflatten(1, query.shape[1:3])[..., None]).exp_()
             factors = _dropout_factors(chunk)
             dscores = _dp_minus_delta(block, value, out, dout, factors).mul_(scale) * weights
@@ -57,6 +65,15 @@ class ChunkedKernel(BlockwiseKernel):
         return dq, dk, dv
 
 
+def has_large_scores(lse: Tensor) -> bool:
+    """Return whether q . k must be summed in fp64, so that forward and backward get the same fp32 scores.
+
+    A CPU's matrix product rounds differently for each shape, and the two passes cut their blocks differently.
+    Backward's weights are exp(score - lse), so their relative error is the scores' absolute one.
+    """
+    return lse.is_cpu and float(lse.nan_to_num(neginf=0.0).abs_().max()) > _LARGE_SCORE
+
+
 def _chunks(inputs: BlockInputs) -> Iterator[tuple[Block, BlockInputs]]:
     inputs = inputs._replace(key=inputs.key.float(), value=inputs.value.float())
     queries = max(_CHUNK_QUERIES, _CHUNK_QUERIES**2 // inputs.block.keys)  # more of them where the keys are few
@@ -67,7 +84,7 @@ def _chunks(inputs: BlockInputs) -> Iterator[tuple[Block, BlockInputs]]:
 
 
 def _dp_minus_delta(block: Block, value: Tensor, out: Tensor, dout: Tensor, factors: Tensor | None) -> Tensor:
-    """(factor * v - out) . dout for each pair. Subtracting first gives exactly 0 where a query has one key."""
+    """Return (factor * v - out) . dout for each pair. Subtracting first gives exactly 0 where a query has one key."""
     if block.has_one_key_a_row:
         if factors is not None:
             value = value * (factors if block.keys == 1 else factors.diagonal(dim1=-2, dim2=-1)[..., None])
@@ -93,9 +110,10 @@ def _ungrouped(x: Tensor) -> Tensor:
     return x.flatten(1, 2).transpose(1, 2)
 
 
-def _scores(inputs: BlockInputs) -> Tensor:
+def _scores(inputs: BlockInputs, products: torch.dtype) -> Tensor:
     scale, softcap, *_ = inputs.scoring
-    scores = (_grouped(inputs.query, inputs) @ _grouped(inputs.key, inputs).mT).mul_(scale)
+    query, key = (_grouped(x, inputs).to(products) for x in (inputs.query, inputs.key))
+    scores = (query @ key.mT).mul_(scale).float()
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
 

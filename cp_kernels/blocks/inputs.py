@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cp_kernels.blocks.bundles import hidden_in
 from cp_kernels.blocks.contract import HIDDEN_BELOW, Keys, Merged, Scoring
 from cp_kernels.blocks.selection import take
 from cp_kernels.plan.block import Block
@@ -41,13 +42,16 @@ class BlockInputs(NamedTuple):
     def of_launch(
         query: Tensor, keys: Keys, launch: Launch, scoring: Scoring, positions: Positions | None
     ) -> "BlockInputs":
-        rows, columns, block, masked, sequences = launch
+        rows, columns, block, masked, sequences, bundle = launch
+        bias = take(take(keys.bias, rows, dim=2), columns, dim=3) if masked and keys.bias is not None else None
+        if bundle is not None:
+            bias = torch.where(hidden_in(bundle, query.device), -torch.inf, 0.0 if bias is None else bias)
         return BlockInputs(
             take(query, rows),
             take(keys.key, columns),
             take(keys.value, columns),
             take(keys.mask, columns, dim=2) if masked and keys.mask is not None else None,
-            take(take(keys.bias, rows, dim=2), columns, dim=3) if masked and keys.bias is not None else None,
+            bias,
             block,
             scoring,
             None if positions is None else (take(positions[0], rows, dim=0), take(positions[1], columns, dim=0)),
@@ -59,16 +63,16 @@ class BlockInputs(NamedTuple):
         return BlockInputs.of(self.query, keys, block, self.scoring, self.positions)
 
     def heads_first(self) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v as (batch, heads, tokens, dim) views, as aten takes them."""
+        """Return q, k and v as (batch, heads, tokens, dim) views, as aten takes them."""
         return self.query.transpose(1, 2), self.key.transpose(1, 2), self.value.transpose(1, 2)
 
     def hidden_pairs(self) -> Tensor:
-        """(queries, keys), True outside the block's band."""
+        """Return bool (queries, keys), True outside the block's band."""
         everything = self.query.new_ones((self.block.queries, self.block.keys), dtype=torch.bool)
         return everything.triu(self.block.upper + 1) | everything.tril(self.block.lower - 1)
 
     def additive_mask(self) -> Tensor | None:
-        """Whatever a kernel's causal flag cannot say, as fp32 (1 or batch, 1 or heads, 1 or queries, keys).
+        """Return whatever a kernel's causal flag cannot say, as fp32 (1 or batch, 1 or heads, 1 or queries, keys).
 
         Hidden pairs are -inf. A key mask alone stays one row.
         """
@@ -83,7 +87,7 @@ class BlockInputs(NamedTuple):
         return sum(terms[1:], terms[0]) if terms else None
 
     def mark_empty_rows(self, lse: Tensor, additive_mask: Tensor | None) -> Tensor:
-        """Set lse to -inf where a query sees no key. Vendors give 0, +inf or NaN there."""
+        """Return lse with -inf where a query sees no key. Vendors give 0, +inf or NaN there."""
         if self.mask is None and self.bias is None:
             return lse
         assert additive_mask is not None
@@ -104,13 +108,13 @@ def take_merged(merged: Merged, rows: Runs) -> Merged:
 
 
 def hide_lowest(additive: Tensor) -> Tensor:
-    """As fp32, with -inf for the values that stand for it."""
+    """Return it as fp32, with -inf for the values that stand for it."""
     additive = additive.float()
     return additive.masked_fill(additive <= HIDDEN_BELOW, -torch.inf)
 
 
 def aligned_bias(additive_mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """The mask in the query's dtype, with every row on a 16-byte boundary, as GPU kernels read it."""
+    """Return the mask in the query's dtype, with every row on a 16-byte boundary, as GPU kernels read it."""
     *outer, keys = additive_mask.shape
     padded = additive_mask.new_zeros((*outer, aligned(keys, BIAS_ALIGNMENT)), dtype=dtype)
     # A finite value beyond fp16's range must stay finite: its row is not an empty one.

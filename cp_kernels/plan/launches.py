@@ -12,6 +12,7 @@ from typing import NamedTuple
 from cp_kernels.plan.block import Block
 from cp_kernels.plan.cut import cut
 from cp_kernels.plan.expression import UNBOUNDED
+from cp_kernels.plan.fragments import Bundle, bundle_small_blocks
 from cp_kernels.plan.padding import HIDDEN, MIXED, Chunks
 from cp_kernels.plan.runs import Run, Runs, coalesce, count, union
 from cp_kernels.plan.schedule import Step
@@ -68,18 +69,37 @@ class Launch(NamedTuple):
     block: Block  # in those tensors; with sequences, the rectangle around them
     masked: bool  # whether it needs the key mask and the bias
     sequences: Sequences | None = None
+    bundle: Bundle | None = None  # if only these blocks of its rectangle are visible
 
 
 def plan_launches(
-    step: Step, queries: int, chunks: Chunks, band_rows: int, varlen: Varlen | None, masked_varlen: Varlen | None
+    step: Step,
+    queries: int,
+    chunks: Chunks,
+    band_rows: int,
+    varlen: Varlen | None,
+    masked_varlen: Varlen | None,
+    call_pairs: int = 0,
 ) -> list[Launch]:
-    """Every pair of the step is in one launch, unless its key is in a hidden chunk."""
+    """Return the kernel calls of a step. Every pair is in one, unless its key is in a hidden chunk.
+
+    Args:
+        queries: The number of the rank's queries.
+        chunks: Which keys are padding.
+        band_rows: As for `cut`.
+        varlen, masked_varlen: The kernel's variable-length entry, without and with a mask.
+        call_pairs: As for `bundle_small_blocks`. 0 for a kernel that must not be given a dense mask.
+    """
     states, launches = chunks.of_rows(step.positions), []
     for masked, entry in ((False, varlen), (True, masked_varlen)):
         keys = [rows for rows, state in states if state != HIDDEN and (state == MIXED) == masked]
-        by_block = (_of_keys(block, keys) for block in step.blocks) if keys else ()
+        by_block = [_of_keys(block, keys) for block in step.blocks] if keys else []
         if entry is None:
-            for blocks in by_block:
+            apart, bundles = bundle_small_blocks([block for blocks in by_block for block in blocks], call_pairs)
+            for bundle in bundles:
+                around = _rectangle(count(bundle.queries), count(bundle.keys))
+                launches.append(Launch(bundle.queries, bundle.keys, around, masked, bundle=bundle))
+            for blocks in [[block] for block in apart] if bundles else by_block:
                 launches += _gathered((part for block in blocks for part in cut(block, band_rows)), masked)
         else:
             entry = entry._replace(most_rows=min(entry.most_rows, _MOST_COPIES * (queries + step.keys)))

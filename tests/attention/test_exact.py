@@ -24,9 +24,26 @@ def check_cases(ring, degree, some_cases):
         check_case(case, mesh)
 
 
+def check_large_scores(mesh):
+    """Each query then takes one key whole, so dV is a sum of rows of dout, and as exact as they are."""
+    sharding = Sharding.contiguous(37, mesh)
+    for head_dim, causal, dropout in ((16, False, 0.0), (24, True, 0.0), (64, False, 1e-12)):  # the last: plain torch
+        (query, key, value, dout), _ = whole_inputs(Case(length=37, head_dim=head_dim, seed=2))
+        whole = [x.double().requires_grad_() for x in (300 * query, 300 * key, value)]
+        local = [sharding.split(x.detach().float()).requires_grad_() for x in whole]
+        reference_attention(*whole, causal=causal)[0].backward(dout.double())
+        cp_kernels.attention(*local, sharding=sharding, causal=causal, dropout=dropout).backward(sharding.split(dout))
+        torch.testing.assert_close(sharding.gather(local[2].grad), whole[2].grad.float())
+
+
+def check_every_case(ring, degree):
+    check_cases(ring, degree, [*cases.ALL, *cases.DROPOUT, *cases.INFERENCE, *cases.FEW_KEYS])
+    check_large_scores(make_mesh(ring, degree))
+
+
 @pytest.mark.parametrize(("ring", "degree"), [(1, 1), (3, 1), (1, 2), (2, 2), *extended((2, 1), (1, 4))])
 def test_every_case(ring, degree):
-    run_ranks(ring * degree, check_cases, ring, degree, [*cases.ALL, *cases.DROPOUT, *cases.INFERENCE, *cases.FEW_KEYS])
+    run_ranks(ring * degree, check_every_case, ring, degree)
 
 
 def test_every_case_staged():

@@ -4,6 +4,7 @@ import copy
 import pickle
 from functools import reduce
 from operator import or_
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import cp_kernels
 from cp_kernels import Mask, Sharding
+from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.runtime.spec import MaskSpec, decode_mask
 from tests import masks
@@ -38,6 +40,16 @@ def test_a_matrix_wider_than_a_word_and_a_long_union():
     assert torch.equal(masks.build(description).dense(5, 190), masks.matrix(description, 5, 190))
     squares = reduce(or_, (Mask.rectangles([(at, at + 1, at, at + 1)]) for at in range(1500)))
     assert torch.equal(squares.dense(1500, 1500), torch.eye(1500, dtype=torch.bool))
+
+
+@pytest.mark.parametrize("squares", [250, 1000, 4000])
+def test_overlapping_rectangles_take_few_calls_and_no_more_pairs_than_a_dense_bias(squares):
+    mask, x = masks.build(masks.random_squares(2048, 32, squares)), torch.randn(1, 2048, 1, 8)
+    with mock.patch.object(cpu_flash.KERNEL, "run_forward", wraps=cpu_flash.KERNEL.run_forward) as kernel:
+        out = cp_kernels.attention(x, x, x, mask=mask)
+    blocks = [call.args[0].block for call in kernel.call_args_list]
+    assert 0 < len(blocks) <= 8 and sum(block.pairs for block in blocks) <= 2048**2
+    torch.testing.assert_close(out, cp_kernels.attention(x, x, x, bias=mask.dense(2048, 2048)))
 
 
 def test_masks_are_values():

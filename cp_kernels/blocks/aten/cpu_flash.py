@@ -7,10 +7,11 @@ wide as keys; an empty dimension kills the process; and a last stride other than
 import torch
 from torch import Tensor
 
-from cp_kernels.blocks import compat
+from cp_kernels.blocks import chunked, compat
 from cp_kernels.blocks.contract import KernelRequest, Merged
 from cp_kernels.blocks.inputs import BlockInputs
 from cp_kernels.blocks.vendor import NO_DROPOUT, NO_SOFTCAP, VendorKernel
+from cp_kernels.ops import FusedOps
 from cp_kernels.plan.block import Block
 
 aten = torch.ops.aten
@@ -19,6 +20,7 @@ aten = torch.ops.aten
 class CpuFlashKernel(VendorKernel):
     name = "native (CPU flash)"
     band_rows = 256
+    call_cost = 1 << 21
 
     def is_too_thin(self, block: Block) -> bool:
         return False
@@ -39,6 +41,15 @@ class CpuFlashKernel(VendorKernel):
         # Its matrix products need rows that do not overlap, and it allocates the output in the query's layout.
         (batch, token, head, element), dim = x.stride(), x.shape[3]
         return element == 1 and batch >= dim and token >= dim and head >= dim
+
+    def forward(self, inputs: BlockInputs, ops: FusedOps) -> tuple[Tensor, Tensor]:
+        out, lse = super().forward(inputs, ops)
+        return chunked.KERNEL.attend(inputs, torch.float64) if chunked.has_large_scores(lse) else (out, lse)
+
+    def backward(self, inputs: BlockInputs, merged: Merged, ops: FusedOps) -> tuple[Tensor, Tensor, Tensor]:
+        if chunked.has_large_scores(merged.lse):
+            return chunked.KERNEL.backward(inputs, merged, ops)
+        return super().backward(inputs, merged, ops)
 
     def run_forward(self, inputs: BlockInputs) -> tuple[Tensor, Tensor]:
         mask, dtype = inputs.additive_mask(), inputs.query.dtype
