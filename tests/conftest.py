@@ -1,4 +1,6 @@
+import gc
 import os
+from types import SimpleNamespace
 
 # Asking NVML leaves CUDA uninitialised, so that test ranks can still be forked.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -15,9 +17,13 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-    from tests.triton_support.interpreter import patch_once_per_launch
+    from tests.triton_support.interpreter import speed_up
 
-    patch_once_per_launch()
+    speed_up()
+
+# Each `torch.manual_seed` formats the whole stack for each kind of device that is not initialised, for an error message.
+for device in (torch.cuda, torch.xpu, torch.mtia):
+    device.traceback = SimpleNamespace(format_stack=list)
 
 pytest.register_assert_rewrite("tests.cases")
 
@@ -38,3 +44,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of objects and little garbage, so the collector need not walk them, now or later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()

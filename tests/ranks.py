@@ -1,6 +1,7 @@
 """Run a function on real gloo ranks."""
 
 import multiprocessing
+import os
 import sys
 import time
 from contextlib import nullcontext
@@ -23,7 +24,7 @@ def run_ranks(world, function, *args, timeout=300, nccl_rules=True, **kwargs):
     All that they send is recorded, and replayed under NCCL's rules, unless `nccl_rules` is false.
     """
     collected = [name for name in sys.modules if name.startswith("tests.")]
-    multiprocessing.set_forkserver_preload([*collected, "tests.before_forking"])
+    multiprocessing.set_forkserver_preload(["tests.before_importing", *collected, "tests.before_forking"])
     main, deadline = (
         partial(_rank_main, partial(function, *args, **kwargs), timeout, nccl_rules),
         time.monotonic() + timeout,
@@ -45,6 +46,8 @@ def make_mesh(ring=1, ulysses=1):
 
 
 def _rank_main(job, timeout, record, rank):
+    # Ranks outnumber the cores. Under this policy, waking one of gloo's threads does not preempt the thread that did.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", timeout=timedelta(seconds=timeout), **rank.group)

@@ -109,7 +109,7 @@ def test_the_readme_generates_the_unsharded_image(tmp_path):
     torchrun(*arguments)
     run_ranks(1, _run_unsharded, *arguments, nccl_rules=False)
     image, right = (np.asarray(Image.open(each / "image.png"), float) for each in (tmp_path, tmp_path / "stock"))
-    assert np.abs(image - right).mean() < 0.05 * right.std()  # 28 steps in bf16
+    assert np.abs(image - right).mean() < 0.01 * right.std()
 
 
 @pytest.mark.extended
