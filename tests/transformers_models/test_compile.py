@@ -15,6 +15,10 @@ def _fullgraph(backend):
     model.compile(fullgraph=True, backend=backend)
     ids = tokens()
     check_loss(model, reference, input_ids=ids, labels=ids)
+    logits = model(input_ids=ids, labels=ids).logits
+    for read in (lambda: logits.argmax(-1), lambda: logits[:, :-1], lambda: torch.softmax(logits, -1)):
+        with pytest.raises((AttributeError, NotImplementedError), match="a compiled call with labels keeps no logits"):
+            read()
     with pytest.raises(ValueError, match="same whole batch"):
         model(input_ids=ids if dist.get_rank() else ids.flip(1), labels=ids)
 

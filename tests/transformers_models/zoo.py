@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cp_kernels
-from cp_kernels.integrations.transformers.lazy_logits import LazyLogits
+from cp_kernels.integrations.transformers.lazy_logits import FUSED, LazyLogits
 from cp_kernels.sharded_tensor import ShardedTensor
 from tests.shares import sum_shares
 from tests.tolerance import rounding_floor
@@ -114,6 +114,7 @@ def is_unread(logits):
     """Whether they were left out, or wait to be computed or gathered."""
     return (
         logits is None
+        or logits is FUSED
         or isinstance(logits, ShardedTensor)
         or (isinstance(logits, LazyLogits) and not logits.compute.cache_info().currsize)
     )

@@ -20,7 +20,7 @@ from cp_kernels.integrations.transformers.head.deferred import defer_head
 from cp_kernels.integrations.transformers.head.fused_heads import FusedHead, has_fused_head
 from cp_kernels.integrations.transformers.head.kept import keep_all
 from cp_kernels.integrations.transformers.head.loss import causal_lm_loss
-from cp_kernels.integrations.transformers.lazy_logits import lazy_logits
+from cp_kernels.integrations.transformers.lazy_logits import FUSED, lazy_logits
 from cp_kernels.integrations.transformers.outputs import model_outputs
 from cp_kernels.integrations.transformers.state import Caching, CallState
 from cp_kernels.model.broadcast import copy_from_first
@@ -138,12 +138,12 @@ class ModelCall(CallState):
             return self.local_head and self.score is None
         return self.local_head or (not self.knows_head and "loss" in fields and not torch.compiler.is_compiling())
 
-    def _unread(self, logits: Tensor) -> dict[str, Tensor]:
+    def _unread(self, logits: Tensor) -> dict[str, Any]:
         """Return them as a field that sends nothing until it is read. Compiled code has fused them with the loss."""
         if not self.local_head:
             return {"logits": logits}
         if torch.compiler.is_compiling():
-            return {}
+            return {"logits": FUSED}
         return {"logits": lazy_logits(logits, self.batch, self.domain)}
 
     def close(self) -> None:

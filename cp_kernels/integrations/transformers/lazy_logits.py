@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,10 @@ from cp_kernels.sharded_tensor.rules.metadata import of_the_whole
 # DDP, FSDP, DeepSpeed and accelerate ask every output about itself, and copy it.
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag", "data"}  # the properties that need its values
 _COPIES = {"float", "to", "clone", "detach", "contiguous"}
+_FUSED = (
+    "a compiled call with labels keeps no logits, which would be the whole sequence's on every rank. Leave the labels "
+    "out, compile the layers and not the whole model, or use cp_kernels.log_probs"
+)
 
 
 class LazyLogits(Tensor):
@@ -53,6 +57,25 @@ class LazyLogits(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         """One rank alone may print, so this sends nothing."""
         return f"LazyLogits(shape={tuple(self.shape)})"
+
+
+class FusedLogits:
+    """Stands for the logits that compiled code has fused with the loss. Without it, a tuple's entries would shift."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_FUSED)
+
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(_FUSED)
+
+    __getitem__ = __add__ = __sub__ = __mul__ = __truediv__ = __len__ = refuse
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(_FUSED)
+
+
+FUSED = FusedLogits()
 
 
 def lazy_logits(logits: Tensor, batch: Batch | None, domain: Domain) -> Tensor:
