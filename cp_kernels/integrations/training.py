@@ -1,8 +1,10 @@
 """The hosts that run the training loop: transformers' Trainer, with TRL's subclasses, and accelerate."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from cp_kernels.integrations import trl
 from cp_kernels.model.hosts import Host, Settings, is_instance
@@ -27,6 +29,13 @@ class Training(Host):
             from cp_kernels.integrations.trainer import unparallelize_trainer
 
             unparallelize_trainer(target)
+
+    def offloaded(self, model: nn.Module) -> dict[int, Callable[[], Tensor]]:
+        if "accelerate.hooks" not in sys.modules:
+            return {}
+        from cp_kernels.integrations.accelerate.compat import offloaded_weights
+
+        return offloaded_weights(model)
 
     def models_of(self, target: Any) -> nn.Module | None:
         return nn.ModuleList(trl.models_of(target)) if _is_trainer(target) else None

@@ -46,9 +46,6 @@ class Adapter:
     def remove(self, model: nn.Module) -> None:
         """Undo any change that is not one of the model's `Patches`."""
 
-    def can_read_weights(self, model: nn.Module) -> bool:
-        return True
-
     def verified_with(self, model: nn.Module) -> dict[str, Any]:
         """Return the arguments with which `verify` calls `model`, which may be a wrapper, by default."""
         return {}

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from cp_kernels.model import buckets, compat, ddp, fsdp, hosts
 from cp_kernels.model.buckets import sum_sparse
-from cp_kernels.model.checksums import Pending, sample, sketch
 from cp_kernels.model.coverage import uncovered
 from cp_kernels.model.inputs import digest, local, ranks_apart
 from cp_kernels.model.reduction import DENSE, IN_STEP, Reduction
@@ -15,6 +14,7 @@ from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Patches
 from cp_kernels.peers import agreement
 from cp_kernels.peers.agreement import require_agreement
+from cp_kernels.peers.checksums import Pending, sample, sketch
 from cp_kernels.peers.differences import CALL
 from cp_kernels.peers.state import peers_of
 from cp_kernels.runtime.adjoints import sum_ranks
@@ -68,7 +68,7 @@ class Backward:
         self.facts: dict[str, object] = {"no_sync": self._defers}
         self.reached = 0  # a digest of which parameters it reaches, of those whose wrapper needs the same on all
         parallelism.transient.backward = self
-        compat.after_backward(self._finish, self._abandon)
+        compat.after_backward(self._meet, self._finish, self._abandon)
         self._known: set[int] = set()  # the ids of the tensors that have been seen to
         self._reduces = parallelism.grad_reduction == "mean" and not parallelism.transient.keeps_shares
         if self._reduces and (model := parallelism.transient.wrapper() or parallelism.model()) is not None:
@@ -156,6 +156,11 @@ class Backward:
             self._unsent_bytes -= sum(size for index, size in sizes.items() if index not in self._sent)
             self._arrived -= ready.keys()
             self._sent |= ready.keys()
+
+    def _meet(self) -> None:
+        """DDP is about to wait for its buckets, which a rank that has failed never sends."""
+        if any(link.has_run for link in ddp.links_of(self._parallelism)):
+            agreement.meet_before(self._parallelism.grid, "the end of DDP's backward")
 
     def _finish(self) -> None:
         transient, grid = self._parallelism.transient, self._parallelism.grid

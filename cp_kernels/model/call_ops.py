@@ -1,7 +1,7 @@
 """The ops of a `ShardedCall`: what must happen on every run of a compiled graph. The compiler never traces them."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import ref
@@ -17,6 +17,7 @@ from cp_kernels.model.used import UsedTensors
 from cp_kernels.ops.graphs import is_capturing, refuse_capture
 from cp_kernels.parallel import transport
 from cp_kernels.peers import agreement
+from cp_kernels.peers.checksums import Pending
 from cp_kernels.peers.differences import CALL
 from cp_kernels.peers.state import peers_of
 from cp_kernels.peers.waiting import Waiting
@@ -35,6 +36,7 @@ class _Run(NamedTuple):
     unlock: Callable[[], None]
     was_open: bool  # the model's domain
     unread: Summary | None = None  # of the inputs that are compared at its end
+    samples: Sequence[Pending] = ()  # and of the weights
 
 
 class _Open(threading.local):
@@ -65,11 +67,15 @@ def _begin(
     if is_late:
         _open.runs[-1] = _open.runs[-1]._replace(unread=Summary(on_gpu, {}))
     advice = parallelism.adapter.advice
-    own = *summary.digests, weights.fingerprint(parallelism), streams.seed_of(device)
+    fingerprint, samples = weights.fingerprint(parallelism, has_gradients)
+    own = *summary.digests, fingerprint, streams.seed_of(device)
     by_rank = agreement.require_agreement(grid, {CALL: "a model's forward"}, advice, own)
     if grid.world > 1 and has_gradients:
         refuse_capture("a model's call with gradients, whose backward the hosts steer", "use torch.no_grad()")
-    weights.follow(parallelism, [each[2] for each in by_rank])
+    if weights.follow(parallelism, [each[2] for each in by_rank]):
+        fsdp.meet_before_gathers(parallelism)  # `fully_shard` replaces the weights
+    elif is_checked:
+        _open.runs[-1] = _open.runs[-1]._replace(samples=samples)
     summary.require_same(grid, [each[:2] for each in by_rank], advice)
 
     if grid.world > 1:
@@ -140,14 +146,15 @@ def _enter_rows(ticket: Tensor) -> Tensor:
 
 
 def _end(ticket: Tensor, outputs: list[Tensor]) -> None:
-    parallelism, depth, unlock, was_open, unread = _open.runs[-1]
+    parallelism, depth, unlock, was_open, unread, samples = _open.runs[-1]
     parallelism.domain.is_open = was_open
     drew = streams.join(depth)  # an expert's dropout may have run on some ranks only
     call = {CALL: "the end of a model's forward"}
-    own = drew, *((0, 0) if unread is None else unread.digests)
+    own = drew, *((0, 0) if unread is None else unread.digests), weights.digest_of(samples)
     by_rank = agreement.require_agreement(parallelism.grid, call, agreement.IN_STEP, own)
     if unread is not None:
-        unread.require_same(parallelism.grid, [each[1:] for each in by_rank], parallelism.adapter.advice)
+        unread.require_same(parallelism.grid, [each[1:3] for each in by_rank], parallelism.adapter.advice)
+    weights.require_no_drift(parallelism, [each[3] for each in by_rank])
     _open.runs.pop()
     unlock()
     for each, *_ in by_rank:
@@ -157,14 +164,14 @@ def _end(ticket: Tensor, outputs: list[Tensor]) -> None:
 
 def abandon(parallelism: Parallelism, error: BaseException, has_begun: bool) -> None:
     """End the run of a call that raised, and make the other ranks raise."""
-    if not has_begun and parallelism.active and parallelism.transient.is_connected:
+    if not has_begun and parallelism.active and parallelism.transient.is_connected and not agreement.is_shared(error):
         _open_run(parallelism)  # the others are waiting for it to begin
     if _open.runs and _open.runs[-1].parallelism is parallelism:
         _abandon_run(error)
 
 
 def _abandon_run(error: BaseException) -> None:
-    parallelism, depth, unlock, was_open, _ = _open.runs.pop()
+    parallelism, depth, unlock, was_open, *_ = _open.runs.pop()
     parallelism.domain.is_open = was_open
     try:
         streams.join(depth)

@@ -39,7 +39,13 @@ MODULES = PrivateApi(
     "torch",
     "a parallel model",
     (
-        *names_in("torch.nn", "Module._call_impl", "Module._compiled_call_impl", "Module()._modules"),
+        *names_in(
+            "torch.nn",
+            "Module._save_to_state_dict",
+            "Module._call_impl",
+            "Module._compiled_call_impl",
+            "Module()._modules",
+        ),
         *names_in("torch.nn", *(f"Module().{name}" for name in _HOOK_TABLES)),
         *names_in("torch.nn", "Module()._parameters", "Module()._buffers", "Module()._non_persistent_buffers_set"),
         *names_in("torch.nn.modules.module", *(f"_global{name}" for name in _HOOK_TABLES)),
@@ -56,7 +62,7 @@ AUTOGRAD = PrivateApi(
         "torch.autograd.graph:Node._sequence_nr",
         *names_in("torch", "Tensor._base", "Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),
         *names_in("torch._C", "_will_engine_execute_node", "_current_graph_task_id", "_SetExcludeDispatchKeyGuard"),
-        "torch.nn.parallel:DistributedDataParallel._post_forward",
+        *names_in("torch.nn.parallel", "DistributedDataParallel._pre_forward", "DistributedDataParallel._post_forward"),
     ),
 )
 FSDP = PrivateApi(
@@ -67,6 +73,7 @@ FSDP = PrivateApi(
         *names_in(
             f"{_FSDP}._fsdp_param_group", "FSDPParamGroup.post_backward", "FSDPParamGroup._register_post_backward_hook"
         ),
+        *names_in(f"{_FSDP}._fsdp_param_group", "FSDPParamGroup.unshard", "FSDPParamGroup.is_unsharded"),
         f"{_FSDP}._fsdp_param:FSDPParam.unsharded_param",
         f"{_FSDP}._fsdp_state:FSDPState",
     ),
@@ -331,6 +338,18 @@ def own_weights(module: nn.Module, with_buffers: bool) -> dict[str, Tensor]:
     return {name: x for name, x in found.items() if x is not None and name not in module._non_persistent_buffers_set}
 
 
+def has_packed_state(module: nn.Module) -> bool:
+    """Return whether its state dict may have more than its parameters and buffers, as a quantized layer's does."""
+    return type(module)._save_to_state_dict is not nn.Module._save_to_state_dict
+
+
+def packed_state(module: nn.Module) -> list[Any]:
+    """Return those further entries."""
+    state: dict[str, Any] = {}
+    module._save_to_state_dict(state, "", True)
+    return [value for name, value in state.items() if name not in module._parameters and name not in module._buffers]
+
+
 def all_tensors(modules: list[nn.Module]) -> list[Tensor]:
     """Return these very modules' parameters and buffers, quickly."""
     return [
@@ -351,11 +370,18 @@ def versions(tensors: list[Tensor]) -> int:
 
 
 @AUTOGRAD.guard
-def after_backward(finish: Callable[[], None], release: Callable[[], None]) -> None:
-    """Call `finish` when the present backward ends, and `release` when autograd lets go of it, also after an error."""
+def after_backward(computed: Callable[[], None], finish: Callable[[], None], release: Callable[[], None]) -> None:
+    """Set three callbacks for the present backward.
+
+    Args:
+        computed: Runs when its last node has, before DDP waits for its buckets.
+        finish: Runs after DDP and FSDP have written `.grad`.
+        release: Runs when autograd lets go of the backward, also after an error.
+    """
     queue = Variable._execution_engine.queue_callback
 
     def requeue() -> None:
+        computed()
         queue(finish)  # DDP and FSDP write `.grad` in callbacks of their own, and this puts ours after them all
 
     weakref.finalize(requeue, release).atexit = False
@@ -432,13 +458,19 @@ def around_torchs_checkpoints(patches: Patches, reentrant: Callable[..., Any], r
 
 
 @AUTOGRAD.guard
-def after_ddp_forwards(patches: Patches, callback: Callable[[Any], None]) -> None:
-    """Make every DDP call `callback(ddp)` when its forward ends, also the one behind `replicate`."""
+def around_ddp_forwards(patches: Patches, before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
+    """Make every DDP call `before(ddp)` and `after(ddp)` around its forward, also the one behind `replicate`."""
+
+    def pre_forward(stock: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        untraced(ddp)
+        return stock(ddp, *args, **kwargs)
 
     def post_forward(stock: Callable[..., Any], ddp: Any, output: Any) -> Any:
-        callback(ddp)
+        after(ddp)
         return stock(ddp, output)
 
+    untraced = torch.compiler.disable(before)
+    patches.wrap(DistributedDataParallel, "_pre_forward", pre_forward)
     patches.wrap(DistributedDataParallel, "_post_forward", torch.compiler.disable(post_forward))
 
 
@@ -543,6 +575,18 @@ def fsdp_ranks(group: Any) -> set[int]:
 
 def is_joined(group: Any) -> bool:
     return "post_backward" in vars(group)
+
+
+def before_fsdp_gathers(group: Any, patches: Patches, callback: Callable[[], None]) -> None:
+    """Make `callback()` run before this group's parameters are gathered. A second call changes nothing."""
+
+    def unshard(gather: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not group.is_unsharded:
+            callback()
+        gather(*args, **kwargs)
+
+    if "unshard" not in vars(group):
+        patches.wrap(group, "unshard", unshard)
 
 
 def before_fsdp_reduces(group: Any, patches: Patches, callback: Callable[[Any], None]) -> None:

@@ -14,7 +14,7 @@ from cp_kernels.model.coverage import uncovered
 from cp_kernels.model.state import Parallelism, parallelism_of
 from cp_kernels.parallel import transport
 from cp_kernels.patches import Ref
-from cp_kernels.peers.agreement import IN_STEP, require_agreement
+from cp_kernels.peers.agreement import IN_STEP, meet_before, require_agreement
 from cp_kernels.peers.differences import CALL, Listed
 
 _begun: WeakSet[Parallelism] = WeakSet()
@@ -75,7 +75,14 @@ def links_of(parallelism: Parallelism) -> list[Link]:
 
 
 def _watch_forwards(installed: patches.Patches) -> None:
-    compat.after_ddp_forwards(installed, _link)
+    compat.around_ddp_forwards(installed, _meet, _link)
+
+
+def _meet(ddp: Any) -> None:
+    """DDP's forward starts with broadcasts, in which a rank that has skipped a backward would wait for the others."""
+    for parallelism in sorted(_begun, key=lambda each: int(each.transient.ticket)):  # in one order on all ranks
+        if parallelism.active and parallelism.transient.links.get(ddp) is not None:
+            meet_before(parallelism.grid, "DDP's forward")
 
 
 def _link(ddp: Any) -> None:

@@ -20,7 +20,7 @@ from cp_kernels.model.state import Parallelism
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Ref
-from cp_kernels.peers.agreement import IN_STEP, require_agreement
+from cp_kernels.peers.agreement import IN_STEP, meet_before, require_agreement
 from cp_kernels.peers.differences import CALL
 from cp_kernels.peers.state import peers_of
 from cp_kernels.sharded_tensor import unwrap
@@ -32,6 +32,13 @@ def groups_of(modules: Iterable[nn.Module]) -> list[Any]:
     """Return FSDP's groups of parameters that hold one of these modules'."""
     managed = set(filter(compat.is_fsdp_managed, modules))
     return compat.fsdp_groups(managed) if managed else []
+
+
+def meet_before_gathers(parallelism: Parallelism) -> None:
+    """Make the ranks meet before each all-gather of FSDP's, in which they would wait for a rank that has failed."""
+    for group in groups_of(parallelism.modules()):
+        if overlaps(parallelism.grid, compat.fsdp_ranks(group)):
+            compat.before_fsdp_gathers(group, parallelism.patches, partial(_meet, Ref(parallelism)))
 
 
 def join(parallelism: Parallelism) -> bool:
@@ -79,9 +86,14 @@ def _require_all_ranks(wrapper: nn.Module, ranks: set[int]) -> None:
 
 
 def _sharded_grid(reference: Ref[Parallelism]) -> Grid | None:
-    """The model's grid, unless it runs unsharded."""
+    """Return the model's grid, or None if it runs unsharded."""
     parallelism = reference()
     return parallelism.grid if parallelism is not None and parallelism.active else None
+
+
+def _meet(reference: Ref[Parallelism]) -> None:
+    if (grid := _sharded_grid(reference)) is not None:
+        meet_before(grid, "FSDP's all-gather")
 
 
 @torch.no_grad()

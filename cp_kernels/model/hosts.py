@@ -1,6 +1,7 @@
 """What the model layer asks of the libraries that it serves. `integrations/` fills `HOSTS`."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,6 +57,10 @@ class Host:
     def models_of(self, target: Any) -> nn.Module | None:
         """Return the models inside an object that is no module, such as a pipeline."""
         return None
+
+    def offloaded(self, model: nn.Module) -> dict[int, Callable[[], Tensor]]:
+        """Return a function that loads the values of each weight that is only a placeholder, by the weight's id."""
+        return {}
 
     def reducer_of(self, parameter: Tensor) -> Reducer | None:
         return None

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from cp_kernels.model import compat
-from cp_kernels.model.checksums import Pending, checksum, sketch
 from cp_kernels.ops.graphs import is_capturing
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.peers.agreement import refusal, require_agreement
+from cp_kernels.peers.checksums import Pending, checksum, sketch
 from cp_kernels.peers.differences import CALL
 from cp_kernels.peers.state import peers_of
 

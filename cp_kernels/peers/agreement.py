@@ -29,6 +29,7 @@ IN_STEP = (
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False, "": True}
 _REPORT_SECONDS = 2.0  # for which a rank that failed waits for the others to hear of it
 _COMPARE = "compare their arguments"
+_SHARED = "cp_raised_on_all_ranks"
 
 
 class _Summary(NamedTuple):
@@ -63,12 +64,12 @@ def is_enabled() -> bool:
 
 
 def checks(grid: Grid) -> bool:
-    """Whether calls on this grid compare all their arguments. A model's layers do not, since its root has."""
+    """Return whether calls on this grid compare all arguments. A model's layers do not, since its root has."""
     return grid.checked and has_peers(grid) and is_enabled()
 
 
 def keeps_step(peers: Peers) -> bool:
-    """Whether a model's layers wait for all hosts before they send. Ask under the lock.
+    """Return whether a model's layers wait for all hosts before they send. Ask under the lock.
 
     A rank that has raised, or has taken another branch, is then noticed while no tensor is in flight.
     """
@@ -89,6 +90,25 @@ def collective(
             require_agreement(grid, {CALL: call, **(facts or {})}, remedy)
         with Waiting(f"its peers' tensors in {call}"):
             yield
+
+
+def meet_before(grid: Grid, call: str) -> None:
+    """Raise on every rank unless all are about to run `call`, another library's collective. It could not be left."""
+    if not has_peers(grid) or is_capturing():
+        return
+    peers = peers_of(grid)
+    with peers.lock:
+        if keeps_step(peers):
+            try:
+                require_agreement(grid, {CALL: call}, IN_STEP)
+            except Exception as error:
+                vars(error)[_SHARED] = True
+                raise
+
+
+def is_shared(error: BaseException) -> bool:
+    """Return whether `meet_before` raised it, so that the other ranks have raised too."""
+    return _SHARED in vars(error)
 
 
 def require_agreement(
@@ -234,7 +254,7 @@ def _gather_json(peers: Peers, own: object) -> list[Any]:
 
 
 def _thread_mark(thread: threading.Thread) -> int:
-    """The same on all ranks for threads that a script starts alike. 0 for the main thread and for autograd's."""
+    """Return a number that ranks share for threads of one name: 0 for the main thread and for autograd's."""
     if thread is threading.main_thread() or thread.name.startswith("Dummy-"):
         return 0
     return zlib.crc32(thread.name.encode()) or 1

@@ -13,6 +13,7 @@ from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.parallel.transport import group_of
 from cp_kernels.peers.channel import Channel, open_channel
+from cp_kernels.peers.checksums import Pending
 
 # By a group, so that it ends with the group: names are used again after destroy_process_group.
 _peers: WeakKeyDictionary[dist.ProcessGroup, dict[str, "Peers"]] = WeakKeyDictionary()
@@ -30,6 +31,7 @@ class Peers:
         self.refused = False  # the last comparison raised, and so it did on all ranks
         self.reporter: threading.Thread | None = None  # it is telling the others of this rank's failure
         self.layer = ""  # the attention module that a model has come to, as far as its hooks can tell
+        self.chosen_blocks: list[Pending] = []  # checksums of calls' masks that the ranks have yet to compare
         # `split` cannot wait for the others: data loaders' workers call it, and so does code on one rank alone.
         self.splits = 0
         self.split_layouts = 0  # the sum of their digests

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import takewhile
 
 from cp_kernels.parallel.network import has_peers
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.peers import agreement, differences
 from cp_kernels.peers.agreement import Claim
+from cp_kernels.peers.checksums import Pending, checksum
 from cp_kernels.peers.state import Peers, peers_of
 from cp_kernels.runtime import facts
 from cp_kernels.runtime.kernel_choice import choose_kernels
@@ -21,6 +23,7 @@ class Comparison:
         self._settings, self._seed, self._grid = spec[1:], _own_seed(spec), spec.placement.grid
         self._peers = peers_of(self._grid) if has_peers(self._grid) else None
         self._is_enabled = self._peers is not None and agreement.is_enabled()
+        self._blocks = spec.mask.states if self._is_enabled else None
         self._claims: dict[tuple[str, str], Claim | None] = {}  # by direction and layer
         self.lock: AbstractContextManager[object] = nullcontext() if self._peers is None else self._peers.lock
         self.listeners: Sequence[Callable[[], None]] = () if self._peers is None else self._peers.listeners
@@ -42,7 +45,12 @@ class Comparison:
             self._claims[name] = self._claim(peers, Spec(inputs, *self._settings), *name)
         if (claim := self._claims[name]) is None:
             return 0, self._seed, False
-        numbers, seeds = zip(*agreement.compare(peers, claim, (forward_number, self._seed)), strict=True)
+        new = [Pending(checksum(self._blocks))] if self._blocks is not None and direction == "forward" else []
+        own = forward_number, self._seed, *map(_if_arrived, (peers.chosen_blocks + new)[:2])
+        numbers, seeds, *checksums = zip(*agreement.compare(peers, claim, own), strict=True)
+        if checksums:
+            peers.chosen_blocks += new
+            _require_same_blocks(peers, checksums)
         if len(set(numbers) - {0}) > 1:
             calls = differences.by_holder(f"call {number}" for number in numbers)
             message = f"the ranks disagree on which forward this is the backward of ({calls}). {facts.REMEDY}"
@@ -62,6 +70,24 @@ class Comparison:
         if spec.drawn_seed is not None or asks_for_padding(spec):
             return Claim({differences.CALL: f"attention's {direction}", "the layer": layer}, agreement.IN_STEP)
         return None
+
+
+def _if_arrived(pending: Pending) -> int:
+    """Return the checksum, or 0 if the device has yet to compute it."""
+    return 0 if (value := pending.peek()) is None else int(value) or 1
+
+
+def _require_same_blocks(peers: Peers, checksums: Sequence[Sequence[int]]) -> None:
+    """Compare the oldest of `peers.chosen_blocks`, as far as all ranks have them. On a GPU that is in a later pass."""
+    for by_rank in takewhile(all, checksums):
+        del peers.chosen_blocks[0]
+        if ranks := [rank for rank, each in enumerate(by_rank) if each != by_rank[0]]:
+            peers.chosen_blocks.clear()
+            raise agreement.refusal(
+                peers.grid,
+                f"the ranks disagree on the mask's blocks (ranks {ranks} against rank 0), in this call or, on a GPU, "
+                "in one just before it. Every rank must pass the same matrix, for the whole sequence and all heads",
+            )
 
 
 def _own_seed(spec: Spec) -> int:

@@ -221,8 +221,13 @@ def _traffic_and_plans():
     assert torch.equal(*(Sharding.balanced(64, ring, mask=mask).positions() for mask in (causal, Mask.causal())))
     other = create_block_mask(lambda b, h, q, k: k <= q - dist.get_rank(), None, None, 64, 64, "cpu", 8)
     shard = create_block_mask(lambda b, h, q, k: k <= q, None, None, 32, 32, "cpu", 8)
+    own = Mask.blocks(torch.eye(8, dtype=torch.bool).roll(dist.get_rank(), 0).expand(1, 2, 8, 8), 8)
     for mesh in (ring, ulysses):
-        for mask, message in ((other, "disagree on mask"), (shard, "for all ranks' tokens, not for a shard")):
+        for mask, message in (
+            (other, "disagree on mask"),
+            (own, "disagree on the mask's blocks"),
+            (shard, "for all ranks' tokens, not for a shard"),
+        ):
             with pytest.raises(ValueError, match=message):
                 cp_kernels.attention(x, x, x, sharding=Sharding.contiguous(64, mesh), mask=mask)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -20,7 +20,9 @@ from cp_kernels.model.state import parallelized_in
 from tests.diffusers_models import compare as diffusion
 from tests.diffusers_models.zoo import QWEN, inputs_for
 from tests.drift import run_cases
+from tests.known import Known
 from tests.model.scripts import STEPS, assert_same_updates, loss_of, mixture, small_buckets, updates
+from tests.ranks import run_ranks
 from tests.traffic import recording
 from tests.transformers_models.zoo import build, tokens
 
@@ -186,6 +188,46 @@ def _tensor_parallel_over_our_ranks():
     ):
         with pytest.raises(ValueError, match=r"gate_proj.weight is split by tensor or expert parallelism.*one mesh"):
             model(tokens())
+
+
+def _fail(*_):
+    if dist.get_rank():
+        raise ZeroDivisionError
+
+
+def _one_rank_fails_before_a_wrappers_collective():
+    """Each wrapper has a group of its own, since a failure may leave one of its messages in flight."""
+
+    def sharded(model):
+        return shard(model, DeviceMesh.from_group(dist.new_group(), "cpu"))
+
+    def replicated(model):
+        return DistributedDataParallel(model, process_group=dist.new_group())
+
+    def fail_in_backward(module, args, output):
+        output.register_hook(_fail)
+
+    for wrap, path, hook in (
+        (sharded, "model.layers.0.mlp", _fail),  # after a layer's attention, and before the next layer's all-gather
+        (sharded, "model.layers.1.mlp", fail_in_backward),
+        (replicated, "model.embed_tokens", fail_in_backward),  # after the last attention
+    ):
+        model = cp_kernels.parallelize(build())
+        wrapped = wrap(model)
+        model.get_submodule(path).register_forward_hook(Known(hook))
+        with pytest.raises((ZeroDivisionError, RuntimeError), match=r"^$|rank 1"):
+            loss_of(wrapped, 0).backward()
+
+    for wrap in (sharded, replicated):  # rank 1 leaves a backward out, and goes on to the next batch
+        wrapped = wrap(cp_kernels.parallelize(build()))
+        loss = loss_of(wrapped, 0)
+        with pytest.raises(ValueError, match="disagree on"):
+            loss_of(wrapped, 1) if dist.get_rank() else loss.backward()
+    assert_same_updates(updates(wrapped), updates(build()))
+
+
+def test_an_error_on_one_rank_frees_those_that_would_wait_in_the_wrapper():
+    run_ranks(2, _one_rank_fails_before_a_wrappers_collective, timeout=60, nccl_rules=False)
 
 
 def test_on_two_ranks():

@@ -42,6 +42,11 @@ def _train():
             captured = model(**inputs, use_cache=False).logits
     assert torch.equal(captured, warm)
 
+    model.lm_head.weight.data.mul_(1 + gpu.index)  # the hosts learn of it when the call ends
+    with pytest.raises(ValueError, match=r"weights differed in this call \(lm_head.weight\)"):
+        model(**inputs)
+    compare_step(model, reference, **inputs)
+
     os.environ["CP_KERNELS_OPS"], stock = "auto", build(num_hidden_layers=1)  # on the CPU, with NCCL alone
     compare_step(cp_kernels.parallelize(copy.deepcopy(stock), ulysses=2), stock, input_ids=tokens(2, 21))
 

@@ -1,5 +1,6 @@
 """Everything that relies on accelerate's private API."""
 
+import operator
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -7,13 +8,16 @@ from typing import Any
 
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
-from accelerate.utils import recursively_apply
+from accelerate.utils import named_module_tensors, recursively_apply
+from torch import Tensor, nn
 
+from cp_kernels.model.compat import is_offloaded
 from cp_kernels.patches import Patches
 from cp_kernels.private_api import PrivateApi
 
 ACCELERATOR = PrivateApi("accelerate", "giving each group of ranks one batch")
 ONE_CYCLE = PrivateApi("torch", "stepping a scheduler that has total_steps")
+OFFLOADING = PrivateApi("accelerate", "comparing offloaded weights")
 
 _SHARD_FUNCTIONS = ("save_fsdp_model", "load_fsdp_model", "save_fsdp_optimizer", "load_fsdp_optimizer")
 _SHARD_FUNCTIONS_HOMES = (
@@ -30,6 +34,20 @@ def check_private_api(accelerator: Accelerator) -> None:
 
 def has_prepared_data(accelerator: Accelerator) -> bool:
     return bool(accelerator._dataloaders or accelerator._schedulers)
+
+
+def offloaded_weights(model: nn.Module) -> dict[int, Callable[[], Tensor]]:
+    """As `Host.offloaded`, for `cpu_offload`, `disk_offload` and a `device_map`."""
+    found: dict[int, Any] = {}
+    for module in filter(is_offloaded, model.modules()):
+        OFFLOADING.require_on(module, "_hf_hook")
+        hooks: list[Any] = [module._hf_hook]
+        for hook in hooks:
+            hooks += getattr(hook, "hooks", ())
+            if getattr(hook, "offload", False) is True:
+                tensors = named_module_tensors(module, hook.offload_buffers, hook.place_submodules, True)
+                found |= {id(x): partial(operator.getitem, hook.weights_map, name) for name, x in tensors if x.is_meta}
+    return found
 
 
 def by_rank(accelerator: Accelerator) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from cp_kernels import patches
 from cp_kernels.integrations.diffusers import compat, pipelines
@@ -43,6 +43,9 @@ class Diffusers(Host):
             switch.unparallelize_model(target)
             if (mark := vars(target).pop(pipelines.MARK, None)) is not None:
                 patches.release(mark)
+
+    def offloaded(self, model: nn.Module) -> dict[int, Callable[[], Tensor]]:
+        return compat.weights_on_disk(model) if "diffusers.hooks.group_offloading" in sys.modules else {}
 
     def models_of(self, target: Any) -> nn.Module | None:
         return pipelines.models_of(target) if pipelines.is_pipeline(target) else None

@@ -56,9 +56,6 @@ class DiffusersAdapter(Adapter):
         backend = setup.stock_backend if setup is not None and setup.stock_backend != BACKEND else None
         patches.set(self._context, "stock_backend", compat.backend_named(backend or "native"))
 
-    def can_read_weights(self, model: nn.Module) -> bool:
-        return not compat.is_offloaded_to_disk(model)
-
     def is_known(self, module: nn.Module) -> bool:
         hooks = compat.hooks_on(module).values()
         wrapped = (forward for hook in hooks for forward in compat.wrapped_forwards(hook, module))

@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -266,10 +267,22 @@ def wrapped_forwards(hook: Any, module: nn.Module) -> list[Callable[..., Any]]:
     return [each for each in found if each is not None and getattr(each, "__func__", None) is not type(module).forward]
 
 
-def is_offloaded_to_disk(model: nn.Module) -> bool:
-    """Group offloading then leaves uninitialised tensors in the weights' place."""
-    groups = (getattr(hook, "group", None) for module in model.modules() for hook in hooks_on(module).values())
-    return any(getattr(group, "offload_to_disk_path", None) for group in groups)
+def weights_on_disk(model: nn.Module) -> dict[int, Callable[[], torch.Tensor]]:
+    """As `Host.offloaded`. Group offloading leaves uninitialised tensors in these weights' place."""
+
+    def load(path: str, key: str) -> torch.Tensor:
+        from safetensors import safe_open
+
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(key)
+
+    groups: set[Any] = {getattr(hook, "group", None) for each in model.modules() for hook in hooks_on(each).values()}
+    return {
+        id(x): partial(load, group.safetensors_file_path, key)
+        for group in groups
+        if getattr(group, "offload_to_disk_path", None)
+        for x, key in group.tensor_to_key.items()
+    }
 
 
 def add_stock_hooks(model: Any, cp_plan: dict[str, Any] | None) -> None:

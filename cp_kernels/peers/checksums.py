@@ -9,7 +9,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32, 16:
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """An int64 that changes with any bit."""
+    """Return an int64 that changes with any bit."""
     flat = tensor.detach().resolve_conj().reshape(-1).contiguous()
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
     if flat.numel():
@@ -21,7 +21,7 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 def sketch(tensor: Tensor) -> Tensor:
-    """The norm, and a few sums with random signs. Each sum moves by about the norm of any change."""
+    """Return the norm, and a few sums with random signs. Each sum moves by about the norm of any change."""
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
     parts = []
     for index, chunk in enumerate(flat.split(_CHUNK)):
@@ -46,6 +46,10 @@ class Pending:
         self._values = summary.to("cpu", non_blocking=summary.is_cuda)
         self._copied = torch.cuda.current_stream(summary.device).record_event() if summary.is_cuda else None
 
+    def peek(self) -> Tensor | None:
+        """Return the summary if it is there. This never waits."""
+        return self._values if self._copied is None or self._copied.query() else None
+
     def read(self) -> Tensor:
         if self._copied is not None:
             self._copied.synchronize()
@@ -53,7 +57,7 @@ class Pending:
 
 
 def to_host(summaries: list[Tensor]) -> list[Tensor]:
-    """With one wait for each device."""
+    """Return their copies on the CPU, with one wait for each device."""
     moved = [x.to("cpu", non_blocking=x.is_cuda) for x in summaries]
     for device in {x.device for x in summaries if x.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
@@ -61,6 +65,6 @@ def to_host(summaries: list[Tensor]) -> list[Tensor]:
 
 
 def _weights(start: int, count: int, device: torch.device) -> Tensor:
-    """An odd, scrambled int64 for each element, so that a change of order shows too."""
+    """Return an odd, scrambled int64 for each element, so that a change of order shows too."""
     mixed = torch.arange(start + 1, start + count + 1, device=device) * 0x2545F4914F6CDD1D
     return ((mixed ^ (mixed >> 29)) * 0x5851F42D4C957F2D) | 1
