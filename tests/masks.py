@@ -50,26 +50,31 @@ def random_blocks(queries, keys, size, density=0.4, seed=0):
     return "blocks", tuple(map(tuple, visible.tolist())), size
 
 
-def descriptions(queries, keys):
-    def run(length):
-        return st.tuples(st.integers(0, length), st.integers(0, length)).map(sorted)
+# The operators of a description, with None for each leaf. Hypothesis takes long to set up a recursive strategy.
+_TREES = st.recursive(st.none(), lambda inner: st.tuples(st.sampled_from("||&"), inner, inner), max_leaves=5)
+_SIDES, _SIZES, _DENSITIES = st.none() | st.integers(0, 20), st.integers(2, 12), st.sampled_from([0.2, 0.5, 0.8])
 
-    rectangle = st.tuples(run(queries), run(keys)).map(lambda runs: (*runs[0], *runs[1]))
-    side, size = st.none() | st.integers(0, 20), st.integers(2, 12)
-    leaves = [
-        st.tuples(st.just("rectangles"), st.lists(rectangle, max_size=6).map(tuple)),
-        st.just(CAUSAL),
-        st.tuples(st.just("window"), side, side),
-    ]
-    if queries and keys:
-        density = st.sampled_from([0.2, 0.5, 0.8])
-        leaves += [
-            st.builds(
-                random_blocks, st.just(queries), st.just(keys), st.tuples(size, size), density, st.integers(0, 99)
-            )
-        ]
-    if queries == keys:
-        leaves += [
-            st.lists(st.integers(0, keys), max_size=5).map(lambda inner: ("documents", (0, *sorted(inner), keys)))
-        ]
-    return st.recursive(st.one_of(leaves), lambda inner: st.tuples(st.sampled_from("||&"), inner, inner), max_leaves=5)
+
+@st.composite
+def descriptions(draw, queries, keys):
+    kinds = ["rectangles", "causal", "window", *["blocks"] * bool(queries and keys), *["documents"] * (queries == keys)]
+
+    def positions(length, count):
+        return sorted(draw(st.integers(0, length)) for _ in range(count))
+
+    def describe(tree):
+        if tree is not None:
+            return tree[0], describe(tree[1]), describe(tree[2])
+        kind = kinds[draw(st.integers(0, len(kinds) - 1))]
+        if kind == "rectangles":
+            return kind, tuple((*positions(queries, 2), *positions(keys, 2)) for _ in range(draw(st.integers(0, 6))))
+        if kind == "window":
+            return kind, draw(_SIDES), draw(_SIDES)
+        if kind == "blocks":
+            size = draw(_SIZES), draw(_SIZES)
+            return random_blocks(queries, keys, size, draw(_DENSITIES), draw(st.integers(0, 99)))
+        if kind == "documents":
+            return kind, (0, *positions(keys, draw(st.integers(0, 5))), keys)
+        return CAUSAL
+
+    return describe(draw(_TREES))
