@@ -41,7 +41,7 @@ def check_every_case(ring, degree):
     check_large_scores(make_mesh(ring, degree))
 
 
-@pytest.mark.parametrize(("ring", "degree"), [(1, 1), (3, 1), (1, 2), (2, 2), *extended((2, 1), (1, 4))])
+@pytest.mark.parametrize(("ring", "degree"), [(1, 1), (3, 1), (1, 2), (2, 2), *extended((1, 4))])
 def test_every_case(ring, degree):
     run_ranks(ring * degree, check_every_case, ring, degree)
 

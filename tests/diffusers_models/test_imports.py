@@ -1,4 +1,4 @@
-"""Registration, in fresh interpreters."""
+"""Registration with diffusers and transformers, in fresh interpreters."""
 
 import os
 import subprocess
@@ -13,6 +13,8 @@ DISPATCH = "import diffusers.models.attention_dispatch"
 OURS = "import cp_kernels"
 CHOOSE = "cp_kernels.set_attention_backend('cp_triton')"
 CHECK = """
+import transformers
+assert "cp_triton" in transformers.AttentionInterface() and "cp_triton" in transformers.AttentionMaskInterface()
 from diffusers.models import attention_dispatch, modeling_utils
 assert modeling_utils.ModelMixin.enable_parallelism.__wrapped__
 with attention_dispatch.attention_backend("cp_triton"):
@@ -24,9 +26,13 @@ print(attention_dispatch._AttentionBackendRegistry.get_active_backend()[0].value
 @pytest.mark.parametrize(
     ("lines", "variable", "default"),
     [
-        ([OURS, "import sys; assert 'diffusers' not in sys.modules", MODELS], "cp_triton", "cp_triton"),
+        (
+            [OURS, "import sys; assert {'diffusers', 'transformers'}.isdisjoint(sys.modules)", MODELS],
+            "cp_triton",
+            "cp_triton",
+        ),
         *extended(
-            ([MODELS, DISPATCH, OURS], "native", "native"),
+            ([MODELS, DISPATCH, "import transformers.modeling_utils", OURS], "native", "native"),
             (["import diffusers", OURS, CHOOSE, DISPATCH], "native", "cp_triton"),
         ),
     ],

@@ -2,8 +2,6 @@
 
 import copy
 import logging
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -58,16 +56,6 @@ def test_decoding_with_a_cache(family, cache):
 def test_an_encoder_with_the_implementation_alone():
     model, reference = (build("bert", transformers.AutoModel, name).eval() for name in ("cp_triton", "eager"))
     assert_close(*(each(tokens(), LEFT_PADDING).last_hidden_state for each in (model, reference)))
-
-
-@pytest.mark.parametrize(
-    "imports",
-    ["cp_kernels, transformers", pytest.param("transformers.modeling_utils, cp_kernels", marks=pytest.mark.extended)],
-)
-def test_either_order_of_imports_registers_both_interfaces(imports):
-    script = f"""import {imports}
-assert "cp_triton" in transformers.AttentionInterface() and "cp_triton" in transformers.AttentionMaskInterface()"""
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def _generate():

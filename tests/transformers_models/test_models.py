@@ -50,7 +50,7 @@ def _every_batch(families, ring, ulysses):
                 raise AssertionError(f"{family}, {name}: {error}") from error
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt_oss"])  # which is below
 def test_family_on_a_ring(family):
     run_ranks(2, _every_batch, [family], 2, 1)
 
