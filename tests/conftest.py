@@ -21,7 +21,7 @@ if not HAS_GPU:
 
     speed_up()
 
-# Each `torch.manual_seed` formats the whole stack for each kind of device that is not initialised, for an error message.
+# Each `torch.manual_seed` formats the whole stack for each uninitialised kind of device, for an error message.
 for device in (torch.cuda, torch.xpu, torch.mtia):
     device.traceback = SimpleNamespace(format_stack=list)
 

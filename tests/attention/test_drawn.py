@@ -95,7 +95,7 @@ def check_calls(world, drawn):
 
 
 @pytest.mark.timeout(0)
-@pytest.mark.parametrize("world", all_extended_but(WORLDS, 1, 2, 3))
+@pytest.mark.parametrize("world", all_extended_but(WORLDS, 1, 2))
 def test_drawn_calls(world, pytestconfig):
     wanted = pytestconfig.getoption("drawn_calls") // len(WORLDS)
     drawn = draw_first(calls(world), wanted, world)

@@ -12,6 +12,7 @@ import cp_kernels
 from cp_kernels import Sharding
 from cp_kernels.blocks.contract import Dropout
 from cp_kernels.blocks.dropout import factors
+from tests.marks import extended, slow
 from tests.ranks import make_mesh, run_ranks
 
 LENGTH = 16
@@ -106,6 +107,6 @@ def _compiled(backend):
     assert counter.frame_count <= 4  # the compiler takes an int for a constant until it changes
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", [*extended("aot_eager"), *slow("inductor")])
 def test_compiled(backend):
     run_ranks(2, _compiled, backend)

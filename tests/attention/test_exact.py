@@ -12,7 +12,7 @@ from cp_kernels.diagnostics.reference import error_ratios, reference_attention
 from tests import cases
 from tests.cases import Case, check_case, run_case, whole_inputs
 from tests.choices import IN_GROUPS, Choice
-from tests.marks import extended
+from tests.marks import extended, slow
 from tests.ranks import make_mesh, run_ranks
 
 
@@ -41,11 +41,12 @@ def check_every_case(ring, degree):
     check_large_scores(make_mesh(ring, degree))
 
 
-@pytest.mark.parametrize(("ring", "degree"), [(1, 1), (3, 1), (1, 2), (2, 2), *extended((1, 4))])
+@pytest.mark.parametrize(("ring", "degree"), [(1, 1), (3, 1), (1, 2), *extended((2, 2)), *slow((1, 4))])
 def test_every_case(ring, degree):
     run_ranks(ring * degree, check_every_case, ring, degree)
 
 
+@pytest.mark.extended
 def test_every_case_staged():
     every_case = [*cases.ALL, *cases.DROPOUT, *cases.INFERENCE, *cases.FEW_KEYS]
     run_ranks(4, check_cases, 4, 1, [case.but(schedule="staged") for case in every_case])

@@ -22,6 +22,7 @@ from cp_kernels.diagnostics.reference import error_ratios
 from cp_kernels.runtime.spec import MaskSpec, decode_mask
 from tests import masks
 from tests.cases import Case, check_case, whole_inputs
+from tests.marks import extended, slow
 from tests.nccl_rules import Batch
 from tests.ranks import make_mesh, run_ranks
 from tests.traffic import recording
@@ -188,6 +189,6 @@ def _compiled(backend):
     assert counter.frame_count == 2
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", [*extended("aot_eager"), *slow("inductor")])
 def test_a_new_mask_does_not_recompile(backend):
     run_ranks(2, _compiled, backend)

@@ -16,7 +16,7 @@ from cp_kernels.plan.heads import assign_heads
 from tests import cases
 from tests.cases import Case, check_case, run_case
 from tests.choices import IN_GROUPS, Choice
-from tests.marks import extended
+from tests.marks import extended, slow
 from tests.nccl_rules import Batch, Collective
 from tests.ranks import make_mesh, run_ranks
 from tests.traffic import recording
@@ -42,7 +42,7 @@ def record_awkward_calls(world):
     return queue
 
 
-@pytest.mark.parametrize("world", [2, 3, 4, *extended(5, 6, 7, 8)])
+@pytest.mark.parametrize("world", [2, 3, *extended(4, 7), *slow(5, 6, 8)])
 def test_traffic_obeys_nccl(world):
     """`run_ranks` replays it."""
     queues = run_ranks(world, record_awkward_calls, world)

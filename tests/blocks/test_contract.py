@@ -18,7 +18,7 @@ from tests import cases
 from tests.blocks import stand_ins, suite
 from tests.cases import Case, check_case
 from tests.choices import preparing_anew
-from tests.marks import all_extended_but, extended
+from tests.marks import extended, sampled
 from tests.ranks import make_mesh, run_ranks
 
 CPU = torch.device("cpu")
@@ -41,12 +41,12 @@ def test_adapter_on_one_device(name):
     run_ranks(1, check_stand_in, 1, 1, name, None)
 
 
-@pytest.mark.parametrize("name", all_extended_but(stand_ins.NAMES, "cudnn"))
+@pytest.mark.parametrize("name", sampled(stand_ins.NAMES, ["cudnn"], ["efficient", "flash-attn 4.0.0b43"]))
 def test_adapter_on_a_mesh(name):
     run_ranks(4, check_stand_in, 2, 2, name, None)
 
 
-@pytest.mark.parametrize("name", all_extended_but(stand_ins.NAMES, "torch flash"))
+@pytest.mark.parametrize("name", sampled(stand_ins.NAMES, [], ["torch flash", "flash-attn 3 in 2.8.4"]))
 def test_adapter_in_stages(name):
     run_ranks(3, check_stand_in, 3, 1, name, "staged")
 

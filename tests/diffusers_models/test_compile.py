@@ -21,7 +21,7 @@ from tests.diffusers_models.test_user_plans import FLUX_PLAN
 from tests.diffusers_models.test_without_a_plan import SD3, sd3_inputs
 from tests.diffusers_models.zoo import FLUX, HELIOS, QWEN, WAN, inputs_for
 from tests.drift import assert_ranks_agree
-from tests.marks import extended
+from tests.marks import extended, slow
 from tests.ranks import run_ranks
 
 
@@ -32,7 +32,7 @@ def _fullgraph(name, ring, ulysses, backend):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("name", "ring", "ulysses"), [(QWEN, 2, 1), pytest.param(FLUX, 1, 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "ring", "ulysses"), [*extended((QWEN, 2, 1)), *slow((FLUX, 1, 2))])
 def test_fullgraph(name, ring, ulysses, backend):
     run_ranks(2, _fullgraph, name, ring, ulysses, backend)
 

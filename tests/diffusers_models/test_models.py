@@ -6,7 +6,7 @@ import torch
 
 from tests.diffusers_models.compare import assert_infers_alike, assert_same, assert_trains_alike, enable, pair, plain
 from tests.diffusers_models.zoo import FLUX, FLUX2, HELIOS, LTX, LTX2, QWEN, WAN, ZOO, build, inputs_for, padding_mask
-from tests.marks import all_extended_but
+from tests.marks import all_extended_but, extended
 from tests.ranks import run_ranks
 
 
@@ -31,7 +31,7 @@ def test_every_model_at_odd_and_tiny_lengths(name):
     run_ranks(4, _any_length, name, 2, 2)
 
 
-@pytest.mark.parametrize(("ring", "ulysses"), [(1, 2), (3, 1), (1, 4)])
+@pytest.mark.parametrize(("ring", "ulysses"), [(1, 2), (3, 1), *extended((1, 4))])
 def test_qwen_on_a_ring_and_as_ulysses(ring, ulysses):
     run_ranks(ring * ulysses, _any_length, QWEN, ring, ulysses)
 

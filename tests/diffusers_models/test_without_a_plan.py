@@ -29,6 +29,7 @@ from tests.diffusers_models.compare import (
     loss_of,
     train_once,
 )
+from tests.marks import extended
 from tests.ranks import run_ranks
 
 SD3, CHROMA, SANA = "SD3Transformer2DModel", "ChromaTransformer2DModel", "SanaTransformer2DModel"
@@ -182,10 +183,9 @@ def _offloading(folder):
         _a_unet,
         _gathers_are_reported,
         _ddp_lora_and_autocast,
-        _checkpoints,
-        _fsdp,
         _dropout,
         _offloading,
+        *extended(_checkpoints, _fsdp),
     ],
 )
 def test_a_model_with_no_plan(case, tmp_path):

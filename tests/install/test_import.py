@@ -5,6 +5,8 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
+import pytest
+
 from tests.install.source import ROOT
 
 SCRIPT = """
@@ -55,6 +57,7 @@ ENABLE_PARALLELISM = "diffusers.models.modeling_utils.ModelMixin.enable_parallel
 BARE_CONFIG = "diffusers.models._modeling_parallel.ContextParallelConfig.tensor_parallel_config"
 
 
+@pytest.mark.extended
 def test_it_changes_only_what_registration_needs():
     expected = {name for name in (*REGISTRATION, ENABLE_PARALLELISM) if find_spec(name.partition(".")[0])}
     if find_spec("diffusers") and hasattr(import_module("diffusers"), "TensorParallelConfig"):

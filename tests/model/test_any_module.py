@@ -319,6 +319,7 @@ def _vision_towers():
         assert sum(own for ((own, _),) in by_rank(rows)) == rows[0][1]
 
 
+@pytest.mark.extended
 def test_encoders_with_decoders_and_images():
     run_cases(4, _of_transformers, _vision_towers)
 

@@ -118,6 +118,7 @@ def _other_meshes():
         )
 
 
+@pytest.mark.extended
 def test_a_ring_of_ulysses_groups():
     run_cases(4, _other_meshes)
 

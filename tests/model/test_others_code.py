@@ -20,6 +20,7 @@ from cp_kernels.model.state import parallelism_of
 from tests.diffusers_models import zoo
 from tests.diffusers_models.compare import assert_same, gradients_of, loss_of
 from tests.drift import run_cases
+from tests.marks import extended
 from tests.model.subjects import LLAMA, blocks_of, denoise, hidden_in, inputs_of, make
 from tests.model.twins import assert_same_script, matrix_work, step
 from tests.transformers_models.compare import padding
@@ -89,7 +90,7 @@ def _hooks_that_read_positions():
         assert_same_script(partial(make, name), lambda model, name=name: step(model, **inputs_of(name)), change)
 
 
-def _hooks_on_a_decoder_in_each_kind_of_batch():
+def _hooks_on_a_decoder_in_each_kind_of_batch(family):
     def change(model):
         blocks_of(model)[0].register_forward_pre_hook(_shift)
         blocks_of(model)[1].self_attn.k_proj.register_forward_hook(_steer)
@@ -113,8 +114,7 @@ def _hooks_on_a_decoder_in_each_kind_of_batch():
             cache = model.eval()(input_ids=ids, use_cache=True).past_key_values
             return found | {"decoded": model(input_ids=ids[:, :2], past_key_values=cache).logits}
 
-    for family in ("llama", "gemma2", "gpt_oss"):
-        assert_same_script(partial(build, family), script, change)
+    assert_same_script(partial(build, family), script, change)
 
 
 def _a_global_hook_and_a_layer_of_torchs():
@@ -208,7 +208,7 @@ class Skipping(ModelHook):
         return output
 
 
-def _step_caches():
+def _step_caches(*names):
     def as_a_hook(model):
         HookRegistry.check_if_exists_or_initialize(blocks_of(model)[0]).register_hook(Skipping(skips), "skipping")
 
@@ -216,7 +216,7 @@ def _step_caches():
         block = blocks_of(model)[0]
         block.forward = partial(Skipping(skips).run, block.forward)
 
-    for name in (zoo.FLUX, zoo.WAN, zoo.QWEN):
+    for name in names:
         for change in (as_a_hook, as_a_forward):
             skips = []
             assert_same_script(partial(make, name), partial(denoise, name), change)
@@ -291,16 +291,24 @@ def test_verify_cannot_be_fooled():
 
 
 def test_hooks():
-    cases = _a_projector_on_kept_states, _a_loss_that_a_hook_makes, _hooks_that_read_positions, _hooks_on_gradients
-    run_cases(2, *cases, _a_global_hook_and_a_layer_of_torchs, _a_hook_that_logs_on_one_rank)
+    cases = _a_loss_that_a_hook_makes, _hooks_that_read_positions, _hooks_on_gradients
+    run_cases(2, *cases, _a_hook_that_logs_on_one_rank)
 
 
-def test_hooks_in_a_decoder_with_documents_padding_and_a_cache():
-    run_cases(3, _hooks_on_a_decoder_in_each_kind_of_batch)
+@pytest.mark.parametrize("family", ["gemma2", *extended("llama", "gpt_oss")])
+def test_hooks_in_a_decoder_with_documents_padding_and_a_cache(family):
+    run_cases(3, partial(_hooks_on_a_decoder_in_each_kind_of_batch, family))
 
 
 def test_subclasses_forwards_and_caches():
-    run_cases(2, _subclasses, _step_caches, _a_forward_replaced_on_the_class, _an_attention_function_of_ones_own)
+    caches = partial(_step_caches, zoo.FLUX)
+    run_cases(2, _subclasses, caches, _a_forward_replaced_on_the_class, _an_attention_function_of_ones_own)
+
+
+@pytest.mark.extended
+def test_kept_states_global_hooks_and_the_caches_of_other_models():
+    caches = partial(_step_caches, zoo.WAN, zoo.QWEN)
+    run_cases(2, _a_projector_on_kept_states, _a_global_hook_and_a_layer_of_torchs, caches)
 
 
 def _hooks_in_other_kinds_of_layer():

@@ -55,7 +55,8 @@ def _with_a_late_hook(model):
     return model
 
 
-def _data_dimension():
+def _data_dimension(share):
+    """`share` is a slice of the wrappers. The first two are DDP and FSDP2 over the data dimension."""
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "ring"))
     ddp = partial(DistributedDataParallel, process_group=mesh.get_group("data"), bucket_cap_mb=0.01)
     ring = parallelized_in(cp_kernels.parallelize(build(), mesh=mesh), "")[0][1].grid.ring_group
@@ -63,15 +64,15 @@ def _data_dimension():
     right = {make: updates(make(), partial(data_parallel_step, [0, 1])) for make in (build, mixture)}
     for make, wrap, adds_traffic, overlaps in (
         (build, ddp, True, True),
+        (mixture, partial(shard, mesh=mesh["data"]), True, True),
         (build, partial(replicate, device_mesh=mesh["data"]), True, False),
         (mixture, lambda model: _with_a_late_hook(shard(model, mesh["data"])), True, True),
         (build, lambda model: _with_a_hook(ddp(model)), True, False),
         (mixture, partial(ddp, find_unused_parameters=True), True, False),
-        (mixture, partial(shard, mesh=mesh["data"]), True, True),
         (build, DistributedDataParallel, False, False),
         (mixture, partial(DistributedDataParallel, find_unused_parameters=True), False, False),
         (mixture, partial(shard, mesh=init_device_mesh("cpu", (4,))), False, False),
-    ):
+    )[share]:
         model = wrap(cp_kernels.parallelize(make(), mesh=mesh))
         with small_buckets():
             assert_same_updates(updates(model, step), right[make])
@@ -107,7 +108,12 @@ def _hsdp():
 
 
 def test_on_data_2_by_ring_2():
-    run_cases(4, _data_dimension, _different_shards, _hsdp)
+    run_cases(4, partial(_data_dimension, slice(2)), _different_shards)
+
+
+@pytest.mark.extended
+def test_other_wrappers_on_data_2_by_ring_2():
+    run_cases(4, partial(_data_dimension, slice(2, None)), _hsdp)
 
 
 def _fsdp_after_enable_parallelism():

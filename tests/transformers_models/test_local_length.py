@@ -7,6 +7,7 @@ import torch
 
 import cp_kernels
 from cp_kernels.model.state import parallelism_of
+from tests.marks import extended, slow
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_outputs, compare_step, padding
 from tests.transformers_models.tiny import preload, text_inputs, tiny_model, tiny_pair
@@ -33,7 +34,7 @@ def _llama4(ring, ulysses):
         assert is_unread(model(**INPUTS, labels=INPUTS["input_ids"]).logits)
 
 
-@pytest.mark.parametrize(("ring", "ulysses"), [(3, 1), pytest.param(2, 2, marks=pytest.mark.extended)])
+@pytest.mark.parametrize(("ring", "ulysses"), [*extended((3, 1)), *slow((2, 2))])
 def test_llama_4s_query_scaling_and_chunks(ring, ulysses):
     run_ranks(ring * ulysses, _llama4, ring, ulysses)
 

@@ -183,6 +183,7 @@ def _peaks():
     }
 
 
+@pytest.mark.extended
 def test_the_peak_is_that_of_the_chunked_head():
     peaks = run_ranks(2, _peaks)[0]
     assert (

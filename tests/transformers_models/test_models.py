@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.marks import extended
+from tests.marks import all_extended_but, extended
 from tests.ranks import run_ranks
 from tests.transformers_models.zoo import (
     FAMILIES,
@@ -50,7 +50,10 @@ def _every_batch(families, ring, ulysses):
                 raise AssertionError(f"{family}, {name}: {error}") from error
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt_oss"])  # which is below
+ON_A_RING = [family for family in FAMILIES if family != "gpt_oss"]  # which runs on the other meshes
+
+
+@pytest.mark.parametrize("family", all_extended_but(ON_A_RING, "llama", "gemma2"))
 def test_family_on_a_ring(family):
     run_ranks(2, _every_batch, [family], 2, 1)
 

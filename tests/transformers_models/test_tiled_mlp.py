@@ -103,6 +103,7 @@ def _growths():
     return [_growth_of_the_peak(tiled) for tiled in (False, True)]
 
 
+@pytest.mark.extended
 def test_the_activations_do_not_grow():
     for whole, tiled in run_ranks(2, _growths):
         assert tiled < 2048 * 4 / 2 and whole > 4 * 2048 * 4  # half of one activation, and four

@@ -110,6 +110,7 @@ def _in_step():
         _compare_loss(model, reference, inputs)
 
 
+@pytest.mark.extended
 def test_the_tower_is_kept_in_step_and_trains_under_fsdp():
     run_ranks(2, _in_step)
 
