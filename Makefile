@@ -23,12 +23,12 @@ demo: $(READY)
 test: $(READY)
 	$(PYTEST) -m "not slow and not extended"
 
-# The compile matrices and the surveys of every model.
+# Further cases, and a sample of each compile matrix and of each survey of models.
 test-extended: $(READY) $(FLASH_ATTN_4) $(ECOSYSTEM)
 	$(PYTEST) -m "extended and not slow"
 
-# Installs in clean environments, sanitizers, and the longer surveys.
-test-slow: $(READY) $(FLASH_ATTN_4) test-torchtitan
+# The rest of the matrices and surveys, installs in clean environments, and sanitizers.
+test-slow: $(READY) $(FLASH_ATTN_4) $(ECOSYSTEM) test-torchtitan
 	$(PYTEST) -m slow
 
 # torchtitan needs another torch, and older releases of libraries that the other tests use.

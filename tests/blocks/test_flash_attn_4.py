@@ -21,6 +21,7 @@ from cp_kernels.blocks.flash.libraries import BEST_FIRST
 from tests.blocks import stand_ins
 from tests.blocks.flash_signatures import RELEASES
 from tests.cases import Case, check_case
+from tests.marks import extended, slow
 from tests.ranks import run_ranks
 
 FOLDER = Path(sys.prefix, "flash-attn-4")  # where the Makefile installs it
@@ -112,8 +113,7 @@ def check_kinds(major, kinds, deterministic=False):
                     getattr(interface, function).compile_cache.clear()
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize("major", [9, 10], ids=["Hopper", "Blackwell"])
+@pytest.mark.parametrize("major", [*extended(9), *slow(10)], ids=["Hopper", "Blackwell"])
 def test_each_kind_of_call_compiles(major):
     run_ranks(1, check_kinds, major, KINDS, timeout=580)
 

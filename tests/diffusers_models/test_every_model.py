@@ -17,7 +17,7 @@ from cp_kernels.runtime import attention_op
 from tests.diffusers_models.catalog import CONTROLNETS, TRANSFORMERS, build, inputs_for, kind_of, long_inputs_for
 from tests.diffusers_models.compare import assert_same, gradients_of, loss_of
 from tests.flex import flex_as_sdpa
-from tests.marks import extended
+from tests.marks import extended, slow
 from tests.ranks import run_ranks
 
 ALL = TRANSFORMERS + [name for name, transformer in CONTROLNETS.items() if transformer in TRANSFORMERS]
@@ -133,7 +133,11 @@ SOME = ["FluxTransformer2DModel", "SD3Transformer2DModel", "SanaTransformer2DMod
 OTHERS = [name for name in ALL if name not in SOME]
 
 
-@pytest.mark.parametrize("names", [SOME, *extended(OTHERS[::2], OTHERS[1::2])], ids=["some", "even", "odd"])
+@pytest.mark.parametrize(
+    "names",
+    [SOME, *extended(OTHERS[::6]), *slow(*(OTHERS[first::6] for first in range(1, 6)))],
+    ids=["some", *map(str, range(6))],
+)
 def test_outputs_and_gradients_are_exact_and_the_work_is_split(names, subtests):
     by_rank = run_ranks(3, _compare_all, names, 3, 1, measure=True, timeout=580)
     for name in names:

@@ -6,19 +6,19 @@ import pytest
 
 import cp_kernels
 from cp_kernels.model.state import parallelism_of
+from tests.marks import sampled
 from tests.ranks import run_ranks
 from tests.transformers_models.survey import TYPES, survey
 from tests.transformers_models.verdicts import VERSION, verdict_on
 from tests.transformers_models.zoo import build, check_logits, tokens, transformers
 
-_SHARE = 35  # types in a test
-_PARTS = [(kind, first) for kind, names in TYPES.items() for first in range(0, len(names), _SHARE)]
+_PARTS = 6  # each has every sixth type, and CI runs the first
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize(("kind", "first"), _PARTS)
-def test_each_type_is_as_listed(kind, first):
-    verdicts = run_ranks(2, survey, kind, TYPES[kind][first : first + _SHARE], timeout=900)[0]
+@pytest.mark.parametrize("part", sampled(range(_PARTS), in_extended=[0]))
+@pytest.mark.parametrize("kind", TYPES)
+def test_each_type_is_as_listed(kind, part):
+    verdicts = run_ranks(2, survey, kind, TYPES[kind][part::_PARTS], timeout=900)[0]
     assert {name: why for name, (verdict, why) in verdicts.items() if verdict == "WRONG"} == {}
     if transformers.__version__.startswith(f"{VERSION}."):
         assert {name: found for name, found in verdicts.items() if found[0] != verdict_on(kind, name)} == {}

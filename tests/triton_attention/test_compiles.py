@@ -12,7 +12,7 @@ from packaging.version import Version
 from cp_kernels.blocks.contract import Dropout, Sparsity
 from cp_kernels.blocks.dropout import MULTIPLIERS
 from cp_kernels.blocks.triton.configs import CONFIGS, DEFAULT, LOOK_AHEAD, Variant, choose_configs, config_key
-from tests.marks import all_extended_but, extended
+from tests.marks import extended, sampled, slow
 from tests.triton_attention.problems import Problem, band, documents, schedule_of
 from tests.triton_support.compiler import compile_launches
 
@@ -31,6 +31,9 @@ CONFIGS_FIT_THIS_COMPILER = Version(triton.__version__) >= Version("3.7")
 # With Triton 3.9 these spill 8 and 40 bytes, and the plain look-ahead loops spill too.
 SPILL_FROM_3_9 = [("sm_86", "half", 64), ("sm_100", "half", 64)]
 ENTRIES = [(target, *key[1:]) for target in TENSOR_CORES for key in CONFIGS if config_key(target, *key[1:]) == key]
+# The usual entry of each other target, and each other kind on Hopper.
+IN_CI = [(target, "half", 128) for target in TENSOR_CORES if target != "sm_90"]
+IN_CI += [("sm_90", "bias", 128), ("sm_90", "fp32", 128)]
 
 
 def attend(length=100, loads_state=True, variant=DEFAULT, backward=True, device="cpu", **options):
@@ -59,7 +62,7 @@ def test_every_entry_is_compiled_below():
 
 
 @pytest.mark.parametrize("loads_state", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("target", "kind", "size"), all_extended_but(ENTRIES, ("sm_90", "half", 128)))
+@pytest.mark.parametrize(("target", "kind", "size"), sampled(ENTRIES, [("sm_90", "half", 128)], IN_CI))
 def test_an_entry_of_the_configurations(target, kind, size, loads_state, request):
     launches = compile_launches(target, attend, dim=size, loads_state=loads_state, **CALLS[kind])
     configs = choose_configs(target, kind, size)
@@ -156,9 +159,8 @@ def exponentials_beside_a_product(launch):
     return sum(stretch.partition("h")[2].count("e") for stretch in timeline(launch).split("w"))
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every option"])
-@pytest.mark.parametrize(("target", "kind", "size"), LOOK_AHEAD)
+@pytest.mark.parametrize(("target", "kind", "size"), sampled(LOOK_AHEAD, in_extended=[("sm_90", "half", 128)]))
 def test_the_look_ahead_loop_runs_the_softmax_beside_a_product(target, kind, size, options, request):
     variant = Variant(look_ahead=True)
     *_, forward = compile_launches(target, attend, dim=size, variant=variant, backward=False, **CALLS[kind], **options)
@@ -199,7 +201,8 @@ def attend_to_chosen_blocks(size, partial, lengths=(300,)):
 @pytest.mark.parametrize(
     ("target", "size", "partial"),
     [
-        *extended(("sm_90", 64, False), ("sm_90", 128, True)),
+        *extended(("sm_90", 128, True)),
+        *slow(("sm_90", 64, False)),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in product(("sm_80", "sm_100", "gfx942"), (64, 128), [True])
@@ -230,8 +233,7 @@ def attend_at_many_lengths():
     problem.solve()
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("target", [*extended("sm_90"), *slow("sm_80")])
 def test_a_new_length_compiles_nothing(target):
     launches = compile_launches(target, attend_at_many_lengths)
     assert (

@@ -1,7 +1,7 @@
 """The model types of transformers whose own code is exact on plain tensors of a rank's tokens.
 
-Any other runs on sharded tensors, which is as exact and takes more host time. `make test-extended` holds each of these
-to its unsharded self.
+Any other runs on sharded tensors, which is as exact and takes more host time. `make test-extended` and `make test-slow`
+between them compare each of these with its unsharded self.
 """
 
 ON_ROWS = frozenset(
