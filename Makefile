@@ -43,6 +43,7 @@ test-versions:
 
 soak: $(READY)
 	$(BIN)/pytest tests/attention/test_drawn.py --drawn-calls 10002
+	$(BIN)/pytest tests/model/test_drawn_scripts.py --drawn-scripts 1000
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -38,6 +38,7 @@ def _without_earlier_programs():
 
 def pytest_addoption(parser):
     parser.addoption("--drawn-calls", type=int, default=150, help="how many random calls test_drawn.py makes")
+    parser.addoption("--drawn-scripts", type=int, default=8, help="how many scripts test_drawn_scripts.py runs")
 
 
 def pytest_collection_modifyitems(items):
