@@ -52,5 +52,5 @@ def race(case: str, contenders: Mapping[str, Contender], settings: Settings, col
     """
     outcomes, seconds = check(case, contenders, settings), _SECONDS_PER_RACE[settings.device.type]
     timer = cold_cache.time_calls if cold and settings.on_gpu else None
-    timing.take_turns(case, outcomes, settings.device, seconds, settings.rounds, timer=timer)
+    timing.time_in_rounds(case, outcomes, settings.device, seconds, settings.rounds, timer=timer)
     return outcomes

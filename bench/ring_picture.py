@@ -60,9 +60,9 @@ def _draw_timeline(axes: Any, title: str, staging: Staging, backward: bool) -> N
     clock = link = 0.0
     for stage in stages(staging, backward)[0]:
         for batch in stage.batches:
-            for name, turn in zip(("K/V", "dK/dV"), batch, strict=True):
-                if turn is not None:
-                    step, link = remote[turn], max(link, clock)
+            for name, round_index in zip(("K/V", "dK/dV"), batch, strict=True):
+                if round_index is not None:
+                    step, link = remote[round_index], max(link, clock)
                     link += _bar(axes, 0, link, _SENDING * max(step.keys, step.sent_keys) / _PEER_KEYS, step, name)
         step = schedule.steps[stage.step]
         work = sum(block.pairs for block in step.blocks) / _PEER_PAIRS * (_BACKWARD if backward else 1)

@@ -14,7 +14,7 @@ from cp_kernels.plan.heads import split_heads
 from cp_kernels.plan.ring import RingPlan
 from cp_kernels.plan.runs import Layout, Run, Runs, count, select, with_rows
 from cp_kernels.plan.schedule import Route
-from cp_kernels.plan.stages import Staging, stages, turns_of
+from cp_kernels.plan.stages import Staging, rounds_of, stages
 
 
 class StandIn:
@@ -79,18 +79,18 @@ class ScriptedRing(StandIn):
         _, _, kv_heads, dim = whole.tensors[0].shape
         for staging, backward in zip(stagings, (False, True), strict=False):
             groups = split_heads(kv_heads, kv_heads, staging.head_groups)
-            turns = [
-                (groups[group].kv, step) for group, step in turns_of(plan.schedule(staging, backward), len(groups))
+            rounds = [
+                (groups[group].kv, step) for group, step in rounds_of(plan.schedule(staging, backward), len(groups))
             ]
             for batch in (batch for group in stages(staging, backward) for stage in group for batch in stage.batches):
                 if batch.fetched is not None:
-                    heads, step = turns[batch.fetched]
+                    heads, step = rounds[batch.fetched]
                     for route in step.sources:
                         arriving[route.peer] += whole.part(route, heads)
                     for route in step.targets:
                         leaving[route.peer] += [None, None]
                 if batch.returned is not None:
-                    heads, step = turns[batch.returned]
+                    heads, step = rounds[batch.returned]
                     for peer, rows in step.targets:
                         shape = torch.Size((1, count(rows), count([heads]), dim))
                         arriving[peer] += [whole.noise[: shape.numel()].view(shape)] * 2

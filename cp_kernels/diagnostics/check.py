@@ -74,7 +74,7 @@ def check_everything(device: torch.device) -> Iterator[Finding]:
 
 
 def check_shared_gpu(device: torch.device) -> Iterator[Result]:
-    """What concerns the network, at small sizes: the ranks take turns on the GPU, and NCCL's kernels wait busily."""
+    """Run the network's checks, at small sizes: the ranks time-share the GPU, and NCCL's kernels wait busily."""
     for grid in _grids()[1:]:
         cases = [*_basic_cases(grid, device), *_mask_cases(grid, device)]
         yield _check_kernel("block", "auto", "auto", grid, device, cases, SHARED_GPU)

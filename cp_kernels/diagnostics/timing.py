@@ -1,4 +1,4 @@
-"""Checking contenders, then timing them in turns, so that a drifting machine slows them all alike.
+"""Checking contenders, then timing them in interleaved rounds, so that a drifting machine slows them all alike.
 
 Where there is a process group, all of its ranks make these calls, and a sample is the slowest rank's time.
 """
@@ -90,10 +90,10 @@ class Outcome:
 
 
 def race(case: str, contenders: Mapping[str, Contender], device: torch.device, seconds: float) -> dict[str, Outcome]:
-    """To find the fastest. One that is far behind keeps its first sample, and takes no more turns."""
+    """To find the fastest. One that is far behind keeps its first sample, and is not timed again."""
     outcomes = {name: Outcome() for name in contenders}
     check(case, contenders, outcomes)
-    take_turns(case, outcomes, device, seconds, drop_hopeless=True)
+    time_in_rounds(case, outcomes, device, seconds, drop_hopeless=True)
     return outcomes
 
 
@@ -106,7 +106,7 @@ def medians(
         progress.tell(case)
         with outcome.attempt():
             runs[name]()
-    take_turns(case, outcomes, device, seconds)
+    time_in_rounds(case, outcomes, device, seconds)
     for name, outcome in outcomes.items():
         if outcome.status:
             raise RuntimeError(f"{case}, {name}: {outcome.reason}")
@@ -125,7 +125,7 @@ def check(case: str, contenders: Mapping[str, Contender], outcomes: Mapping[str,
             outcome.error = max(from_all_ranks(outcome.error))
 
 
-def take_turns(
+def time_in_rounds(
     case: str,
     outcomes: Mapping[str, Outcome],
     device: torch.device,
@@ -147,10 +147,10 @@ def take_turns(
     names = list(repeats)
     affordable = seconds / sum(estimates[name] * repeats[name] for name in names)
     rounds = rounds or min(max(int(affordable), FEWEST_ROUNDS), _MOST_ROUNDS)
-    for turn in range(rounds):
-        progress.tell(f"{case}: timing", turn, rounds)
+    for index in range(rounds):
+        progress.tell(f"{case}: timing", index, rounds)
         # Every other round runs backwards, so that nobody always inherits the same caches and clock speed.
-        for name in names[:: -1 if turn % 2 else 1]:
+        for name in names[:: -1 if index % 2 else 1]:
             if took := _sample(outcomes[name], repeats[name], device, timer):
                 outcomes[name].samples.append(took)
 

@@ -170,7 +170,7 @@ def _race_meshes(shape: Shape, splits: Mapping[str, _Split], device: torch.devic
     contenders: dict[str, Contender] = {name: partial(contender, *split) for name, split in splits.items()}
     outcomes = {name: Outcome() for name in contenders}
     timing.check("meshes", contenders, outcomes)
-    timing.take_turns("meshes", outcomes, device, _RACE_SECONDS[device.type])  # its first sample is the warm-up
+    timing.time_in_rounds("meshes", outcomes, device, _RACE_SECONDS[device.type])  # its first sample is the warm-up
     return Ranking(shape, rank(outcomes))
 
 

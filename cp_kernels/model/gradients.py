@@ -50,7 +50,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 
 def reduce_gradients(model: nn.Module) -> None:
-    """Turn the ranks' shares of the parameter gradients into the whole gradients. Every rank calls this.
+    """Reduce the ranks' shares of the parameter gradients to the whole gradients. Every rank calls this.
 
     With `grad_reduction="sum"`, call it once before the optimizer's step. Otherwise `backward` has done this already,
     unless it ran inside `no_sync`, and the call changes nothing.

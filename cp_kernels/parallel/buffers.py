@@ -1,4 +1,4 @@
-"""Receive buffers that a ring's stages take in turn, so that its memory does not grow with their number."""
+"""Receive buffers that a ring's rounds reuse, so that its memory does not grow with their number."""
 
 from collections.abc import Sequence
 
@@ -8,17 +8,17 @@ from cp_kernels.parallel.payload import Payload
 
 
 class ReceiveBuffers:
-    """For K and V, or their gradients. Turn t gets buffer t % count, so the device must be done with turn t - count."""
+    """For K/V or their gradients. Round t gets buffer t % count, so the device must be done with round t - count."""
 
     def __init__(self, key: Tensor, value: Tensor, rows: Sequence[int], count: int) -> None:
-        """`rows` are each turn's. No turn has more heads than `key` and `value`."""
+        """`rows` are each round's. No round has more heads than `key` and `value`."""
         self.count, self._like, self._rows = count, (key, value), rows
         self._buffers: dict[int, list[Tensor]] = {}
 
-    def take(self, turn: int, heads: int) -> Payload:
-        """Dense tensors for a turn that has rows. A buffer lives from its first such turn to its last."""
-        index, rows = turn % self.count, self._rows[turn]
-        later = max(self._rows[turn + self.count :: self.count], default=0)
+    def take(self, round_index: int, heads: int) -> Payload:
+        """Return dense tensors for a round that has rows. A buffer lives from its first such round to its last."""
+        index, rows = round_index % self.count, self._rows[round_index]
+        later = max(self._rows[round_index + self.count :: self.count], default=0)
         buffers = self._buffers.pop(index, None) or [
             x.new_empty((x.shape[0], max(rows, later), *x.shape[2:])) for x in self._like
         ]

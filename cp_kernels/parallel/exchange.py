@@ -11,7 +11,7 @@ from cp_kernels.parallel.key_gradients import KeyGradients
 from cp_kernels.parallel.runner import Inputs
 from cp_kernels.parallel.transport import Message, Transfer, Transport
 from cp_kernels.plan.schedule import Schedule
-from cp_kernels.plan.stages import Batch, Stage, turns_of
+from cp_kernels.plan.stages import Batch, Stage, rounds_of
 
 # NCCL cuts a large group into several kernels. Before 2.29.7, ranks that cut at different places can then take their
 # peers in different orders, and deadlock. With one message for each peer, there is only one order.
@@ -36,8 +36,8 @@ class RingExchange:
         self._transport, self._steps, self._parts, self._gradients = transport, schedule.steps, parts, gradients
         self._in_flight: deque[tuple[Batch, Transfer]] = deque()
         if transport is not None:
-            self._turns = turns_of(schedule, len(parts))
-            self._fetch = KeyFetch(self._turns, depth, parts, ops)
+            self._rounds = rounds_of(schedule, len(parts))
+            self._fetch = KeyFetch(self._rounds, depth, parts, ops)
 
     def __enter__(self) -> "RingExchange":
         return self
@@ -69,15 +69,15 @@ class RingExchange:
                 self._post(batch, sends, receives)
 
     def keys(self, stage: Stage) -> Keys:
-        """Without the bias."""
-        if stage.turn is not None:
-            return self._fetch.take(stage.turn)
+        """Return the keys that a stage attends to, without the bias."""
+        if stage.round_index is not None:
+            return self._fetch.take(stage.round_index)
         own, rows = self._parts[stage.group], self._steps[stage.step].own_rows
         mask = None if own.key_mask is None else rows_of(own.key_mask, *rows, dim=2)
         return Keys(rows_of(own.key, *rows), rows_of(own.value, *rows), mask)
 
     def wait(self, stage: Stage) -> None:
-        """For the next stage's K/V. Later batches stay in flight."""
+        """Wait for the next stage's K/V. Later batches stay in flight."""
         if stage.awaits is not None:
             fetched = [batch.fetched for batch, _ in self._in_flight]
             for _ in range(fetched.index(stage.awaits) + 1 if stage.awaits in fetched else 0):
@@ -92,9 +92,9 @@ class RingExchange:
         self._in_flight.append((batch, self._transport.exchange(sends, receives)))
 
     def _most_sends(self, batch: Batch) -> int:
-        """That any rank may have, so that all of them come to the same number."""
+        """Return the most sends that any rank may have in this batch, which is the same number on all."""
         first = self._parts[0]
-        fetched, returned = (0 if turn is None else self._turns[turn][1].width for turn in batch)
+        fetched, returned = (0 if round_index is None else self._rounds[round_index][1].width for round_index in batch)
         entries = first.key.shape[0] if max(fetched, returned) > 1 else 1
         return entries * (fetched * (2 if first.key_mask is None else 3) + returned * 2)
 
@@ -106,7 +106,7 @@ class RingExchange:
 
 
 def _one_for_each_peer(sends: list[Message], receives: list[Message]) -> list[tuple[list[Message], list[Message]]]:
-    """The n-th message between two ranks goes in the n-th batch of both."""
+    """Split a batch into several. The n-th message between two ranks goes in the n-th batch of both."""
     batches: defaultdict[int, tuple[list[Message], list[Message]]] = defaultdict(lambda: ([], []))
     for side, messages in enumerate((sends, receives)):
         earlier: Counter[int] = Counter()

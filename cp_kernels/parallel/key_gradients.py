@@ -11,38 +11,40 @@ from cp_kernels.parallel.payload import Payload, messages
 from cp_kernels.parallel.runner import Inputs, join_heads
 from cp_kernels.parallel.transport import Message
 from cp_kernels.plan.schedule import Schedule, Step
-from cp_kernels.plan.stages import Stage, turns_of
+from cp_kernels.plan.stages import Stage, rounds_of
 
 
 class KeyGradients:
     """`parts` are this rank's inputs for each group of heads."""
 
     def __init__(self, schedule: Schedule, depth: int, parts: Sequence[Inputs], ops: FusedOps) -> None:
-        self._steps, self._turns = schedule.steps, turns_of(schedule, len(parts))
+        self._steps, self._rounds = schedule.steps, rounds_of(schedule, len(parts))
         self._sums = [
             [RowSum(x, x.shape, schedule.key_gradients, ops, schedule.most_terms) for x in (part.key, part.value)]
             for part in parts
         ]
-        self._buffers = ReceiveBuffers(parts[0].key, parts[0].value, [step.sent_keys for _, step in self._turns], depth)
+        self._buffers = ReceiveBuffers(
+            parts[0].key, parts[0].value, [step.sent_keys for _, step in self._rounds], depth
+        )
         self._lent: dict[int, int] = {}  # by buffer, the group whose sums may still read it
-        self._arriving: dict[int, Payload] = {}  # by turn
+        self._arriving: dict[int, Payload] = {}  # by round
         self._leaving = Payload()  # the last stage's
 
     def add(self, stage: Stage, dk: Tensor, dv: Tensor) -> None:
         """The gradients that a stage computed. Those of other ranks' keys wait for `sends`."""
-        if stage.turn is not None:
+        if stage.round_index is not None:
             self._leaving = Payload(key=dk, value=dv)
             return
         (key, value), (start, _) = self._sums[stage.group], self._steps[stage.step].own_rows
         key.add(start, dk)
         value.add(start, dv)
 
-    def sends(self, turn: int) -> list[Message]:
-        leaving, self._leaving, (_, step) = self._leaving, Payload(), self._turns[turn]
+    def sends(self, round_index: int) -> list[Message]:
+        leaving, self._leaving, (_, step) = self._leaving, Payload(), self._rounds[round_index]
         return messages(step, step.sources, leaving)
 
-    def has_room_for(self, turn: int) -> bool:
-        return not self._turns[turn][1].targets or turn % self._buffers.count not in self._lent
+    def has_room_for(self, round_index: int) -> bool:
+        return not self._rounds[round_index][1].targets or round_index % self._buffers.count not in self._lent
 
     def make_room(self) -> None:
         """Once all that were on their way have arrived."""
@@ -51,18 +53,18 @@ class KeyGradients:
                 total.release()
         self._lent.clear()
 
-    def receives(self, turn: int) -> list[Message]:
-        group, step = self._turns[turn]
+    def receives(self, round_index: int) -> list[Message]:
+        group, step = self._rounds[round_index]
         if not step.targets:
             return []
-        self._lent[turn % self._buffers.count] = group
-        self._arriving[turn] = self._buffers.take(turn, self._sums[group][0].shape[2])
-        return messages(step, step.targets, self._arriving[turn])
+        self._lent[round_index % self._buffers.count] = group
+        self._arriving[round_index] = self._buffers.take(round_index, self._sums[group][0].shape[2])
+        return messages(step, step.targets, self._arriving[round_index])
 
-    def arrived(self, turn: int) -> None:
-        group, step = self._turns[turn]
+    def arrived(self, round_index: int) -> None:
+        group, step = self._rounds[round_index]
         if step.targets:
-            dk, dv, *_ = self._arriving.pop(turn).as_keys()
+            dk, dv, *_ = self._arriving.pop(round_index).as_keys()
             _add_rows(self._sums[group][0], step, dk)
             _add_rows(self._sums[group][1], step, dv)
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-_FEWEST = 4  # results, however large: a model's layers may take turns with a few masks
+_FEWEST = 4  # results, however large: a model's layers may alternate between a few masks
 
 
 def sized_cache(

@@ -59,13 +59,15 @@ class CostModel:
         share = 1 if not self.backward else hardware.ring_backward_share if remote else hardware.backward_share
         computing = {each: [self._step_seconds(step, each, share) for step in schedule.steps] for each in set(groups)}
         sending = {group: [self._message_seconds(step, group) for step in remote] for group in set(groups)}
-        by_turn = [seconds for group in groups for seconds in sending[group]]
+        by_round = [seconds for group in groups for seconds in sending[group]]
 
         clock, link, arrivals = 0.0, 0.0, {}
         for group, its_stages in zip(groups, stages(staging, self.backward), strict=True):
             for stage in its_stages:
                 for batch in stage.batches:
-                    link = max(link, clock) + sum(by_turn[turn] for turn in batch if turn is not None)
+                    link = max(link, clock) + sum(
+                        by_round[round_index] for round_index in batch if round_index is not None
+                    )
                     arrivals[batch.fetched] = link
                 clock += computing[group][stage.step]
                 if stage.awaits is not None:
@@ -77,8 +79,8 @@ class CostModel:
         """A bound on the buffers and the partial results that a ring holds at a time, beyond its results."""
         group, groups = _head_groups(sizes, staging)[0], staging.head_groups
         remote = [step for step in schedule.steps if step.width] * groups
-        rows = _in_turns([step.keys for step in remote], staging.depth + 1)
-        rows += _in_turns([step.sent_keys for step in remote], staging.depth)
+        rows = _buffer_rows([step.keys for step in remote], staging.depth + 1)
+        rows += _buffer_rows([step.sent_keys for step in remote], staging.depth)
         partial = group.query_bytes if self.backward else group.out_bytes
         fp32_copies = 4 // sizes.itemsize if len(schedule.steps) > 1 else 0
         if self.backward:  # as many rows of dK/dV travel the other way; and this rank's own, with their totals
@@ -165,8 +167,8 @@ def _messages(schedule: Schedule, sizes: Sizes) -> int:
     return 2 * sum(routes)
 
 
-def _in_turns(rows: list[int], buffers: int) -> int:
-    """The size of some buffers that take messages in turn."""
+def _buffer_rows(rows: list[int], buffers: int) -> int:
+    """Return the total rows of `buffers` buffers, where message i, of `rows[i]` rows, goes to buffer i % buffers."""
     return sum(max(rows[first::buffers], default=0) for first in range(buffers))
 
 

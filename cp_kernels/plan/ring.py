@@ -29,7 +29,7 @@ _KEY_TILE = 128  # a split at a multiple of the kernels' tiles leaves no ragged 
 class RingPlan:
     """At distance d a rank gets the K/V rows that it needs from rank - d, and sends rank + d the rows that it needs.
 
-    Every rank has a turn at every distance, idle or not, so that their batches of messages pair up.
+    Every rank has a step at every distance, idle or not, so that their batches of messages pair up.
     """
 
     def __init__(self, queries: Layout, keys: Layout, mask: Visibility, rank: int) -> None:
@@ -55,7 +55,7 @@ class RingPlan:
         self._schedules: dict[tuple[tuple[int, ...], int, bool], Schedule] = {}
 
     def schedule(self, staging: Staging, backward: bool = False) -> Schedule:
-        """This rank's own keys, then those of `staging.widths[0]` peers, and so on."""
+        """Return the steps: this rank's own keys, then those of `staging.widths[0]` peers, and so on."""
         name = staging.widths, staging.key_parts, backward and self.size > 1
         if name not in self._schedules:
             first, *last = self._local_halves if name[2] else (self._local,)
@@ -88,7 +88,7 @@ class RingPlan:
 
 
 def _as_one(steps: Sequence[Step]) -> Step:
-    """Several peers' keys in one buffer.
+    """Return one step that has several peers' keys in one buffer.
 
     They lie in the order of their positions. Under a causal mask, peers that the same queries see are then neighbours,
     and their blocks join: the zigzag gives at most two rectangles, however many peers there are.
@@ -108,7 +108,7 @@ def _as_one(steps: Sequence[Step]) -> Step:
 
 
 def _in_parts(step: Step, parts: int) -> list[Step]:
-    """One peer's step as several. Both ends of a route cut its rows alike."""
+    """Return one peer's step as several. Both ends of a route cut its rows alike."""
     if parts == 1:
         return [step]
     assert step.width == 1
@@ -131,7 +131,7 @@ def _in_parts(step: Step, parts: int) -> list[Step]:
 
 
 def _close_gaps(blocks: list[Block], rows: Runs) -> list[Block]:
-    """The blocks as they lie once only `rows` of the keys have been sent."""
+    """Return the blocks as they lie once only `rows` of the keys have been sent."""
     starts = [start for start, _ in rows]
     moves = [row - start for (start, _), row in with_rows(rows)]
     if not any(moves):

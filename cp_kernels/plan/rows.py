@@ -22,14 +22,14 @@ class _Ascent:
         self.rows = rows = list(accumulate((stop - start for start, stop in runs), initial=first_row))
 
         def row(position: int) -> int:
-            """The first whose position is not below this one."""
+            """Return the first row whose position is not below this one."""
             index = bisect_right(stops, position)
             return rows[index] + max(position - starts[index], 0) if index < len(starts) else rows[index]
 
         self.row = cache(row)  # a block matrix asks for the same few again and again
 
     def runs_within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Each run's part of these positions, and what turns a position of it into a row."""
+        """Yield the start and stop of each run's part of these positions, and the offset from a position to its row."""
         for index in range(bisect_right(self.stops, start), bisect_left(self.starts, stop)):
             yield max(start, self.starts[index]), min(stop, self.stops[index]), self.rows[index] - self.starts[index]
 
@@ -45,20 +45,20 @@ class Rows:
             row += count(ascent)
 
     def at(self, positions: Iterable[Run]) -> Runs:
-        """The rows that hold some ascending runs of positions, in ascending order."""
+        """Return the rows that hold some ascending runs of positions, in ascending order."""
         rows = (ascent.row for ascent in self.ascents)
         return coalesce([(row(start), row(stop)) for row in rows for start, stop in positions])
 
 
 def ascents(runs: Runs) -> list[Runs]:
-    """The runs, cut wherever the positions fall back."""
+    """Return the runs, cut wherever the positions fall back."""
     runs = coalesce(runs)
     falls = [index for index in range(1, len(runs)) if runs[index][0] < runs[index - 1][1]]
     return [runs[start:stop] for start, stop in pairwise([0, *falls, len(runs)]) if start < stop]
 
 
 def blocks_of(regions: Regions, queries: Rows, keys: Rows) -> list[Block]:
-    """Every visible pair, once, in tight blocks."""
+    """Return every visible pair, once, in tight blocks."""
     blocks = []
     for q_start, q_stop, positions in regions.strips:
         if columns := keys.at(positions):
@@ -75,7 +75,7 @@ def blocks_of(regions: Regions, queries: Rows, keys: Rows) -> list[Block]:
 
 
 def seen_by(regions: Regions, queries: Rows) -> Runs:
-    """The positions of the keys that these queries see. Each region must hold one of them."""
+    """Return the positions of the keys that these queries see. Each region must hold one of them."""
     seen = {run for strip in regions.strips for run in strip.keys}
     for q_start, q_stop, k_start, k_stop, lower, upper in regions.bands:
         for ascent in queries.ascents:
@@ -85,7 +85,7 @@ def seen_by(regions: Regions, queries: Rows) -> Runs:
 
 
 def _staircase(band: Block, queries: _Ascent, keys: _Ascent) -> Iterator[Block]:
-    """A block for each stretch of queries over which both edges stay with one run of keys and its gap."""
+    """Yield a block for each stretch of queries over which both edges stay with one run of keys and its gap."""
     q_start, q_stop, k_start, k_stop, lower, upper = band
     first, last, final_run = keys.row(k_start), keys.row(k_stop), bisect_left(keys.starts, k_stop) - 1
     for query, run_stop, to_row in queries.runs_within(q_start, q_stop):

@@ -24,7 +24,7 @@ class Step:
     blocks: tuple[Block, ...]  # tight; no pair is in two of them, but they may share rows or columns
     positions: Runs  # the global positions of the keys, in the order that the blocks count them
     own_rows: Run = (0, 0)  # of this rank's K/V, if the keys are its own
-    width: int = 0  # otherwise how many peers' turn it is, needed or not; the same on all ranks
+    width: int = 0  # otherwise how many peers the step covers, needed or not; the same on all ranks
     sources: tuple[Route, ...] = ()  # the keys are these routes' rows, end to end
     targets: tuple[Route, ...] = ()
 

@@ -11,7 +11,7 @@ class Staging(NamedTuple):
 
     widths: tuple[int, ...]  # the number of peers in each step after a rank's own keys
     depth: int = 1  # how many stages' K/V travel ahead of the one that computes, and how many stages' dK/dV behind it
-    head_groups: int = 1  # each group of K/V heads takes all the steps in turn
+    head_groups: int = 1  # each group of K/V heads takes all the steps before the next starts
     key_parts: int = 1  # with one peer at a time, the steps that its keys are cut into, so that the first starts early
 
     @property
@@ -30,23 +30,23 @@ class Staging(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Messages that are posted together. A turn is the number of a stage among those with other ranks' keys."""
+    """Messages that are posted together. A round is a stage with other ranks' keys; rounds count from 0."""
 
-    fetched: int | None  # the turn whose K/V it carries
+    fetched: int | None  # the round whose K/V it carries
     returned: int | None  # and whose dK/dV
 
 
 class Stage(NamedTuple):
     group: int  # of K/V heads
     step: int  # an index into the schedule's steps
-    turn: int | None  # None for a rank's own keys
+    round_index: int | None  # None for a rank's own keys
     batches: tuple[Batch, ...]  # posted before it computes
-    awaits: int | None  # the next stage's turn
+    awaits: int | None  # the next stage's round
 
 
 @lru_cache(maxsize=128)
 def stages(staging: Staging, backward: bool) -> tuple[tuple[Stage, ...], ...]:
-    """The stages of each group of heads. No rank's own facts enter, so all ranks post their batches in one order.
+    """Return the stages of each group of heads. They are the same on all ranks, which so post batches in one order.
 
     Before a stage computes, the K/V of the stages ahead are posted, a batch for each, and with the last of them the
     dK/dV of the stage before.
@@ -55,22 +55,22 @@ def stages(staging: Staging, backward: bool) -> tuple[tuple[Stage, ...], ...]:
     steps = 1 + remote + (backward and remote > 0)
     groups, posted = [], 0
     for group in range(staging.head_groups):
-        turns = [None, *range(group * remote, (group + 1) * remote), None, None]
+        rounds = [None, *range(group * remote, (group + 1) * remote), None, None]
         found = []
         for step in range(steps):
             begun = group * remote + min(step, remote)
             due = min(begun + staging.depth, staging.head_groups * remote)
-            batches = [Batch(turn, None) for turn in range(posted, due)]
-            if backward and step and turns[step - 1] is not None:
-                batches.append(Batch(batches.pop().fetched if batches else None, turns[step - 1]))
-            found.append(Stage(group, step, turns[step], tuple(batches), turns[step + 1]))
+            batches = [Batch(round_index, None) for round_index in range(posted, due)]
+            if backward and step and rounds[step - 1] is not None:
+                batches.append(Batch(batches.pop().fetched if batches else None, rounds[step - 1]))
+            found.append(Stage(group, step, rounds[step], tuple(batches), rounds[step + 1]))
             posted = due
         groups.append(tuple(found))
     return tuple(groups)
 
 
-def turns_of(schedule: Schedule, head_groups: int) -> list[tuple[int, Step]]:
-    """Each turn's group of heads and its step."""
+def rounds_of(schedule: Schedule, head_groups: int) -> list[tuple[int, Step]]:
+    """Return each round's group of heads and its step."""
     return [(group, step) for group in range(head_groups) for step in schedule.steps if step.width]
 
 

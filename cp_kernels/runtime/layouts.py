@@ -21,7 +21,7 @@ from cp_kernels.runtime.library import define_op
 from cp_kernels.runtime.options import as_python
 from cp_kernels.runtime.spec import MaskSpec, decode_mask, schema_of
 
-# A layout that a few numbers fix: for each of its sequences in turn, the kind, the length and a window's two sides.
+# A layout that a few numbers fix: for each of its sequences, the kind, the length and a window's two sides.
 Parts = tuple[int, ...]
 CONTIGUOUS, BALANCED, ZIGZAG = range(3)
 

@@ -18,7 +18,7 @@ LEFT_OUT = ("test_bench.py", "test_demo.py", "test_simulator.py", Path(__file__)
 
 # By function: how many of its GPU statements do not run, and why.
 NOT_RUN = {
-    "_Turns._run": (1, "It seeds the GPU for a rollout of TRL's GRPO trainer, whose whole loop is too slow here."),
+    "_Scorer._run": (1, "It seeds the GPU for a rollout of TRL's GRPO trainer, whose whole loop is too slow here."),
     "_average": (1, "FSDP2 resizes storages, which a CPU build of torch cannot do for a GPU's."),
     "suits_a_graph": (1, "Only the compiler reads it, as it does in test_graphs.py."),
     "_empty_like.allocate": (2, "It runs in test_graphs.py, on a thread that is not traced."),

@@ -134,7 +134,7 @@ SHARING = {
 }
 if torch.cuda.is_available():
     del SHARING["trainer-liger"]  # on these CPU ranks it needs Triton's interpreter
-TAKING_TURNS = {
+OWN_BATCHES = {
     "grpo": partial(grpo, beta=0.1, gradient_accumulation_steps=2, num_iterations=2, top_entropy_quantile=0.5),
     "grpo-lora": partial(grpo, lora=True, beta=0.1, loss_type="bnpo", entropy_coef=0.1, max_grad_norm=0.5),
     "grpo-fsdp": partial(with_fsdp, grpo),
@@ -145,7 +145,7 @@ TAKING_TURNS = {
     },
     "rloo": partial(trl_run, "RLOO"),
 }
-ALL = SHARING | TAKING_TURNS
+ALL = SHARING | OWN_BATCHES
 if torch.__version__ < "2.10":  # with the oldest releases, the stock runs that resume fail on CPU ranks
     ALL = {name: run for name, run in ALL.items() if not name.endswith("resumed")}
 if not find_spec("deepspeed"):
@@ -182,8 +182,8 @@ def test_it_equals_the_stock_run(layout, tmp_path_factory, subtests):
         runs = {name: kind[name] for name in names if name in kind}
         return run_ranks(world, run_all, runs, tmp_path_factory.mktemp("runs"), degrees, timeout=900)
 
-    # Those that take turns equal the stock run on all the ranks.
-    shared, own, results = run(max(groups) + 1, SHARING), run(len(groups), TAKING_TURNS), run(len(groups), ALL, degrees)
+    # Those whose ranks keep their own batches equal the stock run on all the ranks.
+    shared, own, results = run(max(groups) + 1, SHARING), run(len(groups), OWN_BATCHES), run(len(groups), ALL, degrees)
     for name in names:
         with subtests.test(name):
             for rank, group in enumerate(groups):

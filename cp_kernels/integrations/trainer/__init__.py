@@ -35,10 +35,10 @@ def parallelize_trainer(trainer: Trainer, settings: Settings) -> None:
     if not check_accelerator(trainer.accelerator, settings):
         return
     patches = Patches()
-    if kind is trl.Kind.TAKING_TURNS:
-        from cp_kernels.integrations.trl.rollouts import take_turns
+    if kind is trl.Kind.OWN_BATCHES:
+        from cp_kernels.integrations.trl.rollouts import shard_scoring
 
-        take_turns(trainer, settings, patches)
+        shard_scoring(trainer, settings, patches)
     else:
         if kind is trl.Kind.DISTILLING:
             distillation.check_distillation(trainer)
@@ -60,7 +60,7 @@ def unparallelize_trainer(trainer: Trainer) -> None:
 
 
 def _count_groups(trainer: Trainer, groups: Groups, patches: Patches) -> None:
-    """Where Trainer counts ranks without asking its accelerator."""
+    """Make Trainer count groups where it counts ranks without asking its accelerator."""
     accelerator = trainer.accelerator
     patches.wrap(trainer, "get_total_train_batch_size", lambda total, args: total(args) // groups.size)
     patches.wrap(trainer, "floating_point_ops", lambda count, inputs: count(inputs) / groups.size)
@@ -71,7 +71,7 @@ def _count_groups(trainer: Trainer, groups: Groups, patches: Patches) -> None:
 
 
 def _return_logits_where_read(trainer: Trainer, patches: Patches) -> None:
-    """A call with labels otherwise returns none."""
+    """Make calls with labels return whole logits where the trainer reads them. Compiled code otherwise keeps none."""
 
     def prediction_step(
         step: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any

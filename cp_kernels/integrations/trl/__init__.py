@@ -9,7 +9,7 @@ from torch import nn
 class Kind(Enum):
     PLAIN = 0  # a group shares each batch
     DISTILLING = 1  # it also samples that batch, and has a teacher
-    TAKING_TURNS = 2  # each rank keeps its own batch
+    OWN_BATCHES = 2  # each rank keeps its own batch
 
 
 _KINDS = {
@@ -17,7 +17,7 @@ _KINDS = {
     **dict.fromkeys(
         ("DistillationTrainer", "GKDTrainer", "GOLDTrainer", "IWOPDTrainer", "SDFTTrainer"), Kind.DISTILLING
     ),
-    **dict.fromkeys(("GRPOTrainer", "RLOOTrainer"), Kind.TAKING_TURNS),
+    **dict.fromkeys(("GRPOTrainer", "RLOOTrainer"), Kind.OWN_BATCHES),
 }
 
 

@@ -1,7 +1,7 @@
-"""GRPO and RLOO: each rank keeps its own rollouts, and the group runs each rank's batch in turn.
+"""GRPO and RLOO: each rank keeps its own rollouts, and the group runs the ranks' batches one after another.
 
-Holding all turns' activations at once would save nothing. So the turns first run without gradients, and the trainer's
-own loss and backward run on each rank's scores, as under plain DDP. Then each turn runs again, and goes backward from
+Holding all batches' activations at once would save nothing. So they first run without gradients, and the trainer's
+own loss and backward run on each rank's scores, as under plain DDP. Then each batch runs again, and goes backward from
 its owner's gradients. The gathers' adjoints make the group's gradients add up to those of its batches.
 """
 
@@ -31,7 +31,7 @@ from cp_kernels.peers.agreement import require_agreement
 _IN_STEP = "Every rank must score as many batches, with the same loss"
 
 
-def take_turns(trainer: Any, settings: Settings, patches: Patches) -> None:
+def shard_scoring(trainer: Any, settings: Settings, patches: Patches) -> None:
     compat.check_private_api(trainer)
     if "lomo" in trainer.args.optim:
         raise NotImplementedError("LOMO steps inside one backward, and here a step has one for each rank; use another")
@@ -41,9 +41,9 @@ def take_turns(trainer: Any, settings: Settings, patches: Patches) -> None:
     for model in models_of(trainer):
         apply_to_groups(model, settings)
         set_active(model, False)  # generation, rewards and callbacks run on each rank's own inputs
-    turns = _Turns(trainer)
-    compat.route_scoring(trainer, patches, turns.score)
-    patches.wrap(trainer, "training_step", turns.training_step)
+    scorer = _Scorer(trainer)
+    compat.route_scoring(trainer, patches, scorer.score)
+    patches.wrap(trainer, "training_step", scorer.training_step)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Round:
     """One call of the model on each rank of the group."""
 
     model: nn.Module
-    turns: list[dict[str, Any]]  # each rank's inputs and seed
+    batches: list[dict[str, Any]]  # each rank's inputs and seed
     scores: dict[str, Tensor]  # this rank's, as leaves
 
 
@@ -73,7 +73,7 @@ def _plain_backward(loss: Tensor, is_last: bool) -> None:
 
 
 class _EngineBackward:
-    """DeepSpeed scales, reduces and steps inside the accelerator's backward. So that waits for the turns.
+    """DeepSpeed scales, reduces and steps inside the accelerator's backward. So that waits for the batches.
 
     Until `patches` are undone, the trainer's own backward only reaches the scores.
     """
@@ -91,7 +91,7 @@ class _EngineBackward:
         self._accelerator.deepspeed_engine_wrapped.backward(loss, sync_gradients=steps, **self._options)
 
 
-class _Turns:
+class _Scorer:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.grid = parallelized_in(trainer.model, "parallelize")[0][1].grid
@@ -100,18 +100,18 @@ class _Turns:
         self.calls = 0
 
     def score(self, model: nn.Module, **inputs: Any) -> Any:
-        """What `model(**inputs)` returns."""
+        """Return what `model(**inputs)` does, for this rank's inputs."""
         if torch.is_grad_enabled() and self.rounds is None:
             raise RuntimeError("this trainer's loss reaches its model only inside training_step; call that instead")
         self.calls += 1
         seed = digest((self.trainer.args.seed, self.trainer.state.global_step, self.calls, dist.get_rank()))
-        turns = self._exchange({"inputs": inputs, "seed": seed})
+        batches = self._exchange({"inputs": inputs, "seed": seed})
         with torch.no_grad(), sharded(model):
-            own = [self._run(model, turn) for turn in turns][self.grid.rank]
+            own = [self._run(model, batch) for batch in batches][self.grid.rank]
         if self.rounds is None or not torch.is_grad_enabled():
             return own
         scores = {name: x.detach().requires_grad_() for name, x in own.items() if x.is_floating_point()}
-        self.rounds.append(_Round(model, turns, scores))
+        self.rounds.append(_Round(model, batches, scores))
         return type(own)(**{**own, **scores})
 
     def training_step(self, step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -131,29 +131,32 @@ class _Turns:
     def _backward(self, round: _Round, backward: Callable[[Tensor, bool], None], last: bool) -> None:
         grads = {name: x.grad for name, x in round.scores.items() if x.grad is not None}
         require_agreement(self.grid, {"the scores that the loss uses": list(grads)}, _IN_STEP)
-        for rank, turn in enumerate(round.turns):
-            # DDP reduces once, after the last turn. FSDP2 and DeepSpeed keep their gradients sharded.
-            reduces = last and turn is round.turns[-1]
+        for rank, batch in enumerate(round.batches):
+            # DDP reduces once, after the last batch. FSDP2 and DeepSpeed keep their gradients sharded.
+            reduces = last and batch is round.batches[-1]
             defers = not reduces and isinstance(round.model, DistributedDataParallel)
             with sharded(round.model), round.model.no_sync() if defers else nullcontext():  # type: ignore[operator]
                 with self.trainer.accelerator.autocast():
-                    output = self._run(round.model, turn)
+                    output = self._run(round.model, batch)
                 weights = grads if rank == self.grid.rank else {name: torch.zeros_like(output[name]) for name in grads}
                 backward(_Weighted.apply(list(weights.values()), *(output[name] for name in weights)), reduces)
 
-    def _run(self, model: nn.Module, turn: dict[str, Any]) -> Any:
-        """Both runs of a turn draw the same dropout, and neither moves the generators that sample rollouts."""
+    def _run(self, model: nn.Module, batch: dict[str, Any]) -> Any:
+        """Return the model's output. Both runs of a batch draw the same dropout, and leave the generators unmoved."""
         on_cpu = self.device.type == "cpu"
         with torch.random.fork_rng([] if on_cpu else [self.device], device_type=self.device.type):
-            torch.default_generator.manual_seed(turn["seed"])
+            torch.default_generator.manual_seed(batch["seed"])
             if not on_cpu:
-                torch.get_device_module(self.device).manual_seed(turn["seed"])
-            return model(**turn["inputs"])
+                torch.get_device_module(self.device).manual_seed(batch["seed"])
+            return model(**batch["inputs"])
 
-    def _exchange(self, turn: dict[str, Any]) -> list[dict[str, Any]]:
-        torch.save(turn, buffer := io.BytesIO())
+    def _exchange(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
+        torch.save(batch, buffer := io.BytesIO())
         data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-        sizes = [size for size, _ in require_agreement(self.grid, {"call": "a turn"}, _IN_STEP, (len(data), 0))]
+        sizes = [
+            size
+            for size, _ in require_agreement(self.grid, {"call": "an exchange of batches"}, _IN_STEP, (len(data), 0))
+        ]
         rows = transport.all_gather(pad(data, (0, max(sizes) - len(data))), self.grid)
         files = [io.BytesIO(row[:size].numpy().tobytes()) for row, size in zip(rows, sizes, strict=True)]
         return send_to_device([torch.load(file, "cpu", weights_only=True) for file in files], self.device)
