@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -18,6 +19,7 @@ from cp_kernels import Mask, Sharding
 from cp_kernels.api import block_mask
 from cp_kernels.blocks.aten import cpu_flash
 from cp_kernels.diagnostics.reference import error_ratios
+from cp_kernels.peers.checksums import Pending
 from cp_kernels.runtime import plans
 from tests import cases
 from tests.cases import Case
@@ -230,6 +232,14 @@ def _traffic_and_plans():
         ):
             with pytest.raises(ValueError, match=message):
                 cp_kernels.attention(x, x, x, sharding=Sharding.contiguous(64, mesh), mask=mask)
+
+    sharding = Sharding.contiguous(64, ring)
+    with mock.patch.object(Pending, "peek", return_value=None) if dist.get_rank() else nullcontext():  # a busy GPU
+        for mask in (Mask.blocks(torch.ones(1, 2, 8, 8, dtype=torch.bool), 8), own):
+            cp_kernels.attention(x, x, x, sharding=sharding, mask=mask)
+    with pytest.raises(ValueError, match="disagree on the mask's blocks"):
+        cp_kernels.attention(x, x, x, sharding=sharding)
+    cp_kernels.attention(x, x, x, sharding=sharding)
 
 
 def test_empty_blocks_are_not_sent_and_new_blocks_need_no_plan():

@@ -12,7 +12,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from cp_kernels.compat import assume_constant_result
-from cp_kernels.integrations.transformers import architecture, compat, guard, layers, rotary, support, surveyed
+from cp_kernels.integrations.transformers import architecture, compat, guard, layers, rotary, support
 from cp_kernels.integrations.transformers.architecture import Architecture, parameter_names
 from cp_kernels.integrations.transformers.as_module import ModuleAdapter
 from cp_kernels.integrations.transformers.call import ModelCall
@@ -52,18 +52,25 @@ def parallelize_model(model: PreTrainedModel, settings: Settings) -> None:
     adapter.attend_with(model, BACKEND)
     attach(model, parallelism, adapter)
     patches.set(decoder, _MARK, True)
-    if isinstance(model, GenerationMixin):
-        patches.set(model, "generate", partial(generate, parallelism, vars(model).get("generate")))
-        if "loss_function" in architecture.names_used_by(model) and model.loss_function is ForCausalLMLoss:
-            compat.set_loss_function(model, patches, causal_lm_loss)
+    _patch_generate(model, parallelism)
+    uses_its_loss = isinstance(model, GenerationMixin) and "loss_function" in architecture.names_used_by(model)
+    if uses_its_loss and model.loss_function is ForCausalLMLoss:
+        compat.set_loss_function(model, patches, causal_lm_loss)
 
 
 def _parallelize_as_a_module(model: PreTrainedModel, settings: Settings, reason: str) -> None:
     if settings.shard_generation:
-        raise NotImplementedError(f"{type(model).__name__} cannot generate from a sharded cache: {reason}")
+        raise NotImplementedError(
+            f"{type(model).__name__} cannot generate from a sharded cache: {reason}. Leave shard_generation out"
+        )
     if refusal := None if settings.tokens else support.why_not_a_module(model, reason):
-        raise NotImplementedError(f"{type(model).__name__} cannot be split over ranks: {refusal}")
-    parallelism = parallelize_module(model, settings, ModuleAdapter)
+        raise NotImplementedError(
+            f"{type(model).__name__} cannot be split over ranks: {refusal}. Run it without parallelize"
+        )
+    _patch_generate(model, parallelize_module(model, settings, ModuleAdapter))
+
+
+def _patch_generate(model: PreTrainedModel, parallelism: Parallelism) -> None:
     if isinstance(model, GenerationMixin):
         parallelism.patches.set(model, "generate", partial(generate, parallelism, vars(model).get("generate")))
 
@@ -87,7 +94,7 @@ class TransformersAdapter(Adapter):
         self.implementation = compat.attention_implementation(self.attending(model).config)  # the stock one
         self.is_flash = "flash" in (self.implementation or "")
         self.takes_keywords = _takes_keywords(decoder)
-        self.is_surveyed = not surveyed.ON_ROWS.isdisjoint(each.config.model_type for each in (model, decoder))
+        self.is_surveyed = support.is_surveyed(model, decoder)
         self.has_towers = bool(architecture.towers(model, decoder))
         self.can_cache = self._knows_decoder = self._knows_head = True
         self._unknown_entries: list[type] = []
@@ -95,11 +102,11 @@ class TransformersAdapter(Adapter):
         self.wants_logits = self.generating = False
 
     def attending(self, model: Any) -> Any:
-        """The part whose attention becomes ours."""
+        """Return the part whose attention becomes ours."""
         return self._decoder() if self.architecture.is_composite else model
 
     def attend_with(self, model: nn.Module, implementation: str | None) -> None:
-        """Also in layers that were copied with their configuration, as by PEFT's `layer_replication`."""
+        """Set it, also in layers that were copied with their config, as by PEFT's `layer_replication`."""
         self.attending(model).set_attn_implementation(implementation)
         for module in architecture.attentions(self.attending(model)):
             if type(config := vars(module).get("config")) is type(self.decoder_config):
@@ -109,7 +116,7 @@ class TransformersAdapter(Adapter):
         return isinstance(entry, self._decoder_type)
 
     def names_of(self, entry: nn.Module) -> list[str]:
-        """Those of its forward's positional arguments."""
+        """Return the names of its forward's positional arguments."""
         return next(iter([names for kind, names in self._names if isinstance(entry, kind)]))
 
     def entries(self, model: nn.Module) -> list[nn.Module]:
@@ -158,7 +165,7 @@ class TransformersAdapter(Adapter):
         return not self._knows_decoder, self._knows_head, root not in self._unknown_entries
 
     def verified_with(self, model: nn.Module) -> dict[str, Any]:
-        """With a cache, transformers ignores packing."""
+        """Return the arguments that switch the cache off, with which transformers would ignore packing."""
         return {"use_cache": False} if hasattr(self.decoder_config, "use_cache") and _takes_keywords(model) else {}
 
     def as_stock(self, model: nn.Module, patches: Patches) -> None:
@@ -179,7 +186,7 @@ class TransformersAdapter(Adapter):
             self.attend_with(model, self.implementation)
 
     def is_known(self, module: nn.Module) -> bool:
-        """LayerDrop and stochastic depth draw for a whole layer or row."""
+        """Return whether it may run on plain rows. LayerDrop and stochastic depth may not: they draw for whole rows."""
         drops_paths = getattr(module, "layerdrop", 0) or "DropPath" in type(module).__name__
         package = type(module).__module__
         is_surveyed = self.is_surveyed or not package.startswith("transformers.models.")
@@ -188,23 +195,23 @@ class TransformersAdapter(Adapter):
         return is_known and is_surveyed and not (drops_paths or architecture.counts_tokens(module))
 
     def is_known_hook(self, hook: Callable[..., Any]) -> bool:
-        """NEFTune's scales by the length."""
+        """Return whether it may run on plain rows. NEFTune's may not: it scales by the length."""
         return super().is_known_hook(hook) and "neftune" not in getattr(hook, "__name__", "")
 
     def mixes_tokens(self, module: nn.Module) -> bool:
-        """A mixer's convolution is split by its channels."""
+        """Return whether it needs all tokens. A mixer's convolution does not count: it is split by its channels."""
         is_a_mixers = isinstance(module, nn.Conv1d) and self.architecture.has_mixers and module.groups > 1
         return super().mixes_tokens(module) and not is_a_mixers
 
     @assume_constant_result
     def is_liger(self) -> bool:
-        """Trainer patches the forward only when training starts."""
+        """Return whether the forward is Liger's now. Trainer patches it only when training starts."""
         model = self.parallelism.model()
         return model is not None and is_liger(model)
 
 
 def _mark_activation(embedding: nn.Module, args: Any, output: Any) -> None:
-    """`enable_input_require_grads` makes a leaf of it."""
+    """Mark the embedding's output as an activation, since `enable_input_require_grads` makes a leaf of it."""
     if not torch.compiler.is_compiling():
         vars(output)[ACTIVATION] = True
 

@@ -35,7 +35,7 @@ _KNOWN_TENSORS = (
 
 
 def check_call(adapter: Any, decoder: PreTrainedModel, inputs: dict[str, Any], parameters: list[str] | None) -> None:
-    """A composite model hands the decoder its towers' keywords too, so only the decoder's `parameters` count there."""
+    """Raise if the call cannot be split. In a composite model, only the `inputs` named in `parameters` count."""
     config = decoder.config
     if (implementation := compat.attention_implementation(config)) != BACKEND:
         raise ValueError(
@@ -66,14 +66,14 @@ def check_call(adapter: Any, decoder: PreTrainedModel, inputs: dict[str, Any], p
 
 
 def check_documents(inputs: dict[str, Any], tokens: Tokens) -> None:
-    """For a model with mixers, whose stock kernels would keep these documents apart."""
+    """Raise if documents are marked in a way that only a stock mixer's kernels would read."""
     for name in _BOUNDARIES:
         if inputs.get(name) is not None and tokens.documents is None:
             raise ValueError(f"{name} alone marks no documents here; pass position_ids, and no attention_mask")
 
 
 def check_direct_call(called: nn.Module, parallelism: Parallelism) -> None:
-    """A head that runs after a direct call gets whole gradients on every rank, which must not be summed."""
+    """Raise if the model is bypassed while gradients are summed: a head after it would get whole ones on all ranks."""
     if parallelism.grad_reduction == "sum" and torch.is_grad_enabled() and parallelism_of(called) is None:
         raise NotImplementedError(
             'with grad_reduction="sum" the model must be called as model(...), not through its decoder or its '
@@ -82,9 +82,14 @@ def check_direct_call(called: nn.Module, parallelism: Parallelism) -> None:
 
 
 def is_own_attention(implementation: str | None) -> bool:
-    """Whether the function of that name is the user's, which must go on running."""
+    """Return whether the function of that name is the user's, which must go on running."""
     function = ALL_ATTENTION_FUNCTIONS.get(implementation) if implementation in ALL_ATTENTION_FUNCTIONS else None
     return function is not None and not is_known_code(function, "transformers")
+
+
+def is_surveyed(model: PreTrainedModel, decoder: PreTrainedModel) -> bool:
+    """Return whether the model's own code is known to be exact on plain rows."""
+    return model.config.model_type in ON_ROWS or decoder.config.model_type in ON_ROWS
 
 
 def why_not_a_decoder(model: PreTrainedModel, decoder: PreTrainedModel) -> str | None:
@@ -96,9 +101,9 @@ def why_not_a_decoder(model: PreTrainedModel, decoder: PreTrainedModel) -> str |
     if model.config.sub_configs and not isinstance(model, GenerationMixin) and not _fuses_inputs(model, decoder):
         return "its text and its images go through separate models"
     if model.config.is_encoder_decoder:
-        return "it has an encoder and a decoder. Load one of them alone"
+        return "it has an encoder and a decoder"
     if decoder.config.get_text_config() is not decoder.config:
-        return "no part of it is a text decoder. Load that alone, with AutoModelForCausalLM"
+        return "no part of it is a text decoder"
     found = architecture.mixers(decoder)
     if others := architecture.layer_types(decoder.config) - _WITHOUT_MIXERS - (_WITH_MIXERS if found else set()):
         return f"its {' and '.join(sorted(others))} layers mix tokens outside the attention that can be split"
@@ -113,7 +118,7 @@ def why_not_a_decoder(model: PreTrainedModel, decoder: PreTrainedModel) -> str |
         return "its layers scale their own rotary embeddings, and would see only this rank's positions"
     if not compat.uses_attention_interface(decoder) or not architecture.attentions(decoder):
         return "it does not attend through transformers' AttentionInterface"
-    if model.config.model_type not in ON_ROWS and decoder.config.model_type not in ON_ROWS:
+    if not is_surveyed(model, decoder):
         passed = set().union(*map(architecture.keywords_passed_by, architecture.attentions(decoder)))
         if unsupported := sorted(passed.intersection(UNSUPPORTED)):
             return f'it gives its attention {unsupported[0]}, which "{BACKEND}" cannot apply'
@@ -140,5 +145,5 @@ def why_not_a_module(model: PreTrainedModel, reason: str) -> str | None:
 
 
 def _fuses_inputs(model: PreTrainedModel, decoder: PreTrainedModel) -> bool:
-    """Whether the decoder gets the other parts' results among its tokens, unlike CLIP's."""
+    """Return whether the decoder gets the other parts' results among its tokens, unlike CLIP's."""
     return model is decoder or "inputs_embeds" in architecture.parameter_names(decoder)
