@@ -32,7 +32,7 @@ _SOURCES = ("bench", "cp_kernels", "csrc", "examples", "tests", "triton_kernels"
 
 
 def phases(gpus: int) -> list[Phase]:
-    """In the order of their value: whether results are right, whether the goals are met, then all other figures."""
+    """Return the phases, most valuable first: whether results are right, whether goals are met, then other figures."""
 
     def benchmark(name: str, seconds: float, arguments: str) -> Phase:
         return [Part(name, ["-m", "bench", *arguments.split(), "--device", "cuda"], seconds, is_benchmark=True)]
@@ -63,7 +63,7 @@ def phases(gpus: int) -> list[Phase]:
 
 
 def quick(chosen: Sequence[Phase]) -> list[Phase]:
-    """The first phases, as many as end within ten minutes even if each runs to its limit."""
+    """Return the first phases, as many as end within ten minutes even if each runs to its limit."""
     limits = [max(part.seconds for part in phase) for phase in chosen]
     return [phase for index, phase in enumerate(chosen) if sum(limits[: index + 1]) < QUICK_SECONDS]
 
@@ -87,7 +87,7 @@ def run(chosen: Sequence[Phase], output: Path, subject: str, again: bool = False
 
 
 def subject_of_this_run() -> str:
-    """A digest of what the results are about: the source, the GPUs and the libraries' versions."""
+    """Return a digest of what the results are about: the source, the GPUs and the libraries' versions."""
     digest = hashlib.sha256(repr(machine.describe(torch.device("cuda"))).encode())
     for path in sorted(path for folder in _SOURCES for path in (ROOT / folder).rglob("*")):
         if path.suffix in (".py", ".h", ".cpp", ".cu"):

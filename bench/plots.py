@@ -37,7 +37,7 @@ def _hardware(report: Report, table: Table) -> str:
 
 
 def _bars(axes: Any, table: Table, rows: list[Row]) -> None:
-    """Each case under its heading. A whisker is as long as the interquartile range."""
+    """Draw a bar for each row, under its case's heading. A whisker is as long as the interquartile range."""
     labels: list[str] = []
     headings = []
     for previous, row in zip([None, *rows], rows, strict=False):
@@ -65,7 +65,7 @@ def _colour(contender: str) -> str:
 
 
 def _lines(axes: Any, table: Table, rows: list[Row]) -> None:
-    """A colour for each case, and a style for each contender."""
+    """Draw a line for each case and contender, with the case's colour and the contender's style."""
     styles = dict(zip(dict.fromkeys(row.contender for row in rows), cycle(("-o", "--x")), strict=False))
     for index, case in enumerate(dict.fromkeys(row.case for row in rows)):
         for contender, style in styles.items():

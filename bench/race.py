@@ -20,7 +20,7 @@ class WrongPeer(timing.WrongResult):
 
 class Outcome(timing.Outcome):
     def row(self, case: str, contender: str, derived: Mapping[str, float]) -> Row:
-        """Without the figures that are NaN."""
+        """Return the contender's row, without the figures that are NaN."""
         if self.trial is None:
             return Row(case, contender, {}, self.status, self.reason)
         figures = {TIME: self.seconds * 1e3, SPREAD: 100 * self.spread, **derived}
@@ -34,7 +34,7 @@ class Outcomes(dict[str, Outcome]):
         return Outcome()
 
     def fastest(self, names: Iterable[str]) -> Outcome:
-        """Of those that were timed."""
+        """Return the fastest of the contenders that were timed."""
         timed = [self[name] for name in names if self[name].samples]
         return min(timed, key=lambda outcome: outcome.seconds, default=Outcome())
 

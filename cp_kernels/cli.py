@@ -102,13 +102,13 @@ def _findings(leads: bool) -> Iterator[Finding]:
 
 
 def _also_shares_the_gpu() -> bool:
-    """With one GPU in all, the ranks have not used NCCL between them."""
+    """Return whether the job has one GPU in all, so that its ranks have not used NCCL between them."""
     on_one_node = not launch.under_torchrun() or os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]
     return on_one_node and torch.cuda.device_count() == 1
 
 
 def _shared_gpu_findings() -> Iterator[Result]:
-    """NCCL may not start this way, which says nothing about a real job. Once it has, a failure is one."""
+    """Yield the results of NCCL between ranks on one GPU. If it cannot start that way, that is no failure."""
     unavailable = partial(Result, "mesh", "nccl", check.SHARED_GPU, UNAVAILABLE)
     if reason := shared_gpu.why_not():
         yield unavailable(reason)

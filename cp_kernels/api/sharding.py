@@ -43,7 +43,7 @@ class Sharding:
 
     @staticmethod
     def contiguous(length: int, mesh: MeshLike) -> "Sharding":
-        """Consecutive runs in rank order, of the sizes that `tensor_split` gives.
+        """Return consecutive runs in rank order, of the sizes that `tensor_split` gives.
 
         Args:
             length: Of the whole sequence.
@@ -69,7 +69,7 @@ class Sharding:
         cu_seqlens: Sequence[int] | Tensor | None = None,
         mask: MaskLike | None = None,
     ) -> "Sharding":
-        """Equal work for the ring's ranks, and the sizes of `contiguous`. Ask `positions` for the order.
+        """Return a layout with equal work for a ring's ranks, and the sizes of `contiguous`.
 
         Args:
             length: Of the whole sequence.
@@ -90,7 +90,7 @@ class Sharding:
 
     @staticmethod
     def zigzag(length: int, mesh: MeshLike, cu_seqlens: Sequence[int] | Tensor | None = None) -> "Sharding":
-        """The layout of Megatron, TransformerEngine, ring-flash-attention and torch's head-tail balancers.
+        """Return the layout of Megatron, TransformerEngine, ring-flash-attention and torch's head-tail balancers.
 
         Each document is cut into 2W equal chunks, for W ranks. Rank r holds chunk r, then chunk 2W - 1 - r.
 
@@ -112,7 +112,7 @@ class Sharding:
 
     @staticmethod
     def from_positions(positions: Sequence[Sequence[int] | Tensor] | Tensor, mesh: MeshLike) -> "Sharding":
-        """Any layout, such as a stripe. Every rank passes the positions of all ranks.
+        """Return any layout, such as a stripe. Every rank passes the positions of all ranks.
 
         Args:
             positions: For each rank, the global positions of its tokens in the order that it holds them: lists or
@@ -138,7 +138,7 @@ class Sharding:
 
     @staticmethod
     def cat(*parts: "Sharding") -> "Sharding":
-        """The parts' sequences end to end. Each rank holds its tokens of the first part, then of the next.
+        """Join the parts' sequences end to end. Each rank holds its tokens of the first part, then of the next.
 
         Args:
             parts: Shardings on one mesh, such as a text's and an image's.
@@ -208,7 +208,7 @@ class Sharding:
         return redistribute.gather(x, dim, self.length, self._encoded, *grid_fields(self.grid))
 
     def positions(self, device: torch.device | str | None = None) -> Tensor:
-        """The global positions of this rank's tokens, as rotary tables need them.
+        """Return the global positions of this rank's tokens, as rotary tables need them.
 
         Args:
             device: Of the result. Default: torch's default device.
@@ -220,7 +220,7 @@ class Sharding:
 
 
 def _unpickle(fields: dict[str, Any], address: Address | None) -> Sharding:
-    """A sharding that another rank of its mesh has sent becomes this rank's."""
+    """Return the sharding with these fields. One that another rank of its mesh has sent becomes this rank's."""
     sharding = Sharding(**fields)
     if (
         address is None

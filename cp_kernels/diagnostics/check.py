@@ -57,7 +57,7 @@ class _Case(NamedTuple):
 
 
 def check_everything(device: torch.device) -> Iterator[Finding]:
-    """The links come early, so that their figures are there if a kernel hangs."""
+    """Yield all findings. The links come early, so that their figures are there if a kernel hangs."""
     world = dist.get_world_size()
     if warning := gloo_warning(device):
         yield Notice(warning)
@@ -90,7 +90,7 @@ def gloo_warning(device: torch.device) -> str | None:
 
 
 def run_checks(device: torch.device, thorough: bool | None = None) -> Iterator[Result]:
-    """Each kernel on each mesh. By default the block kernels are checked thoroughly on a GPU."""
+    """Yield a result for each kernel on each mesh. By default the block kernels are checked thoroughly on a GPU."""
     thorough = device.type == "cuda" if thorough is None else thorough
     grids = _grids()
     for kind, names in (("block", registry.NAMES), ("ops", ops.NAMES)):
@@ -116,7 +116,7 @@ def run_checks(device: torch.device, thorough: bool | None = None) -> Iterator[R
 
 
 def check_own_mesh(device: torch.device, note: str = "") -> Iterator[Result]:
-    """A mesh as users make it, whose groups have torch's defaults, and the one collective that attention never uses."""
+    """Check a mesh whose groups have torch's defaults, and the one collective that attention never uses."""
     progress.tell("init_device_mesh")
     ring, names, on_nccl = _rings(dist.get_world_size())[-1], ("ring", "ulysses"), dist.get_backend() == "nccl"
     mesh = init_device_mesh(
@@ -135,7 +135,7 @@ def check_own_mesh(device: torch.device, note: str = "") -> Iterator[Result]:
 
 
 def _rings(world: int) -> list[int]:
-    """Ulysses alone, a ring alone, and both."""
+    """Return the ring degrees that give Ulysses alone, a ring alone, and both."""
     return ([1, world] if world > 1 else []) + ([2] if world > 2 and world % 2 == 0 else [])
 
 
@@ -151,7 +151,7 @@ def _describe(grid: Grid, note: str) -> str:
 
 
 def _basic_cases(grid: Grid, device: torch.device) -> list[_Case]:
-    """An odd length with GQA."""
+    """Return the cases that every kernel runs: an odd length with GQA."""
     shape = Shape(max(149, 4 * grid.world + 1), 2, 4, 2, 64, problem.half_dtype(device))
     wide = shape._replace(batch=1, heads=4 * grid.ulysses, kv_heads=2 * grid.ulysses) if grid.ulysses > 1 else shape
     return [
@@ -181,7 +181,7 @@ def _schedules(grid: Grid) -> tuple[str, ...]:
 
 
 def _availability(kind: str, name: str, device: torch.device) -> tuple[str | None, dict[str, str]]:
-    """The kernel that this name gives here, if any, and why not the ones before it."""
+    """Return the kernel that this name gives here, if any, and why not the ones before it."""
     if kind == "ops":
         reason = ops.why_not(name, device)
         return (name, {}) if reason is None else (None, {name: reason})
@@ -219,7 +219,7 @@ def _declines(block: str, shape: Shape, device: torch.device) -> bool:
 
 
 def _on_all_ranks(errors: Callable[[], dict[str, float]]) -> tuple[str | None, float]:
-    """The first fault of any rank, and the largest error."""
+    """Return the first fault of any rank, and the largest error."""
     try:
         ratios = errors()
         report = problem.first_fault(ratios), max(ratios.values())
@@ -239,7 +239,7 @@ def _errors(case: _Case, grid: Grid, device: torch.device, options: dict[str, An
 
 
 def _reduce_scatter_errors(grid: Grid, device: torch.device) -> dict[str, float]:
-    """It is the gradient of `gather`. Small integers add up exactly."""
+    """Return the errors of a reduce-scatter, the gradient of `gather`, on small integers that add up exactly."""
     sharding = Sharding.contiguous(1031 * grid.world + 1, grid)
     local = torch.zeros(1, sharding.local_length, 64, device=device, requires_grad=True)
     pattern = (torch.arange(sharding.length * 64, device=device) % 61).view(1, -1, 64).float()

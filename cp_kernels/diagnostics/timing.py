@@ -67,14 +67,14 @@ class Outcome:
         return (upper - lower) / self.seconds
 
     def time_over(self, other: "Outcome") -> float:
-        """The median of the rounds' ratios, in which the machine's drift cancels, as it does not between medians."""
+        """Return the median of the rounds' ratios, in which the machine's drift cancels."""
         if not self.samples or not other.samples:
             return math.nan
         return statistics.median(own / theirs for own, theirs in zip(self.samples, other.samples, strict=True))
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """An exception on any rank puts the contender out on all of them."""
+        """Run a step of the contender's. An exception on any rank marks it as failed on all of them."""
         verdict = None
         try:
             yield
@@ -90,7 +90,7 @@ class Outcome:
 
 
 def race(case: str, contenders: Mapping[str, Contender], device: torch.device, seconds: float) -> dict[str, Outcome]:
-    """To find the fastest. One that is far behind keeps its first sample, and is not timed again."""
+    """Time contenders to find the fastest. One that is far behind keeps its first sample, and is not timed again."""
     outcomes = {name: Outcome() for name in contenders}
     check(case, contenders, outcomes)
     time_in_rounds(case, outcomes, device, seconds, drop_hopeless=True)
@@ -100,7 +100,7 @@ def race(case: str, contenders: Mapping[str, Contender], device: torch.device, s
 def medians(
     case: str, runs: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
 ) -> dict[str, float]:
-    """The seconds of calls that must all work, each after a warm-up. Raises RuntimeError on all ranks if one fails."""
+    """Return each call's median seconds, after a warm-up. Raise RuntimeError on all ranks if one fails."""
     outcomes = {name: Outcome(Trial(run)) for name, run in runs.items()}
     for name, outcome in outcomes.items():
         progress.tell(case)
@@ -156,7 +156,7 @@ def time_in_rounds(
 
 
 def _sample(outcome: Outcome, repeats: int, device: torch.device, timer: Timer) -> float | None:
-    """Seconds for one call; None for a contender that is out."""
+    """Return the seconds of one call, or None for a contender that has failed or is unavailable."""
     if outcome.trial is None or outcome.status:
         return None
     seconds = 0.0
@@ -170,7 +170,7 @@ def _sample(outcome: Outcome, repeats: int, device: torch.device, timer: Timer) 
 
 
 def time_calls(run: Callable[[], object], repeats: int, device: torch.device) -> float:
-    """This rank's seconds for all the calls. The ranks start together."""
+    """Return this rank's seconds for all the calls. The ranks start together."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     from_all_ranks(None)  # a barrier
@@ -200,7 +200,7 @@ def from_all_ranks(value: _T) -> list[_T]:
 
 
 def explain(error: BaseException) -> str:
-    """One line that says what was raised, and where."""
+    """Return one line that says what was raised, and where."""
     frames = traceback.extract_tb(error.__traceback__)[-3:]
     where = " < ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in reversed(frames))
     return f"{type(error).__name__}: {' '.join(str(error).split())[:600]} ({where})"

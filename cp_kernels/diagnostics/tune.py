@@ -58,7 +58,7 @@ class Tuning(NamedTuple):
 
 
 def tune(shape: Shape, seconds: float, device: torch.device) -> Iterator[Tuning]:
-    """`seconds` bounds the timing of the meshes: a sequence that would need more is halved until it fits.
+    """Yield the tuning for `shape`. A sequence whose meshes would take over `seconds` is halved until it fits.
 
     Raises:
         RuntimeError: No block kernel, or no mesh, takes the shape.
@@ -97,7 +97,7 @@ def tune(shape: Shape, seconds: float, device: torch.device) -> Iterator[Tuning]
 
 
 def rank(outcomes: Mapping[str, Outcome]) -> list[Standing]:
-    """The outcomes come with the defaults first. Each place goes to the first that none of the rest clearly beats."""
+    """Order outcomes that come with the defaults first. Each place goes to the first that no other clearly beats."""
     left, order = [name for name, outcome in outcomes.items() if outcome.samples], []
     while left:
         order.append(min(left, key=lambda name: sum(_beats(outcomes[other], outcomes[name]) for other in left)))
@@ -107,13 +107,13 @@ def rank(outcomes: Mapping[str, Outcome]) -> list[Standing]:
 
 
 def _beats(one: Outcome, other: Outcome) -> bool:
-    """In three rounds of four, which noise seldom does."""
+    """Return whether it is faster in three rounds of four, which noise seldom makes it."""
     wins = [MARGIN * own < theirs for own, theirs in zip(one.samples, other.samples, strict=False)]
     return 4 * sum(wins) >= 3 * len(wins)
 
 
 def _rates(shape: Shape, device: torch.device) -> Rates:
-    """Not at the user's length: a short call would measure the host, and mislead the cost model about long ones."""
+    """Measure the cost model's rates, at a fixed length: a short call would measure only the host."""
     progress.tell("compute")
     tokens, heads = _FILLING[device.type]
     filling = Shape(tokens, 1, heads, heads, shape.head_dim, shape.dtype, training=shape.training)
@@ -124,7 +124,7 @@ def _rates(shape: Shape, device: torch.device) -> Rates:
 
 
 def _race_blocks(profile: Profile, degrees: tuple[int, int], device: torch.device) -> Ranking:
-    """On one device, with the queries and the heads that a rank has under these degrees, or fewer if they are slow."""
+    """Time the block kernels on one device, with a rank's queries and heads, or fewer if they are slow."""
     shape, (ring, ulysses) = profile.shape, degrees
     per_kv, kv_heads = shape.heads // shape.kv_heads, math.ceil(shape.kv_heads / ulysses)
     own = _with_tokens(shape, math.ceil(shape.tokens / ring))._replace(heads=per_kv, kv_heads=1)
@@ -175,7 +175,7 @@ def _race_meshes(shape: Shape, splits: Mapping[str, _Split], device: torch.devic
 
 
 def _splits(world: int, default: tuple[int, int]) -> Iterator[_Split]:
-    """The defaults first."""
+    """Yield the degrees and schedules to time, the defaults first."""
     schedules: tuple[ScheduleName, ...] = ("auto", "ring", "staged")
     for ring, ulysses in sorted(links.splits(world), key=lambda degrees: degrees != default):
         yield from ((ring, ulysses, schedule) for schedule in (schedules if ring > 1 else schedules[:1]))
@@ -206,7 +206,7 @@ def _timed_standings(ranking: Ranking, what: str) -> list[Standing]:
 
 
 def _mesh_seconds(profile: Profile, shape: Shape) -> float:
-    """A rank's arithmetic, and all of K/V and their gradients over the slowest link, as in a ring."""
+    """Estimate a call's seconds: a rank's arithmetic, and all K/V and their gradients over the slowest link."""
     slowest = min(profile.links, key=lambda link: link.rate, default=None)
     key_value_bytes = (
         2 * shape.batch * shape.tokens * shape.kv_heads * shape.head_dim * getattr(torch, shape.dtype).itemsize
@@ -222,14 +222,14 @@ def _shortened(shape: Shape, limit: float, cost: Callable[[Shape], float]) -> Sh
 
 
 def _with_tokens(shape: Shape, tokens: int) -> Shape:
-    """Its documents stay about as long. A window stays one: it still hides some keys."""
+    """Return the shape at another length. Its documents stay about as long, and a window still hides some keys."""
     documents = shape.documents and max(shape.documents * tokens // shape.tokens, min(shape.documents, 2))
     window = shape.window and (shape.window if shape.window < tokens else max(tokens // 2, 1))
     return shape._replace(tokens=tokens, window=window, documents=documents)
 
 
 def _narrowed(shape: Shape) -> Shape:
-    """With few heads, for the reference's sake."""
+    """Return it with few heads, so that the reference is quick."""
     kv_heads = min(shape.kv_heads, 2)
     return shape._replace(
         batch=min(shape.batch, 2), heads=kv_heads * min(shape.heads // shape.kv_heads, 2), kv_heads=kv_heads

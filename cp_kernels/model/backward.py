@@ -125,7 +125,7 @@ class Backward:
         self.facts["the trainable parameters"] = len(trainable), digest(list(trainable))
 
     def _reduce_on_arrival(self, name: str, parameter: Tensor) -> None:
-        """For a gradient that someone reads or takes before the backward ends."""
+        """Average its gradient in a hook, for someone who reads or takes that before the backward ends."""
         self._patches.add_hooks(
             compat.register_first_hook(parameter, partial(_mean, self._parallelism.layer_grid, name))
         )
@@ -158,7 +158,7 @@ class Backward:
             self._sent |= ready.keys()
 
     def _meet(self) -> None:
-        """DDP is about to wait for its buckets, which a rank that has failed never sends."""
+        """Raise if a rank has failed. DDP is about to wait for its buckets, which such a rank never sends."""
         if any(link.has_run for link in ddp.links_of(self._parallelism)):
             agreement.meet_before(self._parallelism.grid, "the end of DDP's backward")
 

@@ -184,7 +184,7 @@ def _abandon_run(error: BaseException) -> None:
 
 @assume_constant_result
 def guard_the_graph() -> None:
-    """A compiled graph has no `except` clauses, so the calls that it has begun are abandoned around it."""
+    """Make the graph that is being traced abandon its calls if it raises. It can have no `except` clause."""
 
     def guarded(graph: Callable[..., Any], *args: Any) -> Any:
         depth = len(_open.runs)

@@ -100,7 +100,7 @@ def calling_modules() -> set[str]:
 
 
 def is_pipeline_probing() -> bool:
-    """Whether a pipeline stage is running its module only to learn the shapes of the outputs."""
+    """Return whether a pipeline stage is running its module only to learn the shapes of the outputs."""
     return any(
         frame.f_code.co_name in _PROBES and frame.f_globals.get("__name__") == "torch.distributed.pipelining.stage"
         for frame in _frames()
@@ -109,7 +109,7 @@ def is_pipeline_probing() -> bool:
 
 @SDPA.guard
 def in_torch_context_parallel() -> bool:
-    """Whether torch's context parallelism has replaced SDPA, with its own ring or with ours."""
+    """Return whether torch's context parallelism has replaced SDPA, with its own ring or with ours."""
     function = functional.scaled_dot_product_attention
     return function is not _SDPA and (getattr(function, "__module__", None) or "").startswith(_SDPA_REPLACERS)
 
@@ -194,7 +194,7 @@ class _Forward:
 
     @assume_constant_result
     def _read_class(self) -> None:
-        """The compiler cannot read the attributes of a class that is marked `allow_in_graph`, as LTX's is."""
+        """Keep the class's forward. The compiler cannot read it from a class that is marked `allow_in_graph`."""
         self._of_class = type(self._module()).forward  # type: ignore[union-attr]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -236,12 +236,12 @@ class _Uncopied(partial[Any]):
 
 
 def called_module(frame: FrameType) -> nn.Module | None:
-    """The module, if this is the frame that runs its hooks and its forward."""
+    """Return the module, if this is the frame that runs its hooks and its forward."""
     return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
 
 
 def hooks_on(module: nn.Module) -> list[Callable[..., Any]]:
-    """Those that run around a call of this very module."""
+    """Return the hooks that run around a call of this very module."""
     return [hook for name in _HOOK_TABLES for hook in getattr(module, name).values()]
 
 
@@ -257,12 +257,12 @@ def replace_hooks(module: nn.Module, patches: Patches, replace: Callable[[Any], 
 
 
 def is_offloaded(module: nn.Module) -> bool:
-    """Whether accelerate moves its weights or inputs around each call."""
+    """Return whether accelerate moves its weights or inputs around each call."""
     return hasattr(module, "_old_forward")
 
 
 def global_hooks() -> list[Callable[..., Any]]:
-    """Those that run around a call of every module."""
+    """Return the hooks that run around a call of every module."""
     return [hook for name in _HOOK_TABLES for hook in getattr(nn.modules.module, f"_global{name}").values()]
 
 
@@ -328,12 +328,12 @@ def inner_module(module: nn.Module) -> nn.Module | None:
 
 
 def module_of(function: Callable[..., Any]) -> str:
-    """The name of the Python module that defines it."""
+    """Return the name of the Python module that defines it."""
     return getattr(function.func if isinstance(function, partial) else function, "__module__", None) or ""
 
 
 def own_weights(module: nn.Module, with_buffers: bool) -> dict[str, Tensor]:
-    """The parameters and buffers that this very module puts in a state dict."""
+    """Return the parameters and buffers that this very module puts in a state dict."""
     found = {**module._parameters, **module._buffers} if with_buffers else module._parameters
     return {name: x for name, x in found.items() if x is not None and name not in module._non_persistent_buffers_set}
 
@@ -389,7 +389,7 @@ def after_backward(computed: Callable[[], None], finish: Callable[[], None], rel
 
 
 def is_partial_backward() -> bool:
-    """Whether this is `torch.autograd.grad`, or a backward with `inputs=`."""
+    """Return whether this is `torch.autograd.grad`, or a backward with `inputs=`."""
     return not torch.autograd._is_checkpoint_valid()
 
 
@@ -410,12 +410,12 @@ def _accumulator(parameter: Tensor) -> Any:
 
 
 def will_accumulate(parameter: Tensor) -> bool:
-    """Whether the present backward reaches it. One inside a reentrant checkpoint is reached by another backward."""
+    """Return whether the present backward reaches it. Inside a reentrant checkpoint, another backward does."""
     return torch._C._will_engine_execute_node(_accumulator(parameter))
 
 
 def has_gradient_hooks(parameter: Tensor, on_node: bool) -> bool:
-    """Whether Python code reads its gradient during a backward: by its hooks, or with `on_node` by its node's."""
+    """Return whether its hooks, or with `on_node` its node's, read its gradient during a backward."""
     if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
         return True
     if not on_node:
@@ -491,7 +491,7 @@ def add_ddp_hook(ddp: Any, state: object, hook: Callable[..., Any]) -> bool:
 
 
 def ignored_by_ddp(module: nn.Module) -> Any:
-    """The names of the weights that are declared to be each rank's own."""
+    """Return the names of the weights that are declared to be each rank's own."""
     return vars(module).get("_ddp_params_and_buffers_to_ignore", ())
 
 
@@ -515,7 +515,7 @@ def after_fsdp1_forwards(patches: Patches, callback: Callable[[nn.Module, set[in
 
 
 def is_in_fsdp1(parameter: Tensor) -> bool:
-    """During a forward, its modules hold views of one flat parameter."""
+    """Return whether FSDP1 owns it. During a forward, FSDP1's modules hold views of one flat parameter."""
     owner = parameter if parameter._base is None else parameter._base
     return hasattr(parameter, "_fsdp_flattened") or hasattr(owner, "_is_flat_param")
 
@@ -532,7 +532,7 @@ def _is_fully_sharded(module: nn.Module) -> bool:
 
 
 def fsdp_groups(modules: set[nn.Module]) -> list[Any]:
-    """FSDP2's groups that hold a parameter of these modules. A wrapper around them may own one."""
+    """Return FSDP2's groups that hold a parameter of these modules. A wrapper around them may own one."""
     FSDP.require()
     from torch.distributed._composable_state import _get_module_state, _module_state_mapping
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
@@ -545,7 +545,7 @@ def fsdp_groups(modules: set[nn.Module]) -> list[Any]:
 
 
 def _groups_of(state: Any) -> list[Any]:
-    """The fields of FSDP's objects have no importable names, so they are checked here, on one of each kind."""
+    """Return an FSDP state's parameter groups. Their private fields have no importable names, so check them here."""
     if hasattr(state, "_fsdp_param_groups"):
         groups = state._fsdp_param_groups
     else:  # torch 2.9 has one at most
@@ -622,7 +622,7 @@ def around_fsdp_inputs(group: Any, patches: Patches, unwrap: Any) -> None:
 
 
 def fsdp_has_gradients(group: Any) -> list[bool]:
-    """For each trainable parameter."""
+    """Return whether each of the group's trainable parameters has a gradient."""
     return [_has_accumulated(p) or p.unsharded_param.grad is not None for p in _trainable(group)]
 
 
@@ -634,7 +634,7 @@ def fsdp_add_zero_gradients(group: Any, wanted: list[bool]) -> None:
 
 
 def fsdp_unify_gradient_dtypes(group: Any) -> None:
-    """FSDP reduces one dtype, but widens only the gradients that an earlier micro-batch reached."""
+    """Give the group's gradients one dtype. FSDP widens only those that an earlier micro-batch reached."""
     if any(map(_has_accumulated, group.fsdp_params)):
         for parameter in _trainable(group):
             parameter.accumulate_unsharded_grad_if_needed()
@@ -647,7 +647,7 @@ def fsdp_process_groups(group: Any) -> list[dist.ProcessGroup]:
 
 
 def _autograd_accumulates(parameter: Any) -> bool:
-    """Later releases leave a wider gradient in `.grad`, and keep no tensor of their own."""
+    """Return whether FSDP leaves a wider gradient in `.grad`, as later releases do, and not in a tensor of its own."""
     return hasattr(type(parameter), "unsharded_grad_dtype")
 
 
@@ -656,5 +656,5 @@ def _has_accumulated(parameter: Any) -> bool:
 
 
 def _trainable(group: Any) -> list[Any]:
-    """A group that has never run has no unsharded parameters, and the property then raises AttributeError."""
+    """Return the group's trainable parameters: none if it has never run, since they are then not unsharded."""
     return [p for p in group.fsdp_params if hasattr(p, "unsharded_param") and p.sharded_param.requires_grad]

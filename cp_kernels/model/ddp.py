@@ -79,7 +79,7 @@ def _watch_forwards(installed: patches.Patches) -> None:
 
 
 def _meet(ddp: Any) -> None:
-    """DDP's forward starts with broadcasts, in which a rank that has skipped a backward would wait for the others."""
+    """Raise unless all ranks start this DDP's forward. One that has skipped a backward would wait in its broadcasts."""
     for parallelism in sorted(_begun, key=lambda each: int(each.transient.ticket)):  # in one order on all ranks
         if parallelism.active and parallelism.transient.links.get(ddp) is not None:
             meet_before(parallelism.grid, "DDP's forward")
@@ -98,5 +98,5 @@ def _link(ddp: Any) -> None:
 
 
 def _shares_parameters(ddp: Any, parallelism: Parallelism) -> bool:
-    """`replicate` gives its DDP a list of the parameters, not the module."""
+    """Return whether it has the model's parameters. `replicate` gives its DDP a list of them, not the module."""
     return not set(map(id, compat.all_tensors(parallelism.modules()))).isdisjoint(map(id, ddp.parameters()))

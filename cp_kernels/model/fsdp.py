@@ -78,7 +78,7 @@ def _watch_fsdp1(installed: patches.Patches) -> None:
 
 
 def _require_all_ranks(wrapper: nn.Module, ranks: set[int]) -> None:
-    """FSDP1 has no hook after its reduction, so the rest of ours cannot follow it."""
+    """Raise unless an FSDP1 wrapper spans its model's ranks. It has no hook from which ours could reduce the rest."""
     for parallelism in _trained if torch.is_grad_enabled() else ():
         is_partial = parallelism.active and uncovered(parallelism.grid, ranks).world > 1
         if is_partial and not set(parallelism.modules()).isdisjoint(wrapper.modules()):
@@ -115,7 +115,7 @@ def _fill_gradients(reference: Ref[Parallelism], rest: Grid, group: Any) -> None
 
 
 def _average(reference: Ref[Parallelism], rest: Grid, shard: Tensor) -> None:
-    """FSDP calls this on a stream of its own, so it overlaps the backward."""
+    """Average a reduced shard over the ranks of `rest`, in place. FSDP calls this on a stream of its own."""
     if _sharded_grid(reference) is not None:
         if shard.is_cuda:  # it belongs to another stream, and FSDP may free it as soon as this returns
             shard.record_stream(torch.cuda.current_stream(shard.device))

@@ -40,11 +40,11 @@ class Host:
     attributes: frozenset[str] = frozenset()
 
     def owns(self, module: nn.Module) -> bool:
-        """Whether it is one of this library's models."""
+        """Return whether it is one of this library's models."""
         return False
 
     def knows(self, module: nn.Module) -> bool | None:
-        """Whether one of this library's layers may run on a rank's plain rows. None for any other module."""
+        """Return whether one of this library's layers may run on a rank's plain rows. None for any other module."""
         return None
 
     def parallelize(self, target: Any, settings: Settings) -> bool:

@@ -29,7 +29,7 @@ _PROBE = (
 
 
 def named_leaves(value: Any, name: str) -> dict[str, Any]:
-    """The tensors, numbers and strings at any depth of lists and dicts. The compiler can trace this."""
+    """Return the tensors, numbers and strings at any depth of lists and dicts, by path. The compiler can trace it."""
     if isinstance(value, (Tensor, int, float, str)):
         return {name: value}
     found: dict[str, Any] = {}
@@ -84,7 +84,7 @@ class Summary:
 
     @property
     def digests(self) -> tuple[int, int]:
-        """This waits for the work that was queued before the summary was made, and for no later work."""
+        """Those of the facts and of the sketches. It waits only for work that was queued before the summary."""
         return digest(self._facts()), digest([each.read().tolist() for each in self._sketches.values()])
 
     def _facts(self) -> dict[str, object]:
@@ -124,7 +124,7 @@ def ranks_apart(grid: Grid, sketches: list[Tensor], tolerance: float) -> list[in
 
 
 def _of_all_ranks(grid: Grid, sketches: list[Tensor]) -> tuple[Tensor, ...]:
-    """For each sketch, (ranks, sums)."""
+    """Return, for each sketch, all ranks' values as (ranks, sums)."""
     own = torch.stack(sketches)
     gathered = bytearray().join(peers_of(grid).all_gather(own.numpy().tobytes(), "compare their tensors"))
     return torch.frombuffer(gathered, dtype=own.dtype).view(grid.world, *own.shape).unbind(1)
@@ -135,7 +135,7 @@ def _apart(sums: Tensor, tolerance: float) -> list[int]:
 
 
 def require_each(grid: Grid, facts: Mapping[str, object], remedy: str) -> None:
-    """`require_agreement` on the first fact that differs, which keeps the message short."""
+    """Raise on every rank unless all have the same facts. The message names only the first that differs."""
     counts = require_agreement(grid, {}, remedy, (len(facts), 0))
     missing = max(count for count, _ in counts) - len(facts)
     own = torch.tensor([digest(fact) for fact in facts.items()] + [-1] * missing, device="cpu")

@@ -167,7 +167,7 @@ def _synchronize(parallelism: Parallelism) -> list[str]:
 
 
 def _refuse_other_parallelism(parallelism: Parallelism) -> None:
-    """Tensor and expert parallelism need the same tokens on all of their ranks."""
+    """Raise if tensor or expert parallelism spans ranks that hold different tokens."""
     model = parallelism.model()
     by_fsdp = {
         id(x): compat.fsdp_ranks(group)

@@ -31,7 +31,7 @@ class KeyGradients:
         self._leaving = Payload()  # the last stage's
 
     def add(self, stage: Stage, dk: Tensor, dv: Tensor) -> None:
-        """The gradients that a stage computed. Those of other ranks' keys wait for `sends`."""
+        """Take the gradients that a stage computed. Those of other ranks' keys wait for `sends`."""
         if stage.round_index is not None:
             self._leaving = Payload(key=dk, value=dv)
             return
@@ -47,7 +47,7 @@ class KeyGradients:
         return not self._rounds[round_index][1].targets or round_index % self._buffers.count not in self._lent
 
     def make_room(self) -> None:
-        """Once all that were on their way have arrived."""
+        """Free the receive buffers. Call it once all gradients in flight have arrived."""
         for group in self._lent.values():
             for total in self._sums[group]:
                 total.release()

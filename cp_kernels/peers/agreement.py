@@ -212,7 +212,7 @@ def _require_no_error(peers: Peers, summaries: Sequence[_Summary]) -> None:
 
 
 def _require_same_thread(peers: Peers, summaries: Sequence[_Summary]) -> None:
-    """Names may differ, as when one rank runs a server. It is a race only if a rank also has another's caller."""
+    """Raise if threads race: the callers' names differ, and a rank also runs a thread with another's name."""
     if len(callers := {summary.thread for summary in summaries}) == 1:
         return
     current = threading.current_thread()
@@ -235,7 +235,7 @@ def _require_same_failures(summaries: Sequence[_Summary]) -> None:
 
 
 def _require_same_splits(peers: Peers, summaries: Sequence[_Summary], quietly: bool) -> None:
-    """Ranks that have split as often must have used the same layouts. A prefetching rank may be ahead."""
+    """Raise if ranks that have split as often used different layouts. A prefetching rank may be ahead."""
     if len({summary.splits for summary in summaries}) > 1:
         return
     if ranks := [rank for rank, each in enumerate(summaries) if each.split_layouts != summaries[0].split_layouts]:

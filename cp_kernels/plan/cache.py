@@ -15,7 +15,7 @@ _FEWEST = 4  # results, however large: a model's layers may alternate between a 
 def sized_cache(
     most: int, budget: int, bytes_of: Callable[..., int]
 ) -> Callable[[Callable[..., _T]], "_lru_cache_wrapper[_T]"]:
-    """An `lru_cache` of `most` results that starts afresh when they exceed `budget` bytes. Hits stay as fast.
+    """Return an `lru_cache` of `most` results that starts afresh when they exceed `budget` bytes.
 
     `bytes_of(result, *arguments)` estimates what an entry keeps alive.
     """

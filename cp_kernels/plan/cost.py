@@ -49,7 +49,7 @@ class CostModel:
     longest_tile: float = 1  # over the mean, where unmasked blocks stand for masked ones
 
     def pair_seconds(self, sizes: Sizes) -> float:
-        """Of one head's (query, key) pair, on the whole device. Backward has five products for forward's two."""
+        """Return the device's seconds for one head's (query, key) pair. Backward has five products, forward two."""
         rate = self.hardware.fp32_flop_rate if sizes.itemsize == 4 else self.hardware.flop_rate
         return (5 if self.backward else 2) * (sizes.head_dim + sizes.value_dim) / rate
 
@@ -76,7 +76,7 @@ class CostModel:
         return max(clock, link) + posting + self._moved_bytes(schedule, staging, sizes) / hardware.memory_rate
 
     def ring_bytes(self, schedule: Schedule, staging: Staging, sizes: Sizes) -> int:
-        """A bound on the buffers and the partial results that a ring holds at a time, beyond its results."""
+        """Return a bound on the buffers and the partial results that a ring holds at a time, beyond its results."""
         group, groups = _head_groups(sizes, staging)[0], staging.head_groups
         remote = [step for step in schedule.steps if step.width] * groups
         rows = _buffer_rows([step.keys for step in remote], staging.depth + 1)
@@ -91,7 +91,7 @@ class CostModel:
     def ulysses_seconds(
         self, assignment: HeadAssignment, queries: int, keys: int, sizes: Sizes, attend: Callable[[Sizes], float]
     ) -> float:
-        """Of the first rank, which has the most heads, where the group gathers that many queries and keys.
+        """Return the seconds of the first rank, which has the most heads, for that many gathered queries and keys.
 
         While a group of heads computes, the next is on its way in and the one before on its way out.
         """
@@ -115,7 +115,7 @@ class CostModel:
         return link + posting + 4 * (sum(inputs) + sum(outputs)) / hardware.memory_rate
 
     def ulysses_bytes(self, assignment: HeadAssignment, queries: int, keys: int, sizes: Sizes) -> int:
-        """A bound on what is saved for backward, and on two groups' send and receive buffers."""
+        """Return a bound on what is saved for backward, and on two groups' send and receive buffers."""
         groups = [sizes.with_heads(group[0]) for group in first_uses(assignment)]
         each = [queries * (group.query_bytes + group.out_bytes) + keys * group.key_value_bytes for group in groups]
         return sum(each) + 2 * sum(each[:2])
@@ -135,14 +135,14 @@ class CostModel:
         return hardware.call_seconds + waves * wave_pairs * self.pair_seconds(sizes) / share
 
     def _message_seconds(self, step: Step, sizes: Sizes) -> float:
-        """Of a step's K/V, or of their gradients."""
+        """Return the seconds to send a step's K/V, or their gradients."""
         if not (step.sources or step.targets):
             return 0.0
         size = max(step.keys, step.sent_keys) * sizes.key_value_bytes
         return self.hardware.latency + size / self.hardware.ring_rate
 
     def _moved_bytes(self, schedule: Schedule, staging: Staging, sizes: Sizes) -> float:
-        """What the device reads and writes outside the block kernel: messages, merges, sums, and joining heads."""
+        """Return the bytes read and written outside the block kernel: messages, merges, sums, and joining heads."""
         steps = [step for step in schedule.steps if step.blocks]
         own = schedule.own_keys * sizes.key_value_bytes
         results = schedule.queries * (sizes.query_bytes if self.backward else sizes.out_bytes)
@@ -162,7 +162,7 @@ def _head_groups(sizes: Sizes, staging: Staging) -> list[Sizes]:
 
 
 def _messages(schedule: Schedule, sizes: Sizes) -> int:
-    """The sends and receives of one group's K and V."""
+    """Return the number of sends and receives for one group's K and V."""
     routes = (len(step.sources + step.targets) * (sizes.batch if step.width > 1 else 1) for step in schedule.steps)
     return 2 * sum(routes)
 
@@ -173,6 +173,6 @@ def _buffer_rows(rows: list[int], buffers: int) -> int:
 
 
 def _summing_passes(terms: int, at_once: int, itemsize: int) -> float:
-    """The bytes moved to add up some terms, over the bytes of one. Between launches the total is in fp32."""
+    """Return the bytes moved to add up some terms, over those of one. Between launches the total is in fp32."""
     launches = math.ceil((terms - 1) / (at_once - 1))
     return terms + 1 + (launches - 1) * 2 * 4 / itemsize if terms > 1 else 0

@@ -29,7 +29,7 @@ class FlashWindow(NamedTuple):
 
     @staticmethod
     def of(block: Block) -> "FlashWindow":
-        """Neither side is negative, since a tight block's last query sees its last key."""
+        """Return a tight block's window. Neither side is negative, since its last query sees its last key."""
         diagonal = block.k_stop - block.q_stop
         return FlashWindow(
             diagonal - block.lower if block.has_lower_edge else UNBOUNDED,
@@ -37,7 +37,7 @@ class FlashWindow(NamedTuple):
         )
 
     def gives(self, block: Block) -> bool:
-        """Whether it leaves just the block's pairs, as it also does by reaching past a small one."""
+        """Return whether it leaves just the block's pairs, as it also does by reaching past a small one."""
         diagonal = block.k_stop - block.q_stop
         reach = min(self.left, block.keys - 1), min(self.right, block.queries - 1)
         return reach == (diagonal - block.lower, block.upper - diagonal)
@@ -114,7 +114,7 @@ def _of_keys(block: Block, keys: Sequence[Run]) -> list[Block]:
 
 
 def _gathered(blocks: Iterable[Block], masked: bool) -> list[Launch]:
-    """A launch for each block, and one for all the rectangles that have the same queries."""
+    """Return a launch for each block, and one for all the rectangles that have the same queries."""
     keys_of: dict[Run | Block, list[Run]] = defaultdict(list)
     for block in blocks:
         keys_of[(block.q_start, block.q_stop) if block.is_full else block].append((block.k_start, block.k_stop))
@@ -153,7 +153,7 @@ def _packed(blocks: Sequence[Block], masked: bool, band_rows: int, entry: Varlen
 
 
 def _triangle_apart(block: Block) -> Iterator[Block]:
-    """A block with one edge, as a rectangle and a part whose window is 0 on that side, like that of all such parts."""
+    """Split a block with one edge into a rectangle, and a part whose window is 0 on that side."""
     (left, right), (q_start, q_stop, k_start, k_stop, _, _) = FlashWindow.of(block), block
     if left < right == UNBOUNDED:
         halves = (q_start, q_stop, k_start, k_stop - left), (q_start, q_stop, k_stop - left, k_stop)

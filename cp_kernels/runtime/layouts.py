@@ -27,7 +27,7 @@ CONTIGUOUS, BALANCED, ZIGZAG = range(3)
 
 
 def encode(layout: Layout, rows: int = 0) -> Tensor:
-    """The layout as a tensor, with at least `rows` rows."""
+    """Return the layout as a tensor, with at least `rows` rows."""
     runs = [(rank, start, stop) for rank, held in enumerate(layout) for start, stop in held]
     return _tensor(np.array(runs + [(0, 0, 0)] * (rows - len(runs)), dtype=np.int64).reshape(-1, 3))
 
@@ -38,7 +38,7 @@ def _tensor(encoded: np.ndarray) -> Tensor:
 
 
 def as_data(encoded: np.ndarray) -> Tensor:
-    """For numbers whose count follows the data, so that compiled code is not specialised on it."""
+    """Return them as a tensor on whose length compiled code is not specialised."""
     tensor = _tensor(encoded)
     compat.mark_length_dynamic(tensor)
     return tensor
@@ -109,7 +109,7 @@ def _zigzag_runs(world: int, documents: Tensor | None) -> int:
 
 
 def _from_positions(parts: list[Tensor], compact: bool) -> Tensor:
-    """Unless `compact`, with a row for each token, since the compiler needs the shape beforehand."""
+    """Return the encoded layout. Unless `compact` it has a row for each token, a shape that the compiler knows."""
     positions = torch.cat(parts).numpy()
     _require_each_once(positions)
     ranks = np.repeat(np.arange(len(parts)), [part.shape[0] for part in parts])

@@ -58,7 +58,7 @@ def by_rank(accelerator: Accelerator) -> Any:
 
 
 def save_shards_by_rank(patches: Patches) -> None:
-    """These functions take an accelerator, and name a file after each process."""
+    """Make accelerate's FSDP checkpoints name a file after each rank, and not after each group."""
 
     def call(function: Callable[..., Any], fsdp_plugin: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
         return function(fsdp_plugin, by_rank(accelerator), *args, **kwargs)
@@ -114,7 +114,7 @@ def prepare_loader(method: Any, count: int, index: int, *args: Any, **kwargs: An
 
 
 def dispatch_as(copy: Any, loader: Any) -> Any:
-    """For a loader's copy by `skip_first_batches`."""
+    """Return `copy`, which `skip_first_batches` made of `loader`, set to count processes as that does."""
     if isinstance(copy, DataLoaderDispatcher):
         copy.state = loader.state
     return copy
@@ -141,7 +141,7 @@ def _slice_for_group(
 
 
 def step_for_each(prepared: Any, count: int) -> Any:
-    """A prepared scheduler steps once for each process's batch. Make that `count` times."""
+    """Return the prepared scheduler, set to step `count` times for a batch, and not once for each process."""
     ACCELERATOR.require_on(prepared, "split_batches", "step_with_optimizer", "gradient_state", "scheduler")
     if prepared.split_batches or not prepared.step_with_optimizer:
         return prepared

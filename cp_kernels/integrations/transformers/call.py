@@ -133,7 +133,7 @@ class ModelCall(CallState):
         return output
 
     def _has_its_loss(self, fields: dict[str, Any]) -> bool:
-        """Whether the logits have served for the loss, and so may never be read."""
+        """Return whether the logits have served for the loss, and so may never be read."""
         if self.score is not None or self.batch is None:
             return self.local_head and self.score is None
         return self.local_head or (not self.knows_head and "loss" in fields and not torch.compiler.is_compiling())

@@ -22,7 +22,7 @@ _KINDS = {
 
 
 def kind_of(trainer: Any) -> Kind:
-    """Raises for a trainer of TRL's that is not known to be exact."""
+    """Return how the trainer is parallelized. Raise for one of TRL's that is not known to be exact."""
     nearest = next((cls for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")), None)
     if nearest is None:
         return Kind.PLAIN
@@ -37,7 +37,7 @@ def kind_of(trainer: Any) -> Kind:
 
 
 def models_of(trainer: Any) -> list[nn.Module]:
-    """The model, then its reference model and its teachers, if it has any."""
+    """Return the model, then its reference model and its teachers, if it has any."""
     others = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model")]
     if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
         del others[1]  # a user's trainer may call its teacher in any way
