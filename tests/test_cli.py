@@ -33,7 +33,7 @@ def run(*command):
     return subprocess.run([sys.executable, *command], env=AS_A_USER, capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_json_report():
     report = json.loads(run("-m", "cp_kernels.cli", "check", "--json"))
     assert report["environment"]["torch"] == torch.__version__

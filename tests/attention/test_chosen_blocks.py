@@ -24,7 +24,7 @@ from cp_kernels.runtime import plans
 from tests import cases
 from tests.cases import Case
 from tests.choices import IN_GROUPS
-from tests.marks import extended
+from tests.marks import extended, slow
 from tests.nccl_rules import Batch
 from tests.ranks import make_mesh, run_ranks
 from tests.traffic import recording
@@ -93,7 +93,7 @@ def test_a_ring_and_ulysses():
     run_ranks(2, _check_meshes, [(2, 1), (1, 2)], CALLS[:5])
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_both_at_once_and_a_staged_ring():
     run_ranks(4, _check_meshes, [(2, 2), (4, 1)], [(case.but(schedule="staged"), make) for case, make in CALLS])
 
@@ -117,7 +117,7 @@ def test_triton(case, make):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it counts in the interpreter")
-@pytest.mark.parametrize("size", [64, *extended(128)])
+@pytest.mark.parametrize("size", [64, *slow(128)])
 def test_triton_multiplies_only_the_chosen_blocks(size):
     length, dim, flop, dot = 8 * size, 16, [], InterpreterBuilder.create_dot
     matrix = torch.eye(8, dtype=torch.bool)[torch.rand(1, 2, 8).argsort()]  # an eighth, and another for each head

@@ -19,7 +19,7 @@ from cp_kernels.runtime.options import Options
 from tests import cases
 from tests.cases import Case, check_case, run_case
 from tests.choices import IN_GROUPS, Choice
-from tests.marks import extended
+from tests.marks import extended, slow
 from tests.ranks import make_mesh, run_ranks
 from tests.traffic import recording
 
@@ -123,8 +123,7 @@ def check_twenty_lengths(ring, ulysses):
     assert all(1 <= counter.frame_count <= 3 for counter in counters), [counter.frame_count for counter in counters]
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize(("ring", "ulysses"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize(("ring", "ulysses"), [*extended((2, 1)), *slow((1, 2))])
 def test_twenty_lengths_compile_at_most_three_times(ring, ulysses):
     run_ranks(2, check_twenty_lengths, ring, ulysses)
 

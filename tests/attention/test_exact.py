@@ -63,7 +63,11 @@ def check_in_groups(ring, degree, choice):
 
 @pytest.mark.parametrize(
     ("ring", "degree", "choice"),
-    [(1, 3, IN_GROUPS), *extended((3, 1, Choice(ring_groups=2, key_parts=2)), (2, 2, IN_GROUPS), (4, 1, IN_GROUPS))],
+    [
+        (1, 3, IN_GROUPS),
+        *extended((3, 1, Choice(ring_groups=2, key_parts=2)), (2, 2, IN_GROUPS)),
+        *slow((4, 1, IN_GROUPS)),
+    ],
 )
 def test_heads_in_groups(ring, degree, choice):
     run_ranks(ring * degree, check_in_groups, ring, degree, choice)

@@ -101,7 +101,7 @@ def most_bytes_of_plans():
     return max(sizes) - sizes[0]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_plans_are_bounded_by_size():
     assert run_ranks(1, most_bytes_of_plans)[0] < 100e6
 

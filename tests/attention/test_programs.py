@@ -22,7 +22,7 @@ from tests import cases
 from tests.attention.test_drift import failing_at
 from tests.cases import Case, check_case, run_case
 from tests.choices import IN_GROUPS, Choice
-from tests.marks import extended
+from tests.marks import extended, slow
 from tests.ranks import make_mesh, run_ranks
 
 
@@ -50,7 +50,12 @@ SOME = [cases.EVERYTHING.but(key_mask=None), Case(causal=True, layout="balanced"
 
 @pytest.mark.parametrize(
     ("ring", "ulysses", "choice", "drawn"),
-    [(2, 1, Choice(), SOME), (1, 2, IN_GROUPS, SOME), *extended((2, 2, IN_GROUPS, cases.ALL))],
+    [
+        (2, 1, Choice(), SOME),
+        (1, 2, IN_GROUPS, SOME),
+        *extended((2, 2, IN_GROUPS, SOME)),
+        *slow((2, 2, IN_GROUPS, cases.ALL)),
+    ],
 )
 def test_a_replay_is_exact(ring, ulysses, choice, drawn):
     run_ranks(ring * ulysses, check_replays, ring, ulysses, choice, drawn)

@@ -42,7 +42,7 @@ def record_awkward_calls(world):
     return queue
 
 
-@pytest.mark.parametrize("world", [2, 3, *extended(4, 7), *slow(5, 6, 8)])
+@pytest.mark.parametrize("world", [2, 3, *extended(4, 5), *slow(6, 7, 8)])
 def test_traffic_obeys_nccl(world):
     """`run_ranks` replays it."""
     queues = run_ranks(world, record_awkward_calls, world)

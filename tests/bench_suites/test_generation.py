@@ -35,7 +35,7 @@ def _counts(degrees):
 
 
 @pytest.mark.parametrize(
-    ("world", "degrees"), [(2, {"ring": 2}), pytest.param(4, {"ring": 2, "ulysses": 2}, marks=pytest.mark.extended)]
+    ("world", "degrees"), [(2, {"ring": 2}), pytest.param(4, {"ring": 2, "ulysses": 2}, marks=pytest.mark.slow)]
 )
 def test_a_step_reads_the_cache_once_and_does_not_copy_it(world, degrees):
     for made, read, collectives in run_ranks(world, _counts, degrees):

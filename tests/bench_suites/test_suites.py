@@ -80,7 +80,7 @@ def test_replay_is_exact_and_does_the_arithmetic_of_its_single_call(bench, world
             )  # the diagonals differ
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_stages(bench):
     tables = bench("stages --tokens 64")
     outputs = {key: list(row.values()) for key, row in values(tables["stages-outputs-8"]).items()}
@@ -107,7 +107,7 @@ def test_gradients_take_ddps_bytes(bench):
     assert floor[step.SENT] < ours[step.SENT] == ddp[step.SENT] and ours[gradients.EXTRA] <= 2
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_models(bench):
     pytest.importorskip("diffusers")
     rows = values(bench("models")["models-2"])
@@ -193,7 +193,7 @@ def test_attention_under_torchrun(tmp_path):
     assert table.notes[0].startswith("Fastest split here: ")
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_scale_and_its_check_behind_a_slow_link(bench):
     tables = bench("scale --ranks 512 --tokens 32 --heads 4 --link 1")
     assert "PREDICTION" in tables["scale"].title

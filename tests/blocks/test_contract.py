@@ -41,7 +41,7 @@ def test_adapter_on_one_device(name):
     run_ranks(1, check_stand_in, 1, 1, name, None)
 
 
-@pytest.mark.parametrize("name", sampled(stand_ins.NAMES, ["cudnn"], ["efficient", "flash-attn 4.0.0b43"]))
+@pytest.mark.parametrize("name", sampled(stand_ins.NAMES, ["cudnn"], ["flash-attn 4.0.0b43"]))
 def test_adapter_on_a_mesh(name):
     run_ranks(4, check_stand_in, 2, 2, name, None)
 

@@ -78,7 +78,7 @@ def _compiled():
     assert {op.group for posted in post.call_args_list for op in posted.args[0]} == {build_mesh(2, 1).get_group("ring")}
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_compiled_first_call_moves_too():
     run_ranks(2, _compiled)
 

@@ -47,7 +47,7 @@ def _changed_before_the_first_call():
     assert_trains_alike(model, twin, inputs_for(QWEN, text=1), compiled)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_fullgraph_with_lora_checkpointing_and_fewer_text_tokens_than_ranks():
     run_ranks(2, _changed_before_the_first_call)
 
@@ -64,7 +64,7 @@ def _different_inputs():
         assert_infers_alike(model, twin, inputs_for(FLUX, seed=dist.get_rank()))
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_compiled_first_call_checks_its_inputs_too():
     run_ranks(2, _different_inputs)
 

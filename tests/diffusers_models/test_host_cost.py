@@ -53,7 +53,7 @@ def _plans():
     return ratios
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_each_built_in_plan_pays():
     ratios = run_ranks(2, _plans)[0]
     assert max(ratios.values()) <= 0.8, ratios

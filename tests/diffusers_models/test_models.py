@@ -6,7 +6,7 @@ import torch
 
 from tests.diffusers_models.compare import assert_infers_alike, assert_same, assert_trains_alike, enable, pair, plain
 from tests.diffusers_models.zoo import FLUX, FLUX2, HELIOS, LTX, LTX2, QWEN, WAN, ZOO, build, inputs_for, padding_mask
-from tests.marks import all_extended_but, extended
+from tests.marks import all_extended_but, extended, slow
 from tests.ranks import run_ranks
 
 
@@ -63,8 +63,7 @@ def _flux_global_masks(ring, ulysses):
             assert_trains_alike(model, twin, inputs | {"joint_attention_kwargs": {"attention_mask": mask}})
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize(("ring", "ulysses"), [(3, 1), (2, 2)])
+@pytest.mark.parametrize(("ring", "ulysses"), [*extended((2, 2)), *slow((3, 1))])
 def test_flux_with_a_global_attention_mask(ring, ulysses):
     run_ranks(ring * ulysses, _flux_global_masks, ring, ulysses)
 

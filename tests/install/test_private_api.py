@@ -195,7 +195,7 @@ def test_a_failed_registration_does_not_reach_the_hosts_import(tmp_path, monkeyp
     assert caplog.messages == [on_import.why_not_registered("some_host")]
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_removed_name_costs_one_feature():
     for host in ("diffusers", "transformers", "triton"):
         pytest.importorskip(host)

@@ -85,7 +85,7 @@ def calls(x: Tensor, sharding: Sharding, flag: bool) -> None:
 """
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_mypy_catches_a_misspelt_keyword(tmp_path):
     pytest.importorskip("mypy")
     script = tmp_path / "script.py"

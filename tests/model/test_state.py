@@ -283,7 +283,7 @@ def _a_compiled_model_raises():
         check_logits(compiled, reference, input_ids=tokens())
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_a_compiled_model_that_raises_restores_the_generators():
     run_ranks(2, _a_compiled_model_raises)
 

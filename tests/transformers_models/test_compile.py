@@ -76,7 +76,7 @@ def _other_kinds(model_type, kind):
     ("model_type", "kind"),
     [
         pytest.param("bert", "masked", marks=pytest.mark.extended),
-        pytest.param("nemotron_h", "causal", marks=pytest.mark.extended),
+        pytest.param("nemotron_h", "causal", marks=pytest.mark.slow),
         pytest.param("llama4_text", "causal", marks=pytest.mark.slow),
         pytest.param("gemma3", "image-text", marks=pytest.mark.slow),
     ],

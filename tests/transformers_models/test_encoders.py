@@ -39,7 +39,7 @@ def _heads(ring, ulysses):
     assert max(seen) <= 29 // (ring * ulysses) + 1
 
 
-@pytest.mark.parametrize(("ring", "ulysses"), [pytest.param(3, 1, marks=pytest.mark.extended), (1, 2)])
+@pytest.mark.parametrize(("ring", "ulysses"), [pytest.param(3, 1, marks=pytest.mark.slow), (1, 2)])
 def test_each_encoder_with_each_head(ring, ulysses):
     run_ranks(ring * ulysses, _heads, ring, ulysses)
 

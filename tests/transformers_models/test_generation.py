@@ -12,7 +12,7 @@ import cp_kernels
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.runtime import merge_ranks
 from tests.known import Known
-from tests.marks import extended
+from tests.marks import extended, slow
 from tests.ranks import make_mesh, run_ranks
 from tests.transformers_models.compare import compare_outputs, padding
 from tests.transformers_models.tiny import image_inputs, preload, text_inputs, tiny_pair
@@ -115,7 +115,8 @@ def _second_prompts(ring, ulysses, families):
 
 
 @pytest.mark.parametrize(
-    ("ring", "ulysses", "families"), [(2, 1, ["gemma2"]), *extended((2, 2, ["llama", "gpt_oss", "gpt2"]))]
+    ("ring", "ulysses", "families"),
+    [(2, 1, ["gemma2"]), *extended((2, 2, ["gpt_oss"])), *slow((2, 2, ["llama", "gpt2"]))],
 )
 def test_another_long_prompt_is_split(ring, ulysses, families):
     run_ranks(ring * ulysses, _second_prompts, ring, ulysses, families)
