@@ -51,9 +51,7 @@ class Link:
         return ddp is not None and not (ddp.require_forward_param_sync or ddp.require_backward_grad_sync)
 
     def _reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        parallelism = self._parallelism()
-        model = None if parallelism is None else parallelism.model()
-        if parallelism is None or model is None or parallelism_of(model) is not parallelism or not parallelism.active:
+        if (parallelism := self._parallelism()) is None or not _is_sharded(parallelism):
             return allreduce_hook(self._group, bucket)
         layout = Listed([self.parameters.get(id(parameter)) for parameter in bucket.parameters()])
         require_agreement(parallelism.grid, {CALL: "a bucket of DDP's", "its parameters": layout}, IN_STEP)
@@ -74,6 +72,12 @@ def links_of(parallelism: Parallelism) -> list[Link]:
     return list(filter(None, parallelism.transient.links.values()))
 
 
+def _is_sharded(parallelism: Parallelism) -> bool:
+    """Return whether its model's calls run on it. One that was replaced lives on until each rank collects it."""
+    model = parallelism.model()
+    return model is not None and parallelism_of(model) is parallelism and parallelism.active
+
+
 def _watch_forwards(installed: patches.Patches) -> None:
     compat.around_ddp_forwards(installed, _meet, _link)
 
@@ -81,7 +85,7 @@ def _watch_forwards(installed: patches.Patches) -> None:
 def _meet(ddp: Any) -> None:
     """Raise unless all ranks start this DDP's forward. One that has skipped a backward would wait in its broadcasts."""
     for parallelism in sorted(_begun, key=lambda each: int(each.transient.ticket)):  # in one order on all ranks
-        if parallelism.active and parallelism.transient.links.get(ddp) is not None:
+        if _is_sharded(parallelism) and parallelism.transient.links.get(ddp) is not None:
             meet_before(parallelism.grid, "DDP's forward")
 
 

@@ -1,5 +1,6 @@
 """Whole gradients under DDP and FSDP2, over all ranks or over the data dimension alone."""
 
+import gc
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -136,6 +137,19 @@ def _a_call_past_ddp():
     assert_same_updates(updates(model), updates(build()))
 
 
+def _parallelized_again_under_ddp():
+    model = cp_kernels.parallelize(build())
+    ddp = DistributedDataParallel(model)
+    loss_of(ddp, 0).backward()
+    model.zero_grad()
+    earlier = parallelized_in(model, "")
+    cp_kernels.parallelize(model, ring=2)
+    if dist.get_rank():  # the ranks collect their garbage at different times
+        del earlier
+        gc.collect()
+    assert_same_updates(updates(ddp), updates(build()))
+
+
 class Checkpointed(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
@@ -241,6 +255,7 @@ def test_on_two_ranks():
         2,
         _fsdp_after_enable_parallelism,
         _a_call_past_ddp,
+        _parallelized_again_under_ddp,
         _ddp_of_one_rank,
         _experts_under_ddp,
         _tensor_parallel_over_our_ranks,
