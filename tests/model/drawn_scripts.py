@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -21,7 +22,7 @@ import cp_kernels
 from tests.diffusers_models import compare, zoo
 from tests.model.scripts import mixture, whole
 from tests.model.subjects import blocks_of, hidden_in
-from tests.transformers_models.zoo import build, tokens
+from tests.transformers_models.zoo import build, packed_positions, tokens
 
 LANGUAGE = ("llama", "gpt2", "gemma2", "experts")
 DIFFUSION = (zoo.FLUX, zoo.WAN, zoo.QWEN)
@@ -33,6 +34,7 @@ ADAPTERS = {
     "loha": partial(peft.LoHaConfig, r=2, init_weights=False),  # which is unknown code
 }
 HOOKS = ("shift", "center", "keep", "parameter")
+INTERLUDES = ("validate", "validate_alone", "swap_weights", "fail", "parallelize_again", "add_hook")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ class Script:
     lengths: tuple  # for each optimizer step, those of its micro-batches
     no_sync: bool
     clips: bool
-    validates: bool  # between the steps
+    interlude: str | None  # between the first two optimizer steps
+    batches: str | None  # a language model's are "padded" or "packed"
+    tiled_mlp: bool
     mistake: str | None  # the last rank of each replica has other "weights", or another "batch"
 
     @property
@@ -71,6 +75,11 @@ def draw(seed, world):
     mistake = rng.choice([None] * 12 + ["batch", "weights"])
     if mistake == "weights" and wrapper == "fsdp" and not over_data:  # each shard has one owner, so none can differ
         mistake = None
+    interlude = rng.choice((None, *INTERLUDES))
+    if wrapper in ("fsdp", "replicate") and interlude in ("validate_alone", "swap_weights", "fail"):
+        interlude = "validate"  # those wrappers need all ranks in every call, and cannot go on after an error
+    tiled_mlp = model in LANGUAGE and model != "experts" and rng.random() < 0.25
+    lengths = range(53, 60) if tiled_mlp else range(3, 14)  # a tile has at least as many tokens as channels
     return Script(
         seed,
         model,
@@ -81,10 +90,12 @@ def draw(seed, world):
         tuple(rng.sample(HOOKS, rng.choice((0, 0, 1, 2)))),
         rng.choice((None, "reentrant" if is_reentrant else "plain")),
         tuple(order),
-        tuple(tuple(rng.randint(3, 13) for _ in range(rng.choice((1, 1, 2)))) for _ in range(rng.choice((2, 2, 3)))),
+        tuple(tuple(rng.choice(lengths) for _ in range(rng.choice((1, 1, 2)))) for _ in range(rng.choice((2, 2, 3)))),
         rng.random() < 0.5,
         rng.random() < 0.3,
-        rng.random() < 0.2,
+        interlude,
+        rng.choice((None, "padded", "packed")) if model in LANGUAGE else None,
+        tiled_mlp,
         mistake,
     )
 
@@ -129,6 +140,11 @@ def mesh_of(degrees):
     return init_device_mesh("cpu", degrees, mesh_dim_names=("data", "ring", "ulysses"))
 
 
+def _center(module, args, output):
+    centered = hidden_in(output) - hidden_in(output).mean(1, keepdim=True) / 2
+    return (*output[:-1], centered) if isinstance(output, tuple) else centered
+
+
 class Run:
     """A script on this rank, or with `is_stock` in one process, with no wrapper and without this package."""
 
@@ -143,7 +159,7 @@ class Run:
                 getattr(self, f"_add_{step}")()
 
     def _add_parallelize(self):
-        cp_kernels.parallelize(self.outer, mesh=mesh_of(self.script.mesh))
+        cp_kernels.parallelize(self.outer, mesh=mesh_of(self.script.mesh), tiled_mlp=self.script.tiled_mlp)
 
     def _add_adapter(self):
         torch.manual_seed(1)
@@ -163,14 +179,10 @@ class Run:
                 return (args[0] + args[0].roll(1, 1) / 2, *args[1:]), kwargs
             return args, kwargs | {"hidden_states": kwargs["hidden_states"] + kwargs["hidden_states"].roll(1, 1) / 2}
 
-        def center(module, args, output):
-            centered = hidden_in(output) - hidden_in(output).mean(1, keepdim=True) / 2
-            return (*output[:-1], centered) if isinstance(output, tuple) else centered
-
         if "shift" in self.script.hooks:
             self.blocks[-1].register_forward_pre_hook(shift, with_kwargs=True)
         if "center" in self.script.hooks:
-            self.blocks[0].register_forward_hook(center)
+            self.blocks[0].register_forward_hook(_center)
         if "keep" in self.script.hooks:
             self.blocks[0].register_forward_hook(lambda module, args, output: self.kept.append(hidden_in(output)))
 
@@ -202,13 +214,60 @@ class Run:
         name, seed = self.script.model, seed + 1000 * (self.is_odd and self.script.mistake == "batch")
         self.kept.clear()
         if name in LANGUAGE:
-            loss = self.outer(input_ids=(ids := tokens(2, length, seed)), labels=ids, use_cache=False).loss
+            inputs = {"input_ids": (ids := tokens(2, length, seed)), "labels": ids, "use_cache": False}
+            if self.script.batches == "padded":
+                valid = torch.arange(length) < torch.tensor(
+                    [[length], [max(length - 4, 2)]]
+                )  # each padding token sees a key
+                inputs |= {"attention_mask": valid.long(), "labels": ids.where(valid, -100)}
+            elif self.script.batches == "packed":
+                inputs["position_ids"] = packed_positions([1, length - 1], [length - 2, 2])
+            loss = self.outer(**inputs).loss
         elif name in DIFFUSION:
             loss = (self.outer(**zoo.inputs_for(name, (1, 1, length), text=4, seed=seed))[0] - 1).square().mean()
         else:
             x = torch.randn(2, length, 12, generator=torch.Generator().manual_seed(seed))
             loss = (self.outer(x) - x.flip(1)).square().mean()
         return loss + sum(x[:, 1:].square().mean() / 100 for x in self.kept)
+
+    @torch.no_grad()
+    def _validate(self):
+        self.outer.eval()
+        self.loss(5, 0)
+        self.outer.train()
+
+    def _validate_alone(self):
+        if not self.is_stock and dist.get_rank() == 0:
+            outer = self.outer
+            self.outer = outer.module if self.script.wrapper == "ddp" else outer
+            with cp_kernels.unsharded(self.outer):
+                self._validate()
+            self.outer = outer
+
+    def _swap_weights(self):
+        """One rank writes other weights, as an EMA's `copy_to` does, and does not restore them."""
+        if self.is_odd:
+            for parameter in self.outer.parameters():
+                parameter.data.mul_(0.9)
+
+    def _fail(self):
+        """One rank runs out of memory in a forward, and the loop leaves that batch out."""
+
+        def fail(*_):
+            if self.is_odd:
+                raise torch.OutOfMemoryError
+
+        if not self.is_stock:
+            with self.blocks[-1].register_forward_hook(fail), pytest.raises(torch.OutOfMemoryError):
+                self.loss(6, 0)
+
+    def _parallelize_again(self):
+        if not self.is_stock:
+            cp_kernels.unparallelize(self.outer)
+            self._add_parallelize()
+
+    def _add_hook(self):
+        self.blocks[-1].register_forward_hook(_center)
 
     def _accumulating(self, is_last):
         if self.is_stock or not self.script.no_sync:
@@ -232,11 +291,8 @@ class Run:
                 nn.utils.clip_grad_norm_(trainable, 0.5)
             optimizer.step()
             optimizer.zero_grad()
-            if script.validates and not step:
-                with torch.no_grad():
-                    self.outer.eval()
-                    self.loss(5, 0)
-                    self.outer.train()
+            if script.interlude and not step:
+                getattr(self, f"_{script.interlude}")()
         return self.weights()
 
     def weights(self):

@@ -4,10 +4,12 @@
 """
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
+from cp_kernels.model import tiled_mlp
 from tests.drift import by_rank
 from tests.model.drawn_scripts import Run, draw
 from tests.model.scripts import small_buckets
@@ -24,7 +26,7 @@ def check_script(script):
         with pytest.raises(ValueError, match=r"the ranks disagree on|the ranks' weights differ"):
             run.train()
         return
-    with small_buckets():
+    with small_buckets(), mock.patch.object(tiled_mlp, "_CPU_ROWS", 1):
         results = by_rank(run.train())
     if dist.get_rank() == script.seed % dist.get_world_size():
         stock = Run(script, is_stock=True)
