@@ -24,6 +24,7 @@ from cp_kernels.runtime.library import GRID_SCHEMA, define_gradient, define_op, 
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _FEW_RUNS = 4  # which take a copy each. More take one launch, by their indices.
+_LARGE_BYTES, _SLABS = 1 << 20, 4
 
 
 def _take(whole: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> Tensor:
@@ -39,12 +40,22 @@ def _spread(local: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> T
 
 
 def _gather(local: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> Tensor:
+    whole = _resized(local, dim, size)
+    if local.ndim < 4 or whole.nbytes < _LARGE_BYTES:
+        _gather_into(whole, local, dim, layout, grid)
+        return whole
+    # A decoded video may be a rank's largest tensor. In slabs, the message needs only a part of its memory again.
+    across = max((length, at) for at, length in enumerate(local.shape) if at != dim)[1]
+    for slab, own in zip(whole.chunk(_SLABS, across), local.chunk(_SLABS, across), strict=True):
+        _gather_into(slab, own, dim, layout, grid)
+    return whole
+
+
+def _gather_into(whole: Tensor, local: Tensor, dim: int, layout: Layout, grid: Grid) -> None:
     padded = _resized(local, dim, max(map(count, layout)))  # gloo refuses an uneven all-gather
     padded.narrow(dim, 0, local.shape[dim]).copy_(local)
-    whole = _resized(local, dim, size)
     for part, runs in zip(transport.all_gather(padded, grid), layout, strict=True):
         _write_runs(whole, part, dim, runs)
-    return whole
 
 
 def _scatter(whole: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> Tensor:

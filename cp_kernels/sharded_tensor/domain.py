@@ -29,6 +29,7 @@ class Domain:
     training: bool = True  # whether a backward may follow
     is_open: bool = True  # the model is running. Otherwise a sharded tensor is gathered when it is first used.
     shapes: tuple[torch.Size, ...] = ()  # of the call's inputs, by which tokens are told from other rows
+    has_images: bool = False  # the model splits rows of pixels, and a reshape may move some to another rank
     number: int = field(default_factory=_numbers.__next__)  # its name in a compiled graph
 
     def __post_init__(self) -> None:

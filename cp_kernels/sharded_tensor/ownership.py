@@ -35,6 +35,8 @@ class Ownership:
         self.local_length = count(self.runs)
         self.shortest = min(map(count, self.layout))
         self._one_run_each = all(len(held) <= 1 for held in runs)
+        # Each rank's run, if every rank has exactly one.
+        self.bands = tuple(held[0] for held in runs) if self._one_run_each and self.shortest else None
         self._positions: dict[torch.device, Tensor] = {}
 
     def matches(self, other: "Ownership") -> bool:
@@ -128,6 +130,15 @@ def reshaped(source: Ownership, inner: int, shape: Sequence[int]) -> tuple[int, 
         else:
             continue
         return dim, from_spans(source.grid, ((rank, size // step) for rank, size in spans))
+    return None
+
+
+def aligned(source: Ownership, inner: int, shape: Sequence[int]) -> Ownership | None:
+    """For a `shape` that cuts the positions into groups, return even shares of whole groups. Arguments as above."""
+    for dim, groups in enumerate(shape):
+        if prod(shape[dim:]) == source.length * inner and groups >= source.grid.world and source.length % groups == 0:
+            size = source.length // groups
+            return from_spans(source.grid, ((rank, held * size) for rank, held in even(source.grid, groups).spans))
     return None
 
 

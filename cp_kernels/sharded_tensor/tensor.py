@@ -10,6 +10,7 @@ from torch import Tensor
 from cp_kernels.compat import tree_flatten, tree_unflatten
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.runtime.adjoints import scale_gradient
+from cp_kernels.runtime.halo import move_rows
 from cp_kernels.sharded_tensor import compat
 from cp_kernels.sharded_tensor.aliases import STALE, Buffer
 from cp_kernels.sharded_tensor.domain import Domain
@@ -211,12 +212,11 @@ def disguised(x: Tensor) -> ShardedTensor:
 
 def cut(x: Tensor, dim: int, ownership: Ownership, op: str) -> Tensor:
     """The rows that `ownership` gives this rank, of a tensor that is whole or sharded in any way."""
-    if (
-        type(x) is ShardedTensor
-        and x.axis == dim % x.ndim
-        and (x.ownership is ownership or x.ownership.matches(ownership))
-    ):
-        return x.local
+    if type(x) is ShardedTensor and x.axis == dim % x.ndim:
+        if x.ownership is ownership or x.ownership.matches(ownership):
+            return x.local
+        if x.ownership.bands and ownership.bands and x.ownership.grid == ownership.grid:
+            return move_rows(x.local, x.axis, x.ownership.bands, ownership.bands, ownership.grid)
     return ownership.cut(whole(x, op), dim)
 
 

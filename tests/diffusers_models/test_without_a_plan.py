@@ -89,6 +89,7 @@ def _a_unet(folder):
 
 def _gathers_are_reported(folder):
     model, inputs = pair(SANA)[0], catalog.inputs_for(SANA)
+    inputs["hidden_states"] = torch.randn(2, 4, 5, 4)  # the ranks' tokens are not whole rows, so convolutions gather
     with patch.object(logging.getLogger("cp_kernels"), "warning") as warn, torch.no_grad():
         model(**inputs)
         report = cp_kernels.verify(model, **inputs)

@@ -122,13 +122,22 @@ class Fakes:
         """Compile `graph`, which takes these inputs and was made from Dynamo's graph `traced`."""
         graph.meta.update(traced.meta)
         graph._param_name_to_source = {}  # type: ignore[assignment]
-        for index, (node, fake) in enumerate(zip(graph.graph.find_nodes(op="placeholder"), self.inputs, strict=True)):
+        # As in Dynamo's graphs, each symbolic size is an input too. A pass that rewrites `size / 2` looks for its node.
+        shapes = {at: x.shape for at, x in enumerate(self.inputs) if isinstance(x, Tensor)}
+        sizes = [(at, dim) for at, shape in shapes.items() for dim, size in enumerate(shape) if type(size) is not int]
+        inputs = [*self.inputs, *[shapes[at][dim] for at, dim in sizes]]
+        with graph.graph.inserting_before(next(node for node in graph.graph.nodes if node.op != "placeholder")):
+            for at, dim in sizes:
+                graph.graph.placeholder(f"size{dim}_of_{at}")
+        graph.recompile()
+        for index, (node, fake) in enumerate(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)):
             node._dynamo_source = LocalSource(f"input{index}")  # with these, CUDA graphs do not copy the weights
             node.meta["example_value"] = fake
         # The ranks' graphs differ in their sizes, and must still communicate in one order.
         in_order = inductor_config.patch(reorder_for_peak_memory=False, reorder_for_locality=False)
         with tracing(TracingContext(self.mode)), in_order:
-            return backend(graph, self.inputs)
+            run = backend(graph, inputs)
+        return (lambda *given: run(*given, *[given[at].shape[dim] for at, dim in sizes])) if sizes else run
 
     def guard(self) -> Callable[[Sequence[Any]], bool]:
         """Return the test of whether real inputs meet all conditions that tracing and compiling have relied on."""

@@ -10,9 +10,23 @@ from cp_kernels.sharded_tensor.rules import (
     joins,
     layers,
     metadata,
+    norms,
     pointwise,
     products,
     shapes,
+    spatial,
 )
 
-__all__ = ["along_dims", "attention", "indexing", "joins", "layers", "metadata", "pointwise", "products", "shapes"]
+__all__ = [
+    "along_dims",
+    "attention",
+    "indexing",
+    "joins",
+    "layers",
+    "metadata",
+    "norms",
+    "pointwise",
+    "products",
+    "shapes",
+    "spatial",
+]

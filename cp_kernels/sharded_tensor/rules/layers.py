@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from cp_kernels.sharded_tensor import compat
-from cp_kernels.sharded_tensor.dispatch import NoRule, Op, name_of, require, rule
+from cp_kernels.sharded_tensor.dispatch import NoRule, Op, require, rule
 from cp_kernels.sharded_tensor.rules.along_dims import sum_parts
 from cp_kernels.sharded_tensor.rules.quantized import quantized_linear, treats_tokens_alike
-from cp_kernels.sharded_tensor.tensor import ShardedTensor, Wrapper, cut, shard
+from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut, shard
 
 _without_dispatch = cache(compat.without_dispatch)
 
@@ -48,19 +48,6 @@ def norm(op: Op, x: ShardedTensor, normalized_shape: Any, *args: Any, **kwargs: 
     return _on_rows(op, x, (normalized_shape, *args), kwargs, mixed)
 
 
-@rule("conv1d conv2d conv3d")
-def convolution(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For tokens that were folded into the batch."""
-    require(type(x) is ShardedTensor and x.ownership.shortest)
-    return _on_rows(op, x, args, kwargs, int(name_of(op)[4]) + 1)
-
-
-@rule("pad")
-def pad(op: Op, x: ShardedTensor, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor:
-    require(mode == "constant" and not any(pad[2 * (x.ndim - 1 - x.axis) :][:2]))
-    return x.like(op(x.local, pad, mode, value), x.axis)
-
-
 @rule("cross_entropy")
 def cross_entropy(op: Op, x: ShardedTensor, target: Tensor, **options: Any) -> Tensor:
     """For class indices, with no weights. The logits are (tokens, classes) or (batch, classes, tokens)."""
@@ -82,11 +69,3 @@ def cross_entropy(op: Op, x: ShardedTensor, target: Tensor, **options: Any) -> T
 def multi_head_attention(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Its body is made of ops that have rules."""
     return _without_dispatch(op)(*args, **kwargs)
-
-
-@rule("batch_norm instance_norm")
-def running_norm(op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Their running statistics are written without a change of version, so `run_whole` would not notice."""
-    if any(isinstance(value, Wrapper) for value in (*args, *kwargs.values())):
-        raise RuntimeError(f"{name_of(op)} cannot take a sharded tensor as its statistics or weights; pass whole ones")
-    raise NoRule

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from cp_kernels.sharded_tensor.aliases import Buffer
 from cp_kernels.sharded_tensor.dispatch import MAY_COPY, NoRule, Op, name_of, require, rule
-from cp_kernels.sharded_tensor.ownership import Ownership, even, reshaped
-from cp_kernels.sharded_tensor.tensor import ShardedTensor, shard
+from cp_kernels.sharded_tensor.ownership import Ownership, aligned, even, reshaped
+from cp_kernels.sharded_tensor.tensor import ShardedTensor, cut, shard
 
 Keywords = tuple[tuple[str, Any], ...]
 
@@ -36,7 +36,7 @@ def _reshaping(
     op: Op, shape: torch.Size, axis: int, source: Ownership, args: tuple[Any, ...], keywords: Keywords
 ) -> tuple[list[int], int, Ownership] | None:
     """The result's local shape, axis and ownership."""
-    sizes = list(op(torch.empty(shape, device="meta"), *args, **dict(keywords)).shape)
+    sizes = _new_shape(op, shape, args, dict(keywords))
     found = reshaped(source, prod(shape[axis + 1 :]), sizes) if prod(shape) else None
     if found is None:
         return None
@@ -51,9 +51,9 @@ def reshape(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     frozen = args if _INTS.issuperset(map(type, args)) else tuple(map(_frozen, args))
     found = _reshaping(op, x.shape, x.axis, x.ownership, frozen, _keywords(kwargs) if kwargs else ())
     if found is None:
-        raise NoRule
+        return op(_with_whole_groups(x, _new_shape(op, x.shape, args, kwargs)), *args, **kwargs)
     sizes, axis, ownership = found
-    if ownership.length < x.ownership.length and torch.compiler.is_compiling():
+    if ownership.length < x.ownership.length and torch.compiler.is_compiling() and not x.domain.has_images:
         # Even shares fill whole rows of an image only for some sizes, and the others would need another graph.
         require(x.ownership is not even(x.domain.grid, x.ownership.length))
     # With fewer than two rows a rank could view what the others must copy, and the ranks would then refuse unalike.
@@ -63,6 +63,19 @@ def reshape(op: Op, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
         except RuntimeError:  # the whole tensor has other strides
             pass
     return shard(x.local.reshape(sizes), axis, ownership, x.domain, Buffer(x._buffer or x.buffer))
+
+
+def _new_shape(op: Op, shape: torch.Size, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+    return list(op(torch.empty(shape, device="meta"), *args, **kwargs).shape)
+
+
+def _with_whole_groups(x: ShardedTensor, shape: list[int]) -> ShardedTensor:
+    """Return `x` with a few rows moved, so that no patch of `shape` lies on two ranks."""
+    require(x.domain.has_images and x.ownership.bands and prod(shape))
+    target = aligned(x.ownership, prod(x.shape[x.axis + 1 :]), shape)
+    if target is None or target.matches(x.ownership):
+        raise NoRule
+    return x.like(cut(x, x.axis, target, "reshape"), x.axis, target, Buffer(x.buffer))
 
 
 @rule("view_as reshape_as expand_as")
