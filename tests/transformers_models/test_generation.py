@@ -230,7 +230,6 @@ def _refusals():
         (lambda: reference(one, **sharded), RuntimeError, "only this rank's keys"),
         (lambda: model(tokens(2, 1, seed=dist.get_rank()), **sharded), ValueError, "input_ids"),
         (lambda: model.generate(ids, max_new_tokens=2, cache_implementation="static"), NotImplementedError, "Static"),
-        (lambda: model.generate(ids, max_time=1.0), NotImplementedError, "max_time"),
         (lambda: cp_kernels.parallelize(model.model, shard_generation=True), ValueError, "model that generates"),
     ):
         with pytest.raises(kind, match=message):
@@ -239,6 +238,22 @@ def _refusals():
     with pytest.raises((NotImplementedError, ValueError), match=r"past states|stateful"):  # older releases refuse too
         hybrid.generate(ids[:1].repeat(1, 2) % 60, max_new_tokens=4, prompt_lookup_num_tokens=3)
     compare_outputs(model(one, **sharded).logits, reference(one, **whole).logits, "the logits")
+
+
+def _stopping_on_one_rank():
+    (model, reference), ids = _pair(), tokens()
+
+    def stop(ids, *_, **__):
+        return torch.full(ids.shape[:1], ids.shape[1] >= 22)
+
+    for options in ({"max_new_tokens": 8}, {"max_new_tokens": 8, "num_beams": 2}):
+        got = model.generate(ids, stopping_criteria=[stop] if dist.get_rank() == 0 else None, **options)
+        assert got.shape[1] == 22 and torch.equal(got, reference.generate(ids, stopping_criteria=[stop], **options))
+    assert model.generate(ids, max_new_tokens=8, max_time=1e9 * dist.get_rank()).shape[1] == 20
+
+
+def test_all_ranks_stop_when_one_does():
+    run_ranks(2, _stopping_on_one_rank)
 
 
 def test_what_cannot_be_sharded_is_refused():

@@ -27,6 +27,24 @@ FLASH = PrivateApi(
     ),
     instead="use cp_kernels.parallelize",
 )
+STOPPING = PrivateApi(
+    "transformers",
+    "shard_generation",
+    ("transformers.generation.utils:GenerationMixin._get_stopping_criteria",),
+    instead="leave shard_generation off",
+)
+
+
+def after_stopping_criteria(model: Any, patches: Patches, combine: Callable[[Any], Any]) -> None:
+    """Make the model's `generate` act on `combine(verdicts)`, where `verdicts` is what its stopping criteria return."""
+    STOPPING.require()
+    from transformers import StoppingCriteriaList
+
+    class Combined(StoppingCriteriaList):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return combine(super().__call__(*args, **kwargs))
+
+    patches.wrap(model, "_get_stopping_criteria", lambda stock, *args, **kwargs: Combined(stock(*args, **kwargs)))
 
 
 def replace_flash_attention(patches: Patches, function: Callable[..., Any]) -> None:
