@@ -8,6 +8,8 @@ import diffusers
 
 from cp_kernels.integrations.diffusers.models import MODELS
 from cp_kernels.integrations.transformers.surveyed import ON_ROWS
+from tests.autoencoders import test_every_autoencoder as every_autoencoder
+from tests.autoencoders.catalog import AUTOENCODERS
 from tests.diffusers_models.catalog import TRANSFORMERS
 from tests.diffusers_models.test_every_model import ALL, PARTLY_SPLIT, WITH_GATHERS
 from tests.transformers_models.survey import EXACT, NOT_BUILDABLE, REFUSED, TYPES
@@ -42,6 +44,9 @@ def _diffusers():
         f"**With gathers inside their blocks, which is slower:** {listed(names & WITH_GATHERS)}.",
         "On 3 ranks, a rank does at most 0.40 of the tiny models' linear and attention FLOPs, except in "
         f"{listed(names & PARTLY_SPLIT)}.",
+        f"**Autoencoders:** all {len(AUTOENCODERS)} are exact, and split by rows. Some tensors are gathered in "
+        f"{listed(every_autoencoder.WITH_GATHERS)}. Part or all of the work stays whole in "
+        f"{listed(every_autoencoder.PARTLY_SPLIT)}.",
     ]
 
 

@@ -25,6 +25,8 @@ class Adapter:
 
     package = ""  # the host's
     advice = ""  # for ranks that were given different inputs
+    methods: tuple[str, ...] = ()  # beside `forward`, those of the model that start a call
+    keeps_random_state = False  # a call draws from the user's generators, as the stock model's does, if they agree
 
     def entries(self, model: nn.Module) -> list[nn.Module]:
         """Return the modules at which tokens enter and leave. A call may start at any of them."""
@@ -94,6 +96,9 @@ def attach(model: nn.Module, parallelism: Parallelism, adapter: Adapter) -> None
         parallelism.patches.add_hooks(*hooks.register(module))
         if module is entries[-1]:
             compat.around_forward(module, parallelism.patches, hooks.forward)
+            for name in adapter.methods:
+                if hasattr(module, name):
+                    compat.around_method(module, name, parallelism.patches, hooks.forward)
     follow(parallelism, model)
 
 
@@ -171,7 +176,7 @@ class _Hooks:
             raise
 
     def forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Around the module's forward, which a caller may reach without its hooks."""
+        """Around the module's forward or one of the adapter's `methods`, which a caller may reach without its hooks."""
         module, call = self._module(), running(self._parallelism)
         if not self._is_attached() or (call is not None and any([module is each for each in call.entered])):  # noqa: C419
             return stock(*args, **kwargs)

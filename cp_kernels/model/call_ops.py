@@ -82,7 +82,9 @@ def _begin(
         ddp.begin(parallelism)
         if has_gradients and fsdp.join(parallelism):
             gradients.warn_if_averaged(parallelism, "FSDP")
-    streams.fork(device, seed := by_rank[0][3])
+    seed = by_rank[0][3]
+    if not (parallelism.adapter.keeps_random_state and all(each[3] == seed for each in by_rank)):
+        streams.fork(device, seed)
     number = peers_of(grid).comparisons if is_late else by_rank[0][0] ^ by_rank[0][1]
     identity = torch.tensor([int(ticket), number, seed], device="cpu")
     domain = parallelism.domain

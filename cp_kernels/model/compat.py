@@ -169,33 +169,46 @@ def _around_compiled(around: Callable[..., Any], compiled: Callable[..., Any], /
 def around_forward(module: nn.Module, patches: Patches, around: Callable[..., Any]) -> None:
     """Make `module.forward(...)` call `around(forward, ...)`, inside all of the module's hooks."""
     name = "_old_forward" if hasattr(module, "_old_forward") else "forward"  # accelerate's hook keeps it there
-    patches.set(module, name, _Forward(module, around, vars(module).get(name)))
+    patches.set(module, name, _Method(module, "forward", around, vars(module).get(name)))
 
 
-class _Forward:
-    """Stands in for a module's forward, with its name and signature. It does not keep the module alive."""
+def around_method(module: nn.Module, name: str, patches: Patches, around: Callable[..., Any]) -> None:
+    """Make a call of the module's method `name` run `around(method, ...)`."""
+    patches.set(module, name, _Method(module, name, around, vars(module).get(name)))
 
-    def __init__(self, module: nn.Module, around: Callable[..., Any], own: Callable[..., Any] | None) -> None:
-        self._module, self._around, self._own = Ref(module), around, own
+
+def around_whole_call(module: nn.Module, patches: Patches, around: Callable[..., Any]) -> None:
+    """Make `module(...)` run `around(function, ...)`, outside its hooks and outside any compiled code."""
+    name = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+    patches.set(module, name, partial(around, getattr(module, name)))
+
+
+class _Method:
+    """Stands in for a module's method, with its name and signature. It does not keep the module alive."""
+
+    def __init__(
+        self, module: nn.Module, name: str, around: Callable[..., Any], own: Callable[..., Any] | None
+    ) -> None:
+        self._module, self._name, self._around, self._own = Ref(module), name, around, own
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(self.cp_wrapped, *args, **kwargs)
 
     @property
     def cp_wrapped(self) -> Callable[..., Any]:
-        """The instance's own forward, or else the one that its class has now."""
+        """The instance's own method, or else the one that its class has now."""
         if self._own is not None:
             return self._own
         module: Any = self._module()
         if not torch.compiler.is_compiling():
-            return MethodType(type(module).forward, module)
+            return MethodType(getattr(type(module), self._name), module)
         self._read_class()
         return partial(self._of_class, module)
 
     @assume_constant_result
     def _read_class(self) -> None:
-        """Keep the class's forward. The compiler cannot read it from a class that is marked `allow_in_graph`."""
-        self._of_class = type(self._module()).forward  # type: ignore[union-attr]
+        """Keep the class's method. The compiler cannot read it from a class that is marked `allow_in_graph`."""
+        self._of_class = getattr(type(self._module()), self._name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_of_class"}

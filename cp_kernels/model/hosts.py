@@ -22,6 +22,7 @@ class Settings:
     shard_generation: bool
     tokens: dict[str, int] | None = None
     tiled_mlp: bool = False
+    guidance: int = 1
 
 
 class Reducer(NamedTuple):
@@ -61,6 +62,14 @@ class Host:
     def offloaded(self, model: nn.Module) -> dict[int, Callable[[], Tensor]]:
         """Return a function that loads the values of each weight that is only a placeholder, by the weight's id."""
         return {}
+
+    def is_autoencoder(self, module: nn.Module) -> bool:
+        """Beside other models in a wrapper, such a one is left whole: scripts call it on one rank, for previews."""
+        return False
+
+    def has_guidance(self, target: Any) -> bool:
+        """Whether `guidance=2` means anything for `target`."""
+        return False
 
     def reducer_of(self, parameter: Tensor) -> Reducer | None:
         return None

@@ -19,6 +19,7 @@ from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Ref
 from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.peers.degrees import default_degrees
+from cp_kernels.plan.choice import choose_degrees
 from cp_kernels.runtime.options import read_option
 
 Model = TypeVar("Model")
@@ -37,15 +38,17 @@ def parallelize(
     accelerator: Any = None,
     shard_generation: bool = False,
     tokens: Mapping[str, int] | None = None,
+    guidance: int = 1,
     tiled_mlp: bool = False,
 ) -> Model:
     """Split a model's sequence over the ranks, in place. Every rank calls this.
 
-    The ranks then pass the model the same whole inputs, and get the same whole outputs and gradients. Of a diffusers
-    pipeline, each transformer and ControlNet is split, and its calls use the first rank's random state.
+    The ranks then pass the model the same whole inputs, and get the same whole outputs and gradients. An autoencoder's
+    `encode` and `decode` are split by rows. Of a diffusers pipeline, each transformer, UNet and ControlNet is split,
+    and the autoencoder where the pipeline itself uses it; its calls use the first rank's random state.
 
     Args:
-        model: any `nn.Module` that attends, a diffusers pipeline, or a `Trainer` of transformers or TRL.
+        model: any `nn.Module` that attends, a diffusers autoencoder or pipeline, or a `Trainer` of transformers or TRL.
         ring, ulysses: the degrees, whose product is the world size. One left out is 1. With neither and no mesh,
             they are chosen from the model's heads and the ranks on each node, and a language model's call takes one
             ring instead if its mask suits that. With a trainer or an accelerator, the ranks that they leave over are
@@ -59,6 +62,8 @@ def parallelize(
             which must then all make the call. Otherwise each rank generates alone.
         tokens: where the sequence is, if that cannot be told. `{"x": 1}` is dim 1 of the argument `x` of the model's
             forward, and `{"blocks.0": 1}` is dim 1 of that submodule's first tensor argument.
+        guidance: for a pipeline, 2 gives the conditional and the unconditional pass half of the ranks each. `ring` and
+            `ulysses` are then the degrees of one half. A call without guidance uses all ranks for the sequence.
         tiled_mlp: whether the MLPs run on a tile of tokens at a time, and again in backward, so that their
             activations do not grow with the length.
 
@@ -68,7 +73,7 @@ def parallelize(
     Raises:
         TypeError: The model is none of those.
         ValueError: The degrees do not fit the world, an option is unknown, or `tokens` names nothing.
-        NotImplementedError: The model has no attention to split.
+        NotImplementedError: The model has no attention to split, or `guidance=2` cannot serve the pipeline.
         RuntimeError: There is no process group.
     """
     if grad_reduction not in GRAD_REDUCTIONS:
@@ -91,8 +96,14 @@ def parallelize(
     )
     if tokens is not None and not (is_a_dim and all(is_a_dim)):
         raise ValueError(f'tokens is {tokens!r}; it must map an argument or a submodule to a dim, as in {{"x": 1}}')
+    if type(guidance) is not int or guidance not in (1, 2):
+        raise ValueError(f"guidance is {guidance!r}; it must be 1 or 2, the number of passes that run side by side")
+    if guidance == 2 and (accelerator is not None or not any(host.has_guidance(model) for host in HOSTS)):
+        raise ValueError(
+            f"guidance=2 needs a diffusers pipeline, and no accelerator; leave it out for this {type(model).__name__}"
+        )
     degrees, flags = (ring, ulysses, mesh), (shard_generation, dict(tokens or {}), bool(tiled_mlp))
-    apply(model, Settings(*degrees, grad_reduction, options, accelerator, *flags))
+    apply(model, Settings(*degrees, grad_reduction, options, accelerator, *flags, guidance=guidance))
     return model
 
 
@@ -105,6 +116,7 @@ def apply(target: Any, settings: Settings) -> None:
             f"parallelize got a {type(target).__name__}; it needs an nn.Module, a diffusers pipeline or a Trainer"
         )
     models = list(dict.fromkeys(_models_in(target, settings))) or [target]  # which is then refused
+    models = [model for model in models if not _is_autoencoder(model)] or models
     for model in models:
         if model is target or not any(host.parallelize(model, settings) for host in HOSTS):
             parallelize_module(model, settings)
@@ -116,15 +128,19 @@ def apply(target: Any, settings: Settings) -> None:
 
 
 def _models_in(module: nn.Module, settings: Settings) -> list[nn.Module]:
-    """Return the hosts' models that attend, and the outermost other modules that hold blocks."""
+    """Return the hosts' autoencoders and models that attend, and the outermost other modules that hold blocks."""
     if (inner := compat.inner_module(module)) is not None:
         return _models_in(inner, settings)
     if settings.tokens or any(host.owns(module) for host in HOSTS):
-        return [module] if settings.tokens or blocks.attends(module) else []
+        return [module] if settings.tokens or blocks.attends(module) or _is_autoencoder(module) else []
     holds_a_model = any(host.owns(part) for part in module.modules() for host in HOSTS)
     if holds_a_model or type(module).forward is nn.Module.forward:
         return [model for child in module.children() for model in _models_in(child, settings)]
     return [module] if blocks.innermost_blocks(module) else []
+
+
+def _is_autoencoder(module: nn.Module) -> bool:
+    return any(host.is_autoencoder(module) for host in HOSTS)
 
 
 def parallelize_module(model: nn.Module, settings: Settings, kind: Any = generic.GenericAdapter) -> Parallelism:
@@ -154,12 +170,7 @@ def apply_to_groups(model: Model, settings: Settings) -> Model:
 
 def plan(settings: Settings, heads: int, kv_heads: int) -> tuple[Parallelism, DeviceMesh]:
     """Return a model's state and its mesh. The numbers of heads choose the degrees, where none were given."""
-    if not dist.is_initialized():
-        raise RuntimeError(
-            "parallelize needs a process group: start the script with torchrun, and call "
-            "torch.distributed.init_process_group first"
-        )
-    mesh, world, has_degrees = settings.mesh, dist.get_world_size(), (settings.ring, settings.ulysses) != (None, None)
+    mesh, world, has_degrees = settings.mesh, _world_size(), (settings.ring, settings.ulysses) != (None, None)
     if mesh is not None and has_degrees:
         raise ValueError("parallelize got both a mesh and degrees; pass either mesh=, or ring= and ulysses=")
     if has_degrees:
@@ -172,10 +183,41 @@ def plan(settings: Settings, heads: int, kv_heads: int) -> tuple[Parallelism, De
         mesh = build_mesh(ring, ulysses)
     is_free = mesh is None
     if mesh is None:
-        mesh = build_mesh(*default_degrees(world, heads, kv_heads, int(os.environ.get("LOCAL_WORLD_SIZE", world))))
+        mesh = build_mesh(*default_degrees(world, heads, kv_heads, _ranks_per_node()))
     parallelism = Parallelism(Grid.of(mesh), settings.grad_reduction, settings.options, settings.shard_generation)
     parallelism.heads, parallelism.tiled_mlp = (heads, kv_heads) if is_free else None, settings.tiled_mlp
     return parallelism, mesh
+
+
+def degrees_of_a_half(settings: Settings, heads: int, kv_heads: int) -> tuple[int, int]:
+    """Return (ring, ulysses) for each half of the ranks under `guidance=2`, and build their meshes."""
+    half, odd = divmod(_world_size(), 2)
+    if odd or settings.mesh is not None:
+        raise ValueError(
+            f"guidance=2 cuts the world of {_world_size()} ranks in two, so it needs an even number, and no mesh; "
+            "pass ring= and ulysses= for one half, or leave guidance out"
+        )
+    if (settings.ring, settings.ulysses) == (None, None):
+        ring, ulysses = choose_degrees(half, heads, kv_heads, min(half, _ranks_per_node()))
+    else:
+        ring, ulysses = _given_degrees(settings)
+    if ring * ulysses != half:
+        raise ValueError(f"{_misfit(settings)} whose product is {half}: with guidance=2 they are those of one half")
+    build_mesh(ring, ulysses, copies=2)
+    return ring, ulysses
+
+
+def _world_size() -> int:
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "parallelize needs a process group: start the script with torchrun, and call "
+            "torch.distributed.init_process_group first"
+        )
+    return dist.get_world_size()
+
+
+def _ranks_per_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
 
 
 def _given_degrees(settings: Settings) -> tuple[int, int]:

@@ -31,6 +31,7 @@ class _Running:
     def __init__(self) -> None:
         self.call: Any = None  # the innermost `ShardedCall`
         self.unsharded: tuple[Parallelism, ...] = ()  # the models that this thread alone runs unsharded
+        self.invited: Parallelism | None = None  # the model that a pipeline is calling on all ranks
 
 
 class _Thread(threading.local):
@@ -81,6 +82,7 @@ class Parallelism:
         self.options = options or {}  # for every call of `attention`
         self.shard_generation = shard_generation
         self.tiled_mlp = False
+        self.needs_invitation = False  # it is sharded only while it is the thread's `invited` model
         self.heads: tuple[int, int] | None = None  # of the queries and of K/V, if each call may choose its mesh
         self.needs_own_mesh = False  # the first sharded call, which has all ranks, replaces the grid's groups
         self.gathers: Counter[str] = Counter()  # in repeated blocks, by source line
@@ -95,6 +97,8 @@ class Parallelism:
     @property
     def active(self) -> bool:
         """Whether a call on this thread is to be sharded."""
+        if self.needs_invitation and THREAD.running.invited is not self:
+            return False
         return not (self.transient.unsharded or any([each is self for each in THREAD.running.unsharded]))  # noqa: C419
 
     @property

@@ -4,6 +4,7 @@ import builtins
 import hashlib
 import json
 import os
+import pickle
 import struct
 import threading
 import zlib
@@ -144,6 +145,13 @@ def compare(peers: Peers, claim: Claim, numbers: Sequence[int]) -> list[list[int
             raise ValueError(f"the ranks disagree on {differences.describe(reports)}. {claim.remedy}")
         peers.refused = False
     return [list(_NUMBERS.unpack(summary.numbers)[: len(numbers)]) for summary in summaries]
+
+
+def gather_objects(grid: Grid, own: object) -> list[Any]:
+    """Return each rank's small object, which is pickled. A comparison must have shown that all ranks are here."""
+    peers, data = peers_of(grid), pickle.dumps(own)
+    size = max(map(int.from_bytes, peers.all_gather(len(data).to_bytes(8), "describe their results")))
+    return list(map(pickle.loads, peers.all_gather(data.ljust(size), "describe their results")))
 
 
 def refusal(grid: Grid, message: str) -> ValueError:

@@ -64,7 +64,7 @@ def _attention_flops(query, key, value, *_, **__):
     return 2 * query[0] * query[1] * query[2] * key[2] * (query[3] + value[3])
 
 
-def _work(model, inputs):
+def work_of(model, inputs, with_convolutions=False):
     ours, run = [], attention_op.run
 
     def counted(spec, program):
@@ -78,7 +78,9 @@ def _work(model, inputs):
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter, patch.object(attention_op, "run", counted):
         model(**inputs)
     by_op = counter.get_flop_counts()["Global"]
-    return sum(ours) + sum(flops for op, flops in by_op.items() if op is not torch.ops.aten.convolution)
+    return sum(ours) + sum(
+        flops for op, flops in by_op.items() if with_convolutions or op is not torch.ops.aten.convolution
+    )
 
 
 def _compare(name, ring, ulysses, measure):
@@ -87,10 +89,10 @@ def _compare(name, ring, ulysses, measure):
     with in_fp32(name):
         with flex_as_sdpa():
             expected = run_once(model, inputs)
-            whole_work = _work(model, long_inputs) if measure else None
+            whole_work = work_of(model, long_inputs) if measure else None
         cp_kernels.parallelize(model, ring=ring, ulysses=ulysses)
         got = run_once(model, inputs)
-        share = _work(model, long_inputs) / whole_work if measure else 0.0
+        share = work_of(model, long_inputs) / whole_work if measure else 0.0
     try:
         assert_same(got, expected)
     except AssertionError:  # all ranks have finished this model, so they can go on

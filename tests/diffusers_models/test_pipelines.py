@@ -1,6 +1,7 @@
 """`parallelize` on a pipeline."""
 
 import inspect
+from functools import partial
 
 import diffusers
 import pytest
@@ -9,8 +10,10 @@ import torch.distributed as dist
 
 import cp_kernels
 from cp_kernels.model.state import parallelism_of
+from cp_kernels.sharded_tensor import ShardedTensor
 from tests.diffusers_models import catalog
 from tests.diffusers_models.compare import assert_same
+from tests.diffusers_models.pipelines import STEPS, build
 from tests.diffusers_models.test_without_a_plan import SD3
 from tests.ranks import run_ranks
 
@@ -47,7 +50,7 @@ def _whole_pipeline():
     rank, twin, pipe = dist.get_rank(), _pipeline(), _pipeline()
     signature, stock_call = inspect.signature(pipe.__call__), PIPELINE.__call__
     assert cp_kernels.parallelize(pipe, ulysses=2) is pipe and inspect.signature(pipe.__call__) == signature
-    assert all(map(parallelism_of, (pipe.transformer, *pipe.controlnet.nets))) and not parallelism_of(pipe.vae)
+    assert all(map(parallelism_of, (pipe.transformer, *pipe.controlnet.nets)))
 
     expected, next_draw = _generate(twin, seed=10), torch.rand(1)
     assert_same(_generate(pipe, seed=10 + rank), expected)
@@ -68,10 +71,50 @@ def _whole_pipeline():
     assert cp_kernels.unparallelize(pipe) is pipe and PIPELINE.__call__ is stock_call
     assert_same(_generate(pipe, seed=10 + rank), _generate(twin, seed=10 + rank))
 
-    unet = diffusers.UNet2DModel(block_out_channels=(4,) * 4, norm_num_groups=1, attention_head_dim=4)
-    with pytest.raises(ValueError, match="DDPMPipeline has no transformer"):
-        cp_kernels.parallelize(diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()))
+    with pytest.raises(ValueError, match="DDPMPipeline has no transformer or UNet"):
+        cp_kernels.parallelize(diffusers.DDPMPipeline(None, diffusers.DDPMScheduler()))
+
+
+def _ranks_that_differ():
+    rank, (pipe, generate), (twin, stock) = dist.get_rank(), build("SD3"), build("SD3")
+    cp_kernels.parallelize(pipe)
+    expected, previews, rows = stock(), [], []
+    pipe.vae.decoder.conv_out.register_forward_hook(lambda *args: rows.append(type(args[2]) is ShardedTensor))
+
+    def preview(pipe, step, _, tensors):
+        if rank == 0 and not pipe.interrupt:
+            previews.append(pipe.vae.decode(tensors["latents"]).sample)
+        dist.barrier()  # the other rank does not wait for it in any call of ours
+        return {}
+
+    assert_same(generate(callback_on_step_end=preview), expected)
+    assert rows == [False] * STEPS * (rank == 0) + [True]
+    stock(callback_on_step_end=preview)
+    for got, right in zip(previews[:STEPS], previews[STEPS:], strict=True):
+        assert_same(got, right)
+
+    kept = "latent" if rank else "pt"  # only the first rank decodes
+    assert_same(generate(output_type=kept), stock(output_type=kept))
+    if rank == 0:
+        latents = torch.randn(1, 4, 5, 3)
+        assert_same(pipe.vae.decode(latents).sample, twin.vae.decode(latents).sample)
+
+    def stop(on, pipe, step, *_):
+        pipe._interrupt = on and step >= 1
+        return {}
+
+    stopped = stock(callback_on_step_end=partial(stop, True))
+    assert_same(generate(callback_on_step_end=partial(stop, rank == 0)), stopped)
+    assert not torch.allclose(stopped, expected)
+    with pytest.raises(ZeroDivisionError):
+        generate(callback_on_step_end=lambda *_: {"share": 1 / rank})
+    assert_same(generate(), expected)
+
+
+def _all_cases():
+    _whole_pipeline()
+    _ranks_that_differ()
 
 
 def test_all_ranks_make_the_image_that_the_first_would_alone():
-    run_ranks(2, _whole_pipeline)
+    run_ranks(2, _all_cases)

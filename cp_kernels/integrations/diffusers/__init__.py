@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from cp_kernels import patches
-from cp_kernels.integrations.diffusers import compat, pipelines
+from cp_kernels.integrations.diffusers import compat, components
 from cp_kernels.integrations.on_import import when_imported, why_not_registered
 from cp_kernels.model.hosts import Host, Settings, is_instance
 from cp_kernels.model.state import BACKEND
@@ -21,34 +21,41 @@ class Diffusers(Host):
         return is_instance(module, compat.MODELS_MODULE, "ModelMixin")
 
     def parallelize(self, target: Any, settings: Settings) -> bool:
-        models = self.models_of(target)
-        if models is not None and settings.tokens:
+        is_pipeline = components.is_pipeline(target)
+        if is_pipeline and settings.tokens:
             raise ValueError("tokens= is for one model; leave it out for a pipeline, or pass that model")
-        if models is None and (settings.tokens or not self.owns(target)):
+        if not is_pipeline and (settings.tokens or not self.owns(target)):
             return False
         if reason := _why_not_parallel():
             raise RuntimeError(reason)
-        from cp_kernels.integrations.diffusers import switch
+        from cp_kernels.integrations.diffusers import autoencoder, pipelines, switch
 
-        for model in [target] if models is None else models.children():
-            switch.parallelize_model(model, settings)
-        if models is not None:
-            pipelines.share_random_state(target)
+        if is_pipeline:
+            pipelines.parallelize_pipeline(target, settings)
+        elif components.is_autoencoder(target):
+            autoencoder.parallelize_autoencoder(target, settings)
+        else:
+            switch.parallelize_model(target, settings)
         return True
 
     def unparallelize(self, target: Any) -> None:
         if self.owns(target) and _why_not_parallel() is None:
-            from cp_kernels.integrations.diffusers import switch
+            from cp_kernels.integrations.diffusers import pipelines, switch
 
             switch.unparallelize_model(target)
-            if (mark := vars(target).pop(pipelines.MARK, None)) is not None:
-                patches.release(mark)
+            pipelines.unmark(target)
 
     def offloaded(self, model: nn.Module) -> dict[int, Callable[[], Tensor]]:
         return compat.weights_on_disk(model) if "diffusers.hooks.group_offloading" in sys.modules else {}
 
     def models_of(self, target: Any) -> nn.Module | None:
-        return pipelines.models_of(target) if pipelines.is_pipeline(target) else None
+        return components.models_of(target) if components.is_pipeline(target) else None
+
+    def is_autoencoder(self, module: nn.Module) -> bool:
+        return self.owns(module) and components.is_autoencoder(module)
+
+    def has_guidance(self, target: Any) -> bool:
+        return components.is_pipeline(target)
 
 
 def register() -> None:

@@ -14,6 +14,7 @@ from cp_kernels.integrations.diffusers.call import Context, ModelCall
 from cp_kernels.integrations.diffusers.plan import CpPlan, find, is_known_processor
 from cp_kernels.integrations.diffusers.plan_hooks import Attend, Gather, Split, WholeDropout
 from cp_kernels.integrations.diffusers.setup import setup_of
+from cp_kernels.model import convolutions
 from cp_kernels.model.adapter import Adapter
 from cp_kernels.model.compat import argument_names
 from cp_kernels.model.inputs import ALONE
@@ -70,6 +71,8 @@ class DiffusersAdapter(Adapter):
         names = {module: name for name, module in model.named_modules()}
         if plan.is_empty:
             placed.add_hooks(*place_splits(model, context))
+            if hasattr(model, "down_blocks"):  # a UNet, or its ControlNet
+                convolutions.place_splits(model, context.parallelism, placed)
         for pattern, entries in plan.splits.items():
             for module in find(model, pattern):
                 split = self._split(pattern, module)

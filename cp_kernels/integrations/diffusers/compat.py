@@ -255,10 +255,37 @@ def hooks_on(module: nn.Module) -> dict[str, Any]:
 
 def treats_tokens_alike(hook: Any) -> bool:
     """Whether a hook is one of diffusers' own that neither decides from values nor mixes tokens."""
+    home = _home_of(hook)
+    return not hook.config.calibrate if home == "mag_cache" else home not in (*_ACROSS_TOKENS, None)
+
+
+def treats_samples_alike(hook: Any) -> bool:
+    """Whether a hook does to half of a batch what it does to those samples in the whole one."""
+    return treats_tokens_alike(hook) and _home_of(hook) != "faster_cache"  # which drops the unconditional half
+
+
+def is_stateful(hook: Any) -> bool:
+    PIPELINES.require_on(hook, "_is_stateful")
+    return hook._is_stateful
+
+
+def keeps_passes_apart(hook: Any) -> bool:
+    """Whether a step cache has a state for each cache context, and no other."""
+    return hasattr(hook, "state_manager") and _home_of(hook) != "sea_cache"  # which may talk to all ranks
+
+
+def cache_state(hooks: list[Any]) -> object:
+    """Return the state of these step caches in the present cache context, or None if they have no such state."""
+    try:
+        return hooks[0].state_manager.get_state() if hooks and all(map(keeps_passes_apart, hooks)) else None
+    except ValueError:  # no context is set
+        return None
+
+
+def _home_of(hook: Any) -> str | None:
+    """The file of a hook of diffusers' own."""
     package, _, home = type(hook).__module__.rpartition(".")
-    if package != "diffusers.hooks":
-        return False
-    return not hook.config.calibrate if home == "mag_cache" else home not in _ACROSS_TOKENS
+    return home if package == "diffusers.hooks" else None
 
 
 def wrapped_forwards(hook: Any, module: nn.Module) -> list[Callable[..., Any]]:

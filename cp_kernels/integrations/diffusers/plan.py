@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from cp_kernels.integrations.diffusers import compat
+from cp_kernels.integrations.diffusers.foreign import is_diffusers
 from cp_kernels.integrations.diffusers.models import MODELS, Model
 from cp_kernels.model.compat import argument_names
 
@@ -36,7 +37,7 @@ def read_plan(model: nn.Module, cp_plan: dict[str, Any] | None) -> CpPlan:
     cp_plan = cp_plan or {}
     splits = {pattern: dict(entry) for pattern, entry in cp_plan.items() if isinstance(entry, dict)}
     gathers = {pattern: entry for pattern, entry in cp_plan.items() if not isinstance(entry, dict)}
-    stock: Any = next((c for c in type(model).__mro__ if c.__name__ in MODELS and _is_diffusers(c)), None)
+    stock: Any = next((c for c in type(model).__mro__ if c.__name__ in MODELS and is_diffusers(c)), None)
     known = MODELS[stock.__name__] if stock else Model((), {}, "")
     is_stock_plan = stock is not None and cp_plan == compat.declared_plan(stock)
     if is_stock_plan:
@@ -66,11 +67,7 @@ def each(entry: Any) -> list[Any]:
 
 
 def is_known_processor(processor: object, plan: CpPlan) -> bool:
-    return _is_diffusers(type(processor)) and type(processor).__name__ in plan.known.processors
-
-
-def _is_diffusers(kind: type) -> bool:
-    return kind.__module__.startswith("diffusers.")
+    return is_diffusers(type(processor)) and type(processor).__name__ in plan.known.processors
 
 
 def _check(plan: CpPlan, model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from math import gcd
 from typing import Any
 
 import torch
@@ -33,12 +34,18 @@ def _watch_backend_choices(installed: Patches) -> None:
     compat.after_default_backend_changes(installed, _follow_default)
 
 
+def heads_of(model: Any) -> tuple[int, int]:
+    """Return its numbers of query heads and of K/V heads. Without any, 1: a ring suits any model."""
+    config = getattr(model, "config", None)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    heads = heads if isinstance(heads, int) else gcd(*heads)  # a UNet has a number for each level
+    return heads, getattr(config, "num_key_value_heads", None) or heads
+
+
 def parallelize_model(model: Any, settings: Settings) -> None:
     if getattr(compat.parallel_config(model), "tensor_parallel_config", None) is not None:
         raise ValueError("this model is tensor-parallel, which diffusers does not combine with context parallelism")
-    config, earlier = getattr(model, "config", None), setup_of(model)
-    heads = getattr(config, "num_attention_heads", None) or 1  # a ring suits any model
-    parallelism, mesh = plan(settings, heads, getattr(config, "num_key_value_heads", None) or heads)
+    earlier, (parallelism, mesh) = setup_of(model), plan(settings, *heads_of(model))
     cp_plan = None if earlier is None else earlier.cp_plan
     read_plan(model, cp_plan)  # refuse a bad plan while the model is untouched
     unparallelize_model(model)
