@@ -36,6 +36,7 @@ from bench.suites import (
     memory,
     meshes,
     models,
+    pipeline,
     replay,
     scale,
     sparse,
@@ -46,9 +47,9 @@ from bench.suites import (
 from cp_kernels.diagnostics import progress
 from cp_kernels.diagnostics.outputs import replace_file, why_not_writable
 
-# Under torchrun only `attention` needs the other ranks, so it comes first and they can leave.
-SUITES = {
-    "attention": attention,
+# Under torchrun only these need the other ranks, so they come first and those ranks can leave.
+_ON_ALL_RANKS = {"attention": attention, "pipeline": pipeline}
+SUITES = _ON_ALL_RANKS | {
     "kernels": kernels,
     "blocks": blocks,
     "sparse": sparse,
@@ -82,7 +83,7 @@ def main(arguments: Sequence[str]) -> int:
         settings = _settings(options)
         report = Report(shlex.join(["python", "-m", "bench", *arguments]), machine.describe(settings.device))
         console.print(_heading(report))
-        names = [name for name in SUITES if name in (options.suites or SUITES) and (leads or name == "attention")]
+        names = [name for name in SUITES if name in (options.suites or SUITES) and (leads or name in _ON_ALL_RANKS)]
         for table in _run(names, settings, console):
             report.tables.append(table)
             console.print(table)
@@ -190,7 +191,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--dtype", choices=("float32", "bfloat16", "float16"))
     add("--tokens", type=int, help="of one rank")
     add("--heads", type=int)
-    add("--ranks", type=int, nargs="+", default=(), help="the worlds of attention, replay, stages, traffic and scale")
+    add("--ranks", type=int, nargs="+", default=(), help="the worlds of the suites that run or model several ranks")
     add(
         "--shape",
         nargs="+",

@@ -5,6 +5,7 @@ each rank's only core also runs its TCP stack.
 """
 
 import importlib
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -31,10 +32,14 @@ from cp_kernels.diagnostics.processes import Rank, RankFailed, run_processes
 _T = TypeVar("_T")
 
 _TIMEOUT = timedelta(minutes=5)
+_suites = itertools.count()
 
 
 def on_torchrun_ranks(job: Callable[[], Iterator[_T]], device: torch.device) -> Iterator[_T]:
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+    store, rank, world = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"suite {next(_suites)}", store)  # the launcher's store still has the last group's keys
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=_TIMEOUT, store=store, rank=rank, world_size=world)
     try:
         yield from job()
     finally:

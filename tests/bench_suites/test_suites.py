@@ -13,7 +13,7 @@ from bench.prediction import predict, with_rates
 from bench.problem import Shape
 from bench.results import TIME, UNAVAILABLE, Report
 from bench.settings import Rates
-from bench.suites import gradients, memory, warm
+from bench.suites import gradients, memory, pipeline, warm
 from cp_kernels.plan.hardware import CPU
 from tests.ranks import run_ranks
 
@@ -91,6 +91,16 @@ def test_stages(bench):
         ("causal", "schedule=staged"): [3, 3.5],
     }
     assert len(values(tables["stages-documents-8"])) == 3 * 2 * 2
+
+
+@pytest.mark.extended
+def test_pipeline(bench):
+    tables = bench("pipeline --tokens 16 --heads 2")
+    calls, decodes = values(tables["pipeline-2"]), values(tables["decode-2"])
+    for name in (pipeline.UNSPLIT, pipeline.DIFFUSERS, pipeline.OURS, pipeline.GUIDED):
+        assert calls["Wan", name]["error"] < 1e-4 and set(pipeline.STAGES) < set(calls["Wan", name])
+    assert len(decodes) == 6
+    assert decodes["Wan", pipeline.OURS][pipeline.PEAK] < 0.75 * decodes["Wan", pipeline.UNSPLIT][pipeline.PEAK]
 
 
 def test_a_wrong_kernel_is_a_failed_row_and_a_failed_run(monkeypatch, capsys):

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
@@ -84,6 +85,31 @@ def test_inference_with_offloading(from_folder, tmp_path):
     model = [tmp_path, "--size=30"] if from_folder else []
     _, printed = run_ranks(2, _run, "diffusers_offload.py", *model, "--steps=2", "--output", tmp_path / "out.png")[0]
     assert "30x30 image on 2 ranks" in printed and (tmp_path / "out.png").exists()
+
+
+def _video(*arguments):
+    return _run("text_to_video.py", *arguments, RANK=str(dist.get_rank()))
+
+
+def _save_a_tiny_wan(folder):
+    pipe = runpy.run_path(str(ROOT / "examples" / "text_to_video.py"))["tiny_pipeline"]()
+    words = Tokenizer(WordLevel({"?": 0}, unk_token="?"))
+    encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(vocab_size=4, d_model=32, num_layers=1, d_ff=8))
+    pipe.register_modules(
+        text_encoder=encoder, tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?")
+    )
+    pipe.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("from_folder", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_text_to_video(from_folder, tmp_path):
+    if from_folder:
+        _save_a_tiny_wan(tmp_path)
+    model = [tmp_path, "--height=48", "--width=32", "--num-frames=5", "--num-inference-steps=2"] if from_folder else []
+    (_, first), (_, second) = run_ranks(2, _video, *model, "--output", tmp_path / "out.gif")
+    assert "5 frames of 32x48 from 2 ranks" in first and not second
+    with Image.open(tmp_path / "out.gif") as video:
+        assert video.size == (32, 48) and video.n_frames == 5
 
 
 def _train(*arguments):
