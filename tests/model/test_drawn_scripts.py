@@ -51,5 +51,7 @@ def check_scripts(seeds):
 @pytest.mark.parametrize("world", sorted(set(WORLDS)))
 def test_a_drawn_script_gives_the_unsharded_weights_or_is_refused(world, pytestconfig):
     seeds = [seed for seed in range(pytestconfig.getoption("drawn_scripts")) if WORLDS[seed % len(WORLDS)] == world]
+    if not seeds:
+        pytest.skip("so few scripts have none for this number of ranks")
     for start in range(0, len(seeds), _IN_A_LAUNCH):
         run_ranks(world, check_scripts, seeds[start : start + _IN_A_LAUNCH], timeout=900)
