@@ -104,7 +104,7 @@ ENTRIES = {
     ),
     "AutoencoderKL": _image(_BLOCKS | _SMALL),
     "AutoencoderKLAllegro": Entry(
-        _SMALL | {"sample_size": 128, "block_out_channels": (4,) * 4, "norm_num_groups": 2},
+        _SMALL | {"sample_size": 128, "block_out_channels": (4,) * 4, "norm_num_groups": 1},
         8,
         lambda batch, *_: (torch.randn(batch, 3, 24, 128, 128),),
         lambda batch, *_: (torch.randn(batch, 4, 6, 16, 16),),

@@ -101,15 +101,13 @@ def test_training_hooks_and_refusals():
     run_ranks(2, _in_scripts)
 
 
-def _tile(model, ratio):
-    """Tiles of 4 x 4 latents, which overlap by one."""
+def _tile(model, ratio, size=4):
+    """Tiles of `size` x `size` latents, which overlap by a quarter."""
     model.enable_tiling()
-    for attribute, value in vars(model).items():
-        if attribute.startswith("tile_") and "frames" not in attribute and isinstance(value, int | float):
-            size = 3 if "stride" in attribute else 4
-            setattr(
-                model, attribute, 0.25 if "overlap" in attribute else size if "latent" in attribute else size * ratio
-            )
+    for name, value in vars(model).items():
+        if name.startswith("tile_") and "frames" not in name and isinstance(value, int | float):
+            latents = size // 4 if "overlap" in name else 3 * size // 4 if "stride" in name else size
+            setattr(model, name, 0.25 if "factor" in name else latents * (1 if "latent" in name else ratio))
     return model
 
 
@@ -120,12 +118,15 @@ def _dealt_tiles(models, method, inputs):
     return add.call_count
 
 
+NOT_DEALT = [(NOISY, "decode"), ("AutoencoderKLWan 2.2", "encode")]  # it draws noise; its tiles are twice as large
+
+
 def _tiles(names, methods):
     for name in names:
         models = [_tile(model, ENTRIES[name].ratio) for model in _pair(name)]
         for method in methods:
-            inputs = inputs_for(name, method, 8, 6)
-            assert bool(_dealt_tiles(models, method, inputs)) == ((name, method) != (NOISY, "decode")), name
+            inputs = inputs_for(name, method, 11, 6)
+            assert bool(_dealt_tiles(models, method, inputs)) == ((name, method) not in NOT_DEALT), name
             with torch.inference_mode():
                 share = work_of(getattr(models[0], method), *inputs) / work_of(getattr(models[1], method), *inputs)
             assert 0.4 < share < 0.6, (name, share)
@@ -151,6 +152,27 @@ TILED += [f"AutoencoderKL{name}" for name in ("HunyuanImage", "HunyuanVideo15", 
 @pytest.mark.parametrize("names", [*extended([WAN, COG, NOISY]), pytest.param(TILED, marks=pytest.mark.slow)])
 def test_tiles_of_videos(names):
     run_ranks(2, _tiles, [name for name in names if name in NAMES], ["encode", "decode"], timeout=900)
+
+
+STOCK_TILED_ENCODE_FAILS = ("AutoencoderKLHunyuanImageRefiner", "AutoencoderVidTok")  # on these sizes
+
+
+def _other_tiles(names):
+    for name in names:
+        models = _pair(name)
+        for model in models if name != "AutoencoderKLAllegro" else ():  # whose tiles are set already
+            _tile(model, ENTRIES[name].ratio, size=8)
+        for method in ("encode", "decode"):
+            inputs = inputs_for(name, method, 14, 8)
+            if inputs and not (method == "encode" and name in STOCK_TILED_ENCODE_FAILS):
+                _assert_codes_alike(models, method, inputs)
+
+
+@pytest.mark.slow
+def test_every_other_tiled_method_is_exact():
+    others = [name for name in NAMES if name not in (KL, WAN, COG, NOISY, *TILED)]
+    names = [name for name in others if any("tile" in each for each in dir(type(build(name))))]
+    run_ranks(2, _other_tiles, names, timeout=900)
 
 
 # The result is whole on every rank. With the catalog's 8 channels it would be LTX's largest tensor; a real one has 128.
@@ -182,7 +204,6 @@ def test_each_of_four_ranks_has_a_share_of_the_work_and_of_the_memory(names, met
     by_rank = run_ranks(4, _costs_at_512_rows, names, method, parallel=True)
     for name, (work, peak) in _costs_at_512_rows(names, method, parallel=False).items():
         works, peaks = zip(*(costs[name] for costs in by_rank), strict=True)
-        print("SHARE", name, method, max(works) / work, max(peaks) / peak)
         assert 0.24 < max(works) / work <= 0.35 and max(peaks) / peak <= 0.45, name
 
 
@@ -204,7 +225,7 @@ def _compiled():
         model, twin = (_tile(each, ratio=2) for each in pair())
         model.decode = torch.compile(model.decode, backend="eager", fullgraph=True) if is_whole_method else model.decode
         model.decoder.compile(backend="eager")
-        assert bool(_dealt_tiles((model, twin), "decode", inputs_for(KL, "decode", 6, 2))) != is_whole_method
+        assert bool(_dealt_tiles((model, twin), "decode", inputs_for(KL, "decode", 9, 2))) != is_whole_method
 
 
 @pytest.mark.slow

@@ -23,7 +23,15 @@ PARTLY_SPLIT = {
     "LTX2VideoDiffusionDecoderModel",
     "RFD4ProteinaAutoencoder",
 }
-WITH_GATHERS = {"AutoencoderKLKVAEVideo", "AutoencoderKLMiniMaxH3Audio", "AutoencoderRAE", "AutoencoderSAME"}
+WITH_GATHERS = {
+    "AutoencoderKLKVAEVideo",
+    "AutoencoderKLMiniMaxH3Audio",
+    "AutoencoderRAE",
+    "AutoencoderSAME",
+    "Kandinsky6SRVAE",
+    "LTX2VideoDiffusionDecoderModel",
+    "RFD4ProteinaAutoencoder",
+}
 
 SOME = ["AutoencoderKL", "AutoencoderKLWan 2.2"]
 COMMON = [f"Autoencoder{name}" for name in ("DC", "KLCogVideoX", "KLFlux2", "KLHunyuanVideo", "KLQwenImage", "KLWan")]

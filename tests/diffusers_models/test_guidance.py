@@ -163,6 +163,9 @@ def _changes_between_calls():
         generate()
     with block.ff.register_forward_hook(lambda *args: 2 * args[2]), pytest.raises(NotImplementedError, match="changes"):
         generate()
+    with _calls_of(pipe) as calls:
+        assert_same(generate(joint_attention_kwargs={"cache": object()}), expected)
+    assert calls == [(1, 2)] * 2 * STEPS
     pipe.enable_model_cpu_offload(device="cpu")
     assert_same(generate(), expected)
 

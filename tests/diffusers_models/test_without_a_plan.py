@@ -89,12 +89,12 @@ def _a_unet(folder):
 
 def _gathers_are_reported(folder):
     model, inputs = pair(SANA)[0], catalog.inputs_for(SANA)
-    inputs["hidden_states"] = torch.randn(2, 4, 5, 4)  # the ranks' tokens are not whole rows, so convolutions gather
+    inputs["hidden_states"] = torch.randn(2, 4, 5, 4)  # the ranks' tokens are not whole rows, so it gathers them
     with patch.object(logging.getLogger("cp_kernels"), "warning") as warn, torch.no_grad():
         model(**inputs)
         report = cp_kernels.verify(model, **inputs)
     (place,) = report.gathers
-    assert re.fullmatch(r"conv2d at .*sana_transformer\.py:\d+", place) and place in str(report), place
+    assert re.fullmatch(r"unflatten at .*sana_transformer\.py:\d+", place) and place in str(report), place
     assert report.ok, report
     assert [call.args[1] for call in warn.call_args_list] == [place] * (dist.get_rank() == 0)
 

@@ -53,7 +53,8 @@ def refuse_changes(module: nn.Module, patches: Patches, message: str) -> None:
 
 
 def is_diffusers(kind: type) -> bool:
-    return kind.__module__.startswith("diffusers.")
+    """Whether a class is one of diffusers' models' or hooks'. A pipeline's own processors record or edit attention."""
+    return kind.__module__.startswith(("diffusers.models.", "diffusers.hooks."))
 
 
 def _is_known(function: Callable[..., Any]) -> bool:

@@ -38,6 +38,7 @@ FLAGS = ("do_true_cfg", "do_classifier_free_guidance")  # the pipelines' names f
 _LOGGER = logging.getLogger("cp_kernels")
 _MIXES_SAMPLES = re.compile("PAG|CrossFrame")  # attention processors that tell the passes by their place in the batch
 _MOST_LONE_PASSES = 2
+_VALUES = (Tensor, int, float, str, torch.dtype, torch.device, type(None))
 
 
 def check_pipeline(pipeline: Any) -> None:
@@ -109,7 +110,11 @@ class Guidance:
         first, latents = inputs.get(names[0]) if names else None, variables.get("latents")
         is_batched = isinstance(first, Tensor) and isinstance(latents, Tensor) and len(first) >= 2 * len(latents)
         own_batch = half_of_batch(inputs, first, self._own_half) if is_batched else None  # type: ignore[arg-type]
-        place = self._place(self._wish(variables, is_batched), own_batch is not None)
+        wish = self._wish(variables, is_batched)
+        if wish in (0, 1) and not all(isinstance(x, _VALUES) for x in tree_leaves(inputs)):
+            wish = "all"
+            self._warn("its model takes an object, such as a cache, that a pass may write to")
+        place = self._place(wish, own_batch is not None)
         if place == "all" or place in self._begun or (place == "batch" and self._begun):
             self.settle()
         if place == "all":
@@ -163,9 +168,8 @@ class Guidance:
         if wish == "batch":
             reasons += survey.against_batch + ["not all inputs can be cut by sample"] * (not can_cut_batch)
         else:
-            reasons += survey.against_passes + ["the step cache has no context"] * (
-                bool(survey.caches) and state is None
-            )
+            lacks_context = bool(survey.caches) and state is None
+            reasons += survey.against_passes + ["the step cache has no context"] * lacks_context
         own = bool(reasons), weights.fingerprint(self._parallelism, has_gradients=False)[0]
         by_rank = require_agreement(self._grid, {CALL: "a guided step"}, IN_STEP, own)
         if any(objects for objects, _ in by_rank):

@@ -113,7 +113,7 @@ class Attend:
     site: Site | None  # None if the model's shards are always sharded tensors, which say all that attention needs
 
     def bind(self, module: Any, args: tuple[Any, ...] = ()) -> None:
-        """A processor may serve several sites in turn."""
+        """A processor may serve several attention modules, so each binds it before its call."""
         stock = self.context.stock_backend
         compat.bind_processor(module.processor, stock or _BACKEND, None if stock else self.site)
 

@@ -77,8 +77,8 @@ class _Dealer:
         return source
 
     def start_tile(self, window: str, area: int) -> None:
-        if not self._owners:  # with their overlap, the tiles cover the input about twice
-            self._deals &= 2 * self._area >= area * self._grid.world
+        if not self._owners:  # with their overlap, that is about two tiles for each rank
+            self._deals &= self._area >= area * self._grid.world
         if window not in self._owners:
             self._owners[window] = None
             if self._deals and self._forms:
