@@ -14,6 +14,7 @@ from cp_kernels.api.attention import attention
 from cp_kernels.api.sharding import Sharding
 from cp_kernels.compat import uncompiled
 from cp_kernels.integrations.transformers import compat
+from cp_kernels.model.state import THREAD
 from cp_kernels.parallel import transport
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.peers.agreement import require_agreement
@@ -29,6 +30,7 @@ _UNSUPPORTED = ("block_table", "k_cache", "v_cache")  # of paged attention
 class _Settings:
     grid: Grid | None = None
     documents: Tensor | None = None
+    shard_length: int | None = None  # of those documents, on more than one rank
     is_on: bool = True
 
 
@@ -39,6 +41,7 @@ def substitute_hf_flash_attn(process_group: dist.ProcessGroup | None, heads_k_st
     """Make every causal model that uses transformers' flash attention attend across this group.
 
     From then on a model loads with `attn_implementation="flash_attention_2"` even if flash-attn is not installed.
+    A model with other attention raises if it gets a shard's number of tokens.
     """
     check_heads_k_stride(heads_k_stride)
     _SETTINGS.grid = grid_of(process_group)
@@ -47,7 +50,9 @@ def substitute_hf_flash_attn(process_group: dist.ProcessGroup | None, heads_k_st
 
 def update_ring_flash_attn_params(cu_seqlens: Tensor, process_group: dist.ProcessGroup | None) -> None:
     """Set the whole sequence's document boundaries, for the forwards and recomputations that follow."""
-    _SETTINGS.documents = as_tensor(evenly_split(cu_seqlens, grid_of(process_group).world))
+    world = grid_of(process_group).world
+    documents = evenly_split(cu_seqlens, world)
+    _SETTINGS.documents, _SETTINGS.shard_length = as_tensor(documents), documents[-1] // world if world > 1 else None
 
 
 def use_ring_attn(flag: bool) -> None:
@@ -57,6 +62,18 @@ def use_ring_attn(flag: bool) -> None:
 
 def _install(installed: patches.Patches) -> None:
     compat.replace_flash_attention(installed, _flash_attention)
+    compat.before_masks(installed, _require_flash_attention)
+
+
+def _require_flash_attention(implementation: str | None, tokens: int) -> None:
+    """Raise for a shard that would attend only to itself. Another model may still run on whole sequences."""
+    is_shard = _SETTINGS.is_on and tokens == _SETTINGS.shard_length and THREAD.running.call is None
+    if is_shard and "flash" not in (implementation or ""):
+        raise ValueError(
+            f"this model has attn_implementation={implementation!r}, so its {tokens} tokens would see only this rank's "
+            'keys; load it with attn_implementation="flash_attention_2". If they are a whole sequence, and not a '
+            "shard, call use_ring_attn(False) around this model"
+        )
 
 
 def _flash_attention(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cp_kernels.ring_flash_attn import substitute_hf_flash_attn, update_ring_flash_attn_params
+import cp_kernels
+from cp_kernels.ring_flash_attn import substitute_hf_flash_attn, update_ring_flash_attn_params, use_ring_attn
 from tests.ranks import run_ranks
 from tests.transformers_models.zoo import assert_close, assert_same_gradients, build, packed_positions, tokens
 
@@ -30,12 +31,25 @@ def _compare(family, ends, valid):
     assert_same_gradients(model, reference)
 
 
+def _other_attention():
+    """The documents have 20 tokens, so a shard has 10."""
+    for implementation in ("sdpa", "eager"):
+        with pytest.raises(ValueError, match=f'{implementation}.*only this rank.*"flash_attention_2"'):
+            build(attn_implementation=implementation)(tokens(1, 10))
+    result = cp_kernels.parallelize(build(), ring=2)(tokens(1, 20)).logits
+    assert_close(result, build()(tokens(1, 20)).logits)
+    use_ring_attn(False)
+    assert_close(build()(tokens(1, 20)[:, :10]).logits, result[:, :10])
+    use_ring_attn(True)
+
+
 def _substituted():
     substitute_hf_flash_attn(dist.group.WORLD, heads_k_stride=1)
     with pytest.raises(RuntimeError, match="call update_ring_flash_attn_params"):
         build(attn_implementation="flash_attention_2")(tokens(1, 10))
     _compare("llama", [0, 3, 17, 20], valid=20)
     _compare("gemma2", [0, 20], valid=17)  # a window, a softcap, and padding on one rank alone
+    _other_attention()
 
     model = build(attn_implementation="flash_attention_2")
     model.model.layers[0].self_attn.is_causal = False

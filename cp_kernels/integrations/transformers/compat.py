@@ -24,6 +24,7 @@ FLASH = PrivateApi(
     (
         *(f"{home}:_flash_attention_forward" for home in _FLASH_HOMES),
         "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation",
+        "transformers.masking_utils:_preprocess_mask_arguments",
     ),
     instead="use cp_kernels.parallelize",
 )
@@ -65,6 +66,17 @@ def replace_flash_attention(patches: Patches, function: Callable[..., Any]) -> N
 
     model_class = import_module("transformers.modeling_utils").PreTrainedModel
     patches.wrap(model_class, "_check_and_adjust_attn_implementation", choose)
+
+
+def before_masks(patches: Patches, check: Callable[[str | None, int], None]) -> None:
+    """Call `check(attn_implementation, tokens)` whenever a model builds its mask."""
+
+    def checked(stock: Callable[..., Any], config: Any, inputs_embeds: Any, *args: Any, **kwargs: Any) -> Any:
+        check(attention_implementation(config), inputs_embeds.shape[1])
+        return stock(config, inputs_embeds, *args, **kwargs)
+
+    FLASH.require()
+    patches.wrap(import_module("transformers.masking_utils"), "_preprocess_mask_arguments", checked)
 
 
 def attention_implementation(config: Any) -> str | None:
