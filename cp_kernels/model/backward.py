@@ -89,6 +89,11 @@ class Backward:
             else:
                 self._reduce_in_buckets(x, is_late=True)
 
+    def whole(self, gradient: Tensor) -> Tensor | None:
+        """Return the mean of the ranks' `gradient`, or None if they keep their shares."""
+        name = f"a tensor of shape {tuple(gradient.shape)}"
+        return _mean(self._parallelism.layer_grid, name, gradient) if self._reduces else None
+
     def _claim(self, model: nn.Module) -> None:
         """Decide who averages each trainable parameter's gradient, and when."""
         grid, links = self._parallelism.grid, ddp.links_of(self._parallelism)

@@ -194,7 +194,7 @@ class _Watched(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        zero = call_ops.BACKWARD(local(gradient).detach(), ctx.identity, ctx.is_whole)
+        zero = call_ops.BACKWARD(local(gradient).detach(), ctx.identity, ctx.is_whole, ctx.used is None)
         if ctx.used is None:
             return gradient + zero, None, None, None
         ctx.used.adopt()

@@ -13,7 +13,7 @@ from cp_kernels.compat import assume_constant_result
 from cp_kernels.model import backward, compat, ddp, fsdp, gradients, streams, weights
 from cp_kernels.model.inputs import Summary, device_of
 from cp_kernels.model.state import Parallelism, by_ticket
-from cp_kernels.model.used import UsedTensors
+from cp_kernels.model.used import UsedTensors, adopt_compiled, end_shares_at
 from cp_kernels.ops.graphs import is_capturing, refuse_capture
 from cp_kernels.parallel import transport
 from cp_kernels.peers import agreement
@@ -189,7 +189,8 @@ def guard_the_graph() -> None:
     """Make the graph that is being traced abandon its calls if it raises. It can have no `except` clause."""
 
     def guarded(graph: Callable[..., Any], *args: Any) -> Any:
-        depth = len(_open.runs)
+        if not (depth := len(_open.runs)):
+            end_shares_at(args)
         try:
             return graph(*args)
         except BaseException as error:
@@ -200,12 +201,14 @@ def guard_the_graph() -> None:
     compat.run_graph_in_order(guarded)
 
 
-def _backward(gradient: Tensor, identity: Tensor, is_whole: bool) -> Tensor:
+def _backward(gradient: Tensor, identity: Tensor, is_whole: bool, is_compiled: bool) -> Tensor:
     ticket, call, _ = identity.tolist()
     if (parallelism := by_ticket(ticket)) is None:
         raise RuntimeError("the model was unparallelized or deleted between forward and backward; do that afterwards")
     if parallelism.grid.world > 1:
         backward.reach_output(parallelism, call, gradient if is_whole else None)
+        if is_compiled:
+            adopt_compiled(parallelism)
     return _zero()
 
 
@@ -226,4 +229,6 @@ BEGIN = define_op(
 ENTER_ROWS = define_op("enter_rows(Tensor(a!) ticket) -> Tensor", _enter_rows, _zero)
 LEAVE_ROWS = define_op("leave_rows(Tensor(a!) ticket, Tensor[] after) -> ()", lambda *_: streams.leave_rows(), _nothing)
 END = define_op("end_call(Tensor(a!) ticket, Tensor[] outputs) -> ()", _end, _nothing)
-BACKWARD = define_op("reach_output(Tensor gradient, Tensor identity, bool is_whole) -> Tensor", _backward, _zero)
+BACKWARD = define_op(
+    "reach_output(Tensor gradient, Tensor identity, bool is_whole, bool is_compiled) -> Tensor", _backward, _zero
+)

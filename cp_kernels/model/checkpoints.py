@@ -9,6 +9,7 @@ from torch import nn
 from cp_kernels import patches
 from cp_kernels.model import compat
 from cp_kernels.model.state import THREAD, Parallelism, parallelism_of, running
+from cp_kernels.model.used import adopt_recomputed
 from cp_kernels.sharded_tensor import Domain, unwrap
 
 FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")  # Hugging Face's models', and checkpoint_wrapper's
@@ -77,20 +78,25 @@ class _StandIn:
 
 class _Replay(_StandIn):
     def __init__(self, module: Any, call: Any) -> None:
-        self._module, self._call = module, call
+        self._module, self._call, self._is_reentrant = module, call, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         current = THREAD.running.call
         if current is self._call:
+            if not torch.compiler.is_compiling():
+                self._is_reentrant = not torch.is_grad_enabled()
             return self._module(*args, **kwargs)
         parallelism, domain = self._call.parallelism, self._call.domain
         if (model := parallelism.model()) is not None and parallelism_of(model) is not parallelism:
             raise RuntimeError('the model left "cp_triton" between forward and backward; switch after the backward')
         THREAD.running.call, was_open, domain.is_open = self._call, domain.is_open, True
         try:
-            return self._module(*args, **kwargs)
+            outputs = self._module(*args, **kwargs)
         finally:
             THREAD.running.call, domain.is_open = current, was_open
+        if self._is_reentrant:
+            adopt_recomputed(parallelism, args, outputs)
+        return outputs
 
 
 class _Rewrapped(_StandIn):

@@ -61,6 +61,7 @@ AUTOGRAD = PrivateApi(
         *names_in("torch.autograd", "Variable._execution_engine.queue_callback", "_is_checkpoint_valid"),
         "torch.autograd.graph:Node._sequence_nr",
         *names_in("torch", "Tensor._base", "Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),
+        "torch._C:_current_autograd_node",
         *names_in("torch._C", "_will_engine_execute_node", "_current_graph_task_id", "_SetExcludeDispatchKeyGuard"),
         *names_in("torch.nn.parallel", "DistributedDataParallel._pre_forward", "DistributedDataParallel._post_forward"),
     ),
@@ -409,6 +410,11 @@ def is_partial_backward() -> bool:
 def number_of(node: Any) -> int:
     """Return the number that names an autograd node of this thread."""
     return node._sequence_nr()
+
+
+def running_node() -> Any:
+    """Return the autograd node whose backward is running, or None."""
+    return torch._C._current_autograd_node()
 
 
 def in_backward() -> bool:

@@ -170,6 +170,11 @@ def by_ticket(ticket: int) -> Parallelism | None:
     return _by_ticket.get(ticket)
 
 
+def all_parallelisms() -> list[Parallelism]:
+    """Return those of every parallelized model in this process."""
+    return list(_by_ticket.values())
+
+
 def running(parallelism: Parallelism) -> Any:
     """Return the call of this model that the thread is in, or None."""
     call = THREAD.running.call

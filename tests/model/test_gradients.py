@@ -255,9 +255,7 @@ def _a_loss_from_a_hook_on_the_decoder():
 def _tensors_that_are_not_the_models():
     results = []
     for model in build_pair():
-        torch.manual_seed(1)
-        side = nn.Linear(24, 24)
-        model.model.layers[0].mlp.register_forward_hook(lambda _, args, output, side=side: output + side(args[0]))
+        side = _with_a_side_network(model)
         loss_of(model, 0).backward()
         results.append([side.weight.grad, *torch.autograd.grad(loss_of(model, 1), side.bias)])
     for model, result in zip(build_pair(), results, strict=True):
@@ -265,6 +263,43 @@ def _tensors_that_are_not_the_models():
         loss = torch.func.functional_call(model, lent, kwargs={"input_ids": tokens(), "labels": tokens()}).loss
         result += torch.autograd.grad(loss, list(lent.values()))
     assert_same_updates(*results)
+
+
+def _with_a_side_network(model):
+    torch.manual_seed(1)
+    side = nn.Linear(24, 24)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, args, output: output + side(args[0]))
+    return side
+
+
+def _a_side_network_in_a_reentrant_checkpoint():
+    results = []
+    for model in build_pair():
+        side = _with_a_side_network(model)
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        loss_of(model, 0).backward()
+        results.append([x.grad for x in (*side.parameters(), *model.parameters())])
+    assert_same_updates(*results)
+
+
+def _compiled_with_tensors_that_are_not_the_models():
+    """A side network's, and one that is computed before the call and lent to the model."""
+    results = []
+    for model, backend in zip(build_pair(num_hidden_layers=1), ("aot_eager", None), strict=True):
+        side, source = _with_a_side_network(model), torch.ones(24, requires_grad=True)
+        if backend:
+            model.compile(backend=backend)
+        lent = {"model.norm.weight": source * 2}
+        loss = torch.func.functional_call(model, lent, kwargs={"input_ids": tokens(), "labels": tokens()}).loss
+        lent["model.norm.weight"].retain_grad()
+        loss.backward()
+        results.append([x.grad for x in (*side.parameters(), source, *lent.values(), model.lm_head.weight)])
+    assert_same_updates(*results)
+
+
+@pytest.mark.extended
+def test_a_compiled_model_with_tensors_that_are_not_its_own():
+    run_cases(2, _compiled_with_tensors_that_are_not_the_models)
 
 
 def _unparallelized_before_the_backward():
@@ -288,6 +323,7 @@ def test_the_faults_of_whole_scripts():
         _modules_before_and_after,
         _a_loss_from_a_hook_on_the_decoder,
         _tensors_that_are_not_the_models,
+        _a_side_network_in_a_reentrant_checkpoint,
         _unparallelized_before_the_backward,
     )
 
