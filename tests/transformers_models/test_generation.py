@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import cp_kernels
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.runtime import merge_ranks
+from tests.drift import run_cases
 from tests.known import Known
 from tests.marks import extended, slow
 from tests.ranks import make_mesh, run_ranks
@@ -65,8 +66,31 @@ def _growth():
     assert len(set(addresses[1:])) == 1  # each rank's first token has moved it out of inference mode
 
 
-def test_the_cache_grows_in_place():
-    run_ranks(2, _growth)
+def _shallow_copy(cache):
+    other = copy.copy(cache)
+    other.layers = [copy.copy(layer) for layer in cache.layers]
+    return other
+
+
+@torch.no_grad()
+def _branches():
+    """Two caches share their tensors, and one is cropped and continued before the other is."""
+    pair = _pair()
+    (name,) = cache_of(pair[1](tokens()))
+    for cropped, added in ((4, 4), (12, 4), (0, 70)):
+        results = []
+        for model in pair:
+            cache = _decode(model, 19, [3, 2, 2], {})[1]
+            kept = _shallow_copy(cache)
+            if cropped:
+                cache.crop(-cropped)
+            steps = ((tokens(2, added, 7), cache), (tokens(2, 1, 8), kept), (tokens(2, 1, 9), cache))
+            results.append(torch.cat([model(step, **{name: each}).logits for step, each in steps], dim=1))
+        compare_outputs(*results, f"the logits after cropping {cropped}")
+
+
+def test_the_cache_grows_in_place_and_spares_its_copies():
+    run_cases(2, _growth, _branches)
 
 
 def compare_conversation(model, reference, sizes, mask=None, cache=dict):

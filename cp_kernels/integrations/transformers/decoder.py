@@ -12,7 +12,13 @@ from cp_kernels.integrations.transformers import support
 from cp_kernels.integrations.transformers.architecture import by_name
 from cp_kernels.integrations.transformers.batch import KEYWORD
 from cp_kernels.integrations.transformers.generation import caching
-from cp_kernels.integrations.transformers.generation.cache import CACHE_NAMES, cache_in, length_of, ownership_of
+from cp_kernels.integrations.transformers.generation.cache import (
+    CACHE_NAMES,
+    cache_in,
+    length_of,
+    ownership_of,
+    renew_ownership,
+)
 from cp_kernels.integrations.transformers.generation.decoding import Decoding, NextPrompt, is_worth_splitting
 from cp_kernels.integrations.transformers.generation.prefix import Prefix
 from cp_kernels.integrations.transformers.inputs import Tokens, plan_batch, read_tokens, split_inputs, tokens_in
@@ -56,6 +62,7 @@ def enter(call: CallState, decoder: PreTrainedModel, args: tuple[Any, ...], kwar
             call.prefix = Prefix(given, all_tensors(call.parallelism.modules()))
     else:
         caching.check_continuation(call.ownership, grid)
+        call.ownership = renew_ownership(cache, call.ownership)
         inputs = _continue(call, decoder, inputs, cache)
     if call.ownership is not None:
         inputs[adapter.cache_name], call.ownership.is_open = cache, True
@@ -124,7 +131,7 @@ def _split(call: CallState, decoder: PreTrainedModel, inputs: dict[str, Any], ca
 
 def _continue(call: CallState, decoder: PreTrainedModel, inputs: dict[str, Any], cache: Any) -> dict[str, Any]:
     """The inputs of a call on a sharded cache. Another long prompt is split. Each rank runs all of a few tokens."""
-    call.ownership.crop(cached := length_of(cache))  # a call that raised may have added its prompt
+    cached = length_of(cache)
     new, padding, adapter = tokens_in(inputs), inputs.get("attention_mask"), call.adapter
     (rows, length), world = new.shape[:2], call.parallelism.grid.world
     is_plain = padding is None or (isinstance(padding, Tensor) and padding.shape == (rows, cached + length))

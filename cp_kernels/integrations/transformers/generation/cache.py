@@ -1,5 +1,6 @@
 """A `DynamicCache` in which each rank keeps only its share of the keys and values."""
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
@@ -20,7 +21,6 @@ from cp_kernels.plan.runs import Layout
 
 CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output, now and in older releases
 
-_OWNERSHIP = "_cp_ownership"
 _ATTENTION_LAYERS = (DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _HYBRID_LAYERS = (
     cache_utils.LinearAttentionAndFullAttentionLayer,
@@ -51,9 +51,6 @@ class CacheOwnership:
         for rank, runs in enumerate(batch.layout):
             owners[start + indices(runs).host.numpy()] = rank
         self._owners, self._own, self.prompt_length = owners, np.flatnonzero(owners == self.grid.rank), len(owners)
-
-    def crop(self, length: int) -> None:
-        self.prompt_length = min(self.prompt_length, length)
 
     def layout_from(self, first: int) -> Layout:
         """Return the ranks' runs from that position to `prompt_length`, which count from there."""
@@ -121,7 +118,7 @@ class ShardedLayer(DynamicLayer):
         if not visible[0].shape[-2]:  # models cannot reshape an empty tensor, so they get a key that the mask hides
             visible = torch.zeros_like(key_states[..., :1, :]), torch.zeros_like(value_states[..., :1, :])
         if not self.record_past:
-            self._forget_past(copy=is_prompt)
+            self._forget_past(compact=is_prompt)
         return visible
 
     def get_seq_length(self) -> int:
@@ -146,8 +143,7 @@ class ShardedLayer(DynamicLayer):
         if self.is_initialized:
             self._keep(self.start, length)
             self.cumulative_length = length
-            self.ownership.crop(length)
-            self._forget_past(copy=False)
+            self._forget_past(compact=False)
 
     def reset(self) -> None:
         self.keys = self.values = None
@@ -165,10 +161,10 @@ class ShardedLayer(DynamicLayer):
         self.keys, self.values = map(Room.narrow, self._rooms, (self.keys, self.values), (rows, rows))
         self.start = start
 
-    def _forget_past(self, copy: bool) -> None:
+    def _forget_past(self, compact: bool) -> None:
         if (first := self._first_visible(self.cumulative_length)) > self.start:
             self._keep(first, None)
-            if copy:
+            if compact:
                 self.keys, self.values = self.keys.clone(), self.values.clone()
 
 
@@ -219,7 +215,20 @@ def cache_in(inputs: dict[str, Any]) -> Any:
 
 def ownership_of(cache: Any) -> CacheOwnership | None:
     """That of a sharded cache that holds tokens."""
-    return getattr(cache, _OWNERSHIP) if hasattr(cache, _OWNERSHIP) and length_of(cache) else None
+    layer = next((layer for layer in _with_keys(cache) if isinstance(layer, ShardedLayer)), None)
+    return layer.ownership if layer is not None and length_of(cache) else None
+
+
+def renew_ownership(cache: DynamicCache, old: CacheOwnership) -> CacheOwnership:
+    """Give the cache an ownership that none of its copies shares, for a call to change, and return that."""
+    ownership = copy.copy(old)
+    # The cache may have been cropped, and a call that raised may have added its prompt.
+    ownership.prompt_length = min(old.prompt_length, length_of(cache))
+    _own_new_layers(cache, ownership)
+    for layer in cache.layers:
+        if isinstance(layer, ShardedLayer):
+            layer.ownership = ownership
+    return ownership
 
 
 def length_of(cache: Any) -> int:
@@ -247,14 +256,17 @@ def why_not_shardable(cache: Any) -> str | None:
 
 def shard_cache(cache: DynamicCache, ownership: CacheOwnership) -> None:
     """An empty one, in place, since the caller may hold on to it."""
-    setattr(cache, _OWNERSHIP, ownership)
-    if cache.layer_class_to_replicate is not None:
-        cache.layer_class_to_replicate = partial(ShardedLayer, ownership)
+    _own_new_layers(cache, ownership)
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, DynamicLayer):
             kind = ShardedHybridLayer if isinstance(layer, LinearAttentionLayer) else ShardedLayer
             sharded = cache.layers[index] = kind(ownership, getattr(layer, "sliding_window", None))
             sharded.__dict__.update(vars(layer) | vars(sharded), record_past=getattr(layer, "record_past", False))
+
+
+def _own_new_layers(cache: DynamicCache, ownership: CacheOwnership) -> None:
+    if cache.layer_class_to_replicate is not None:
+        cache.layer_class_to_replicate = partial(ShardedLayer, ownership)
 
 
 def _with_keys(cache: Any) -> Iterator[Any]:

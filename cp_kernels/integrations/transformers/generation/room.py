@@ -36,8 +36,8 @@ class Room:
         return grown
 
     def narrow(self, held: Tensor, rows: slice) -> Tensor:
-        """Return those rows of `held`. The ones after them are free again."""
+        """Return those rows of `held`. Any after them are never reused, since a copy of the cache may hold them."""
         kept = held[:, :, rows]
-        if held is self._owner():
-            self._owner, self._free = Ref(kept), self._free + held.shape[2] - rows.indices(held.shape[2])[1]
+        if held is self._owner() and rows.indices(held.shape[2])[1] == held.shape[2]:
+            self._owner = Ref(kept)
         return kept
