@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import StateDictType
 from torch.utils.data import DataLoader
 
 import cp_kernels
@@ -13,6 +14,7 @@ from tests.ranks import run_ranks
 from tests.trainers.runs import ARGUMENTS, accelerate, as_under_torchrun, dataset, run_all, tokenizer, trl, trl_run
 from tests.transformers_models.zoo import build, tokens, transformers
 
+save_fsdp_model = accelerate.utils.save_fsdp_model
 example = pytest.importorskip("examples.finetune_sft")
 
 
@@ -113,12 +115,36 @@ def _unparallelized_trainer(folder):
     trainer.model(tokens(seed=dist.get_rank()))  # which a parallel model would refuse
 
 
+def _a_subclass_that_counts_ranks(folder):
+    class Scaled(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * self.args.world_size
+
+    arguments = transformers.TrainingArguments(folder, **ARGUMENTS)
+    trainer = Scaled(build(), arguments, train_dataset=[{"input_ids": ids, "labels": ids} for ids in tokens()])
+    with pytest.raises(RuntimeError, match=r"args\.world_size.*accelerator\.num_processes"):
+        cp_kernels.parallelize(trainer).train()
+    assert arguments.world_size == 2
+
+
+def _shards_saved_by_an_early_import(folder):
+    accelerator = accelerate.Accelerator(cpu=True)
+    model = cp_kernels.parallelize(build(), accelerator=accelerator)
+    plugin = mock.Mock(fsdp_version=2, state_dict_type=StateDictType.SHARDED_STATE_DICT)
+    with mock.patch("accelerate.utils.fsdp_utils._get_model_state_dict", return_value=dist.get_rank()):
+        save_fsdp_model(plugin, accelerator, model, folder / "shards", use_dcp=False)
+    dist.barrier()
+    assert [torch.load(path) for path in sorted((folder / "shards").iterdir())] == [0, 1]
+
+
 def _refusals(folder):
     as_under_torchrun()
     _refused_trainers(folder)
     _unparallelized_trainer(folder)
     _loops()
     _items_of_each_rank()
+    _shards_saved_by_an_early_import(folder)
+    _a_subclass_that_counts_ranks(folder)
 
 
 def test_refusals_and_a_script_with_no_seed(tmp_path):

@@ -8,24 +8,15 @@ from typing import Any
 
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
-from accelerate.utils import named_module_tensors, recursively_apply
+from accelerate.utils import named_module_tensors, recursively_apply, save_fsdp_model
 from torch import Tensor, nn
 
 from cp_kernels.model.compat import is_offloaded
-from cp_kernels.patches import Patches
 from cp_kernels.private_api import PrivateApi
 
 ACCELERATOR = PrivateApi("accelerate", "giving each group of ranks one batch")
 ONE_CYCLE = PrivateApi("torch", "stepping a scheduler that has total_steps")
 OFFLOADING = PrivateApi("accelerate", "comparing offloaded weights")
-
-_SHARD_FUNCTIONS = ("save_fsdp_model", "load_fsdp_model", "save_fsdp_optimizer", "load_fsdp_optimizer")
-_SHARD_FUNCTIONS_HOMES = (
-    "accelerate.utils.fsdp_utils",
-    "accelerate.utils",
-    "accelerate.accelerator",
-    "transformers.trainer",
-)
 
 
 def check_private_api(accelerator: Accelerator) -> None:
@@ -57,16 +48,12 @@ def by_rank(accelerator: Accelerator) -> Any:
     )
 
 
-def save_shards_by_rank(patches: Patches) -> None:
-    """Make accelerate's FSDP checkpoints name a file after each rank, and not after each group."""
+def is_read_for_shards() -> bool:
+    """Return whether the calling property is read by accelerate's FSDP checkpoints, which have a file for each rank.
 
-    def call(function: Callable[..., Any], fsdp_plugin: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-        return function(fsdp_plugin, by_rank(accelerator), *args, **kwargs)
-
-    for home in filter(None, map(sys.modules.get, _SHARD_FUNCTIONS_HOMES)):
-        for name in _SHARD_FUNCTIONS:
-            if name in vars(home):
-                patches.wrap(home, name, call)
+    A script imports those functions by name, so a patch would come too late.
+    """
+    return sys._getframe(2).f_globals.get("__name__") == save_fsdp_model.__module__
 
 
 def before_each_batch(loader: Any, callback: Callable[[], None]) -> Any:

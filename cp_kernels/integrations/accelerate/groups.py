@@ -17,7 +17,6 @@ from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import recursively_apply
 from torch import Tensor
 
-from cp_kernels import patches
 from cp_kernels.integrations.accelerate import compat
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Patches
@@ -52,8 +51,6 @@ def share_batches(accelerator: Accelerator, groups: Groups, grid: Grid, own: Pat
     own.set(accelerator, "_cp_items", _Items(grid))
     accelerator.__class__ = type(stock.__name__, (_Grouped, stock), {})
     own.on_undo(partial(setattr, accelerator, "__class__", stock))
-    patches.install(compat.save_shards_by_rank, accelerator)
-    own.on_undo(partial(patches.release, accelerator))
 
 
 class _Items:
@@ -86,11 +83,11 @@ class _Grouped(Accelerator):
 
     @property
     def num_processes(self) -> int:
-        return self._cp_groups.count
+        return self.state.num_processes if compat.is_read_for_shards() else self._cp_groups.count
 
     @property
     def process_index(self) -> int:
-        return self._cp_groups.index
+        return self.state.process_index if compat.is_read_for_shards() else self._cp_groups.index
 
     @property
     def is_last_process(self) -> bool:

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from cp_kernels.integrations import trl
 from cp_kernels.integrations.accelerate import check_accelerator, join_groups
@@ -67,7 +67,27 @@ def _count_groups(trainer: Trainer, groups: Groups, patches: Patches) -> None:
     if hasattr(trainer, "get_resumed_dataloader"):
         patches.wrap(trainer, "get_resumed_dataloader", partial(compat.resume_loader, accelerator))
     patches.wrap(accelerator, "prepare_data_loader", partial(compat.seed_workers_by_group, groups.index))
+    for step in ("training_step", "prediction_step") if groups.size > 1 else ():
+        patches.wrap(trainer, step, _without_world_size)
     compat.forget_accelerator(trainer)
+
+
+def _without_world_size(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a step in which the user's code cannot read `args.world_size`, by which it may mean groups or ranks."""
+    stock = vars(TrainingArguments)["world_size"]
+
+    def world_size(arguments: TrainingArguments) -> int:
+        if compat.is_read_by_a_host():
+            return stock.__get__(arguments)
+        raise RuntimeError(
+            "a parallelized trainer's step read args.world_size, which counts ranks, although the ranks of a group "
+            "share one batch. To count batches use trainer.accelerator.num_processes, and for a collective of your "
+            "own torch.distributed.get_world_size()"
+        )
+
+    with Patches() as patches:
+        patches.set(TrainingArguments, "world_size", property(world_size))
+        return step(*args, **kwargs)
 
 
 def _return_logits_where_read(trainer: Trainer, patches: Patches) -> None:

@@ -1,6 +1,7 @@
 """Everything that relies on the private API of transformers' Trainer."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from transformers import Trainer
 from cp_kernels.private_api import PrivateApi
 
 TRAINER = PrivateApi("transformers", "parallelizing a Trainer")
+_HOSTS = ("transformers", "trl")
 
 
 def check_private_api(trainer: Trainer) -> None:
@@ -41,11 +43,16 @@ def seed_workers_by_group(index: int, prepare: Callable[..., Any], data_loader: 
     return prepare(data_loader, *args, **kwargs)
 
 
+def is_read_by_a_host() -> bool:
+    """Return whether the calling property is read by the trainers' own code, and not by the user's."""
+    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in _HOSTS
+
+
 def own_loss_reads_logits(trainer: Trainer) -> bool:
     """Whether a subclass's `compute_loss` names them. If it gets at them in another way, it fails on None."""
     for cls in type(trainer).__mro__:
         method = vars(cls).get("compute_loss")
-        if method is not None and cls.__module__.partition(".")[0] not in ("transformers", "trl"):
+        if method is not None and cls.__module__.partition(".")[0] not in _HOSTS:
             code = getattr(inspect.unwrap(method), "__code__", None)
             if code is not None and "logits" in (*code.co_names, *code.co_consts, *code.co_varnames):
                 return True
