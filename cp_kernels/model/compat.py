@@ -174,8 +174,10 @@ def around_forward(module: nn.Module, patches: Patches, around: Callable[..., An
 
 
 def around_method(module: nn.Module, name: str, patches: Patches, around: Callable[..., Any]) -> None:
-    """Make a call of the module's method `name` run `around(method, ...)`."""
-    patches.set(module, name, _Method(module, name, around, vars(module).get(name)))
+    """Make the module's method `name` run `around(method, ...)`. As a bound method, it holds the module."""
+    method = _Method(module, name, around, vars(module).get(name))
+    method.owner = module  # nothing else may, as in `load().decode(z)`
+    patches.set(module, name, method)
 
 
 def around_whole_call(module: nn.Module, patches: Patches, around: Callable[..., Any]) -> None:
@@ -185,7 +187,9 @@ def around_whole_call(module: nn.Module, patches: Patches, around: Callable[...,
 
 
 class _Method:
-    """Stands in for a module's method, with its name and signature. It does not keep the module alive."""
+    """Stands in for a module's method, with its name and signature. Only `owner` keeps the module alive."""
+
+    owner: nn.Module | None = None
 
     def __init__(
         self, module: nn.Module, name: str, around: Callable[..., Any], own: Callable[..., Any] | None

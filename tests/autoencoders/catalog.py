@@ -135,7 +135,7 @@ ENTRIES = {
     "AutoencoderKLLTX2Audio": _image({"base_channels": 4, "num_res_blocks": 1, "latent_channels": 4}, 4, channels=2),
     "AutoencoderKLLTX2Video": _video(
         _LTX | {"block_out_channels": (8, 16, 32, 64), "decoder_block_out_channels": (16, 32, 64),
-                "decoder_layers_per_block": (1,) * 4},
+                "decoder_layers_per_block": (1,) * 4, "spatial_compression_ratio": 32, "temporal_compression_ratio": 8},
         32,
         frames=9,
     ),

@@ -146,7 +146,7 @@ def test_tiles_are_dealt_unless_gradients_or_hooks_need_them_all():
 
 
 TILED = [*EIGHT[3:], "AutoencoderKLWan 2.2"]
-TILED += [f"AutoencoderKL{name}" for name in ("HunyuanImage", "HunyuanVideo15", "KVAE", "LTX2Video", "Magvit", "Mochi")]
+TILED += [f"AutoencoderKL{name}" for name in ("HunyuanVideo15", "KVAE", "LTX2Video", "Magvit", "Mochi")]
 
 
 @pytest.mark.parametrize("names", [*extended([WAN, COG, NOISY]), pytest.param(TILED, marks=pytest.mark.slow)])
@@ -154,7 +154,7 @@ def test_tiles_of_videos(names):
     run_ranks(2, _tiles, [name for name in names if name in NAMES], ["encode", "decode"], timeout=900)
 
 
-STOCK_TILED_ENCODE_FAILS = ("AutoencoderKLHunyuanImageRefiner", "AutoencoderVidTok")  # on these sizes
+STOCK_TILED_ENCODE_FAILS = ("AutoencoderKLHunyuanImage", "AutoencoderKLHunyuanImageRefiner", "AutoencoderVidTok")
 
 
 def _other_tiles(names):

@@ -116,6 +116,10 @@ def _caches(cases):
             for _ in range(2):
                 _assert_runs(pipe, generate, stock, [(1, world // 2)] * STEPS if is_halved else whole)
         assert warn.call_count == (not is_halved and dist.get_rank() == 0), (name, cache, warn.call_args_list)
+        if cache is _first_block_cache and is_halved:
+            with pytest.raises(ZeroDivisionError):
+                generate(callback_on_step_end=lambda *_: 1 / 0)
+            assert_same(generate(**NO_GUIDANCE[name]), stock(**NO_GUIDANCE[name]))
         assert not torch.equal(stock(output_type="latent"), build(name)[1](output_type="latent")), (name, cache)
 
 

@@ -1,5 +1,6 @@
 """`parallelize` on a pipeline."""
 
+import copy
 import inspect
 from functools import partial
 
@@ -111,9 +112,38 @@ def _ranks_that_differ():
     assert_same(generate(), expected)
 
 
+def _timed(call):
+    return lambda *args, **kwargs: call(*args, **kwargs)
+
+
+class Timed(diffusers.StableDiffusion3Pipeline):
+    __call__ = _timed(diffusers.StableDiffusion3Pipeline.__call__)
+
+
+def _own_pipelines():
+    rank, (pipe, generate), expected = dist.get_rank(), build("SD3"), build("SD3")[1]()
+    pipe.__class__, batches, largest = Timed, [], []
+    cp_kernels.parallelize(pipe, guidance=2)
+    pipe.transformer.pos_embed.register_forward_pre_hook(lambda _, args: batches.append(len(args[0])))
+    if rank == 0:
+        pipe.vae.decoder.mid_block.register_forward_hook(lambda *args: largest.append(args[2].max().item()))
+    assert_same(generate(), expected)
+    assert batches == [1] * STEPS and len(largest) == (rank == 0)
+    assert copy.deepcopy(pipe.vae).decode(torch.ones(1, 4, 2, 2)).sample.shape == (1, 3, 4, 4)
+
+    pipe, generate = build("SD3")
+    pipe.vae = None if rank else pipe.vae
+    cp_kernels.parallelize(pipe)
+    if rank:
+        generate(output_type="latent")
+    else:
+        assert_same(generate(), expected)
+
+
 def _all_cases():
     _whole_pipeline()
     _ranks_that_differ()
+    _own_pipelines()
 
 
 def test_all_ranks_make_the_image_that_the_first_would_alone():

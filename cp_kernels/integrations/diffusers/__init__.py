@@ -12,6 +12,7 @@ from cp_kernels import patches
 from cp_kernels.integrations.diffusers import compat, components
 from cp_kernels.integrations.on_import import when_imported, why_not_registered
 from cp_kernels.model.hosts import Host, Settings, is_instance
+from cp_kernels.model.parallelize import plan as plan_mesh  # `plan` is a submodule here
 from cp_kernels.model.state import BACKEND
 from cp_kernels.patches import Patches
 
@@ -33,7 +34,8 @@ class Diffusers(Host):
         if is_pipeline:
             pipelines.parallelize_pipeline(target, settings)
         elif components.is_autoencoder(target):
-            autoencoder.parallelize_autoencoder(target, settings)
+            grid = plan_mesh(settings, 1, 1)[0].grid
+            autoencoder.parallelize_autoencoder(target, grid, settings.grad_reduction, settings.options)
         else:
             switch.parallelize_model(target, settings)
         return True

@@ -13,10 +13,9 @@ from cp_kernels.model import blocks, compat, convolutions
 from cp_kernels.model.adapter import Adapter, attach, detach
 from cp_kernels.model.call import Arguments, ShardedCall
 from cp_kernels.model.generic import SplitFirst
-from cp_kernels.model.hosts import Settings
 from cp_kernels.model.inputs import ALONE
-from cp_kernels.model.parallelize import plan
 from cp_kernels.model.state import Parallelism, running
+from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Patches
 from cp_kernels.peers.state import as_ring
 from cp_kernels.sharded_tensor.steps import to_whole
@@ -28,11 +27,10 @@ _OPTIONS = re.compile("use_|tile_")  # the attributes that `enable_tiling` and `
 _TALL = 256  # rows
 
 
-def parallelize_autoencoder(model: nn.Module, settings: Settings) -> Parallelism:
-    parallelism, _ = plan(settings, 1, 1)
-    # Its attention has one head, which Ulysses would give to one rank.
-    if parallelism.grid.ulysses > 1 and (ring := as_ring(parallelism.grid)) is not None:
-        parallelism = Parallelism(ring, settings.grad_reduction, settings.options)
+def parallelize_autoencoder(model: nn.Module, grid: Grid, grad_reduction: str, options: dict[str, Any]) -> Parallelism:
+    """Split it over the ranks of `grid`, and return its state. This sends nothing."""
+    ring = as_ring(grid) if grid.ulysses > 1 else None  # its attention has one head, which Ulysses would give one rank
+    parallelism = Parallelism(ring or grid, grad_reduction, options)
     detach(model)
     attach(model, parallelism, AutoencoderAdapter(parallelism))
     return parallelism

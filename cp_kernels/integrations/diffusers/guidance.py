@@ -14,6 +14,7 @@ from itertools import count
 from typing import Any, Literal
 
 import torch
+from diffusers.hooks import HookRegistry
 from torch import Tensor, nn
 
 from cp_kernels.compat import tree_flatten, tree_leaves, tree_unflatten
@@ -103,6 +104,11 @@ class Guidance:
         """Give all ranks the results of the passes that have begun."""
         self._exchange.settle()
 
+    def abandon(self) -> None:
+        """After an error, empty the step caches, as the end of the call would have. Each half has its own state."""
+        if self._places:
+            HookRegistry.check_if_exists_or_initialize(self._model).reset_stateful_hooks()
+
     def call(self, run: Callable[..., Any], variables: Mapping[str, Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Return `run(*args, **kwargs)`, a call of the model. `variables` are the pipeline's at that line."""
         names = argument_names(self._model)
@@ -113,7 +119,7 @@ class Guidance:
         wish = self._wish(variables, is_batched)
         if wish in (0, 1) and not all(isinstance(x, _VALUES) for x in tree_leaves(inputs)):
             wish = "all"
-            self._warn("its model takes an object, such as a cache, that a pass may write to")
+            self.warn("its model takes an object, such as a cache, that a pass may write to")
         place = self._place(wish, own_batch is not None)
         if place == "all" or place in self._begun or (place == "batch" and self._begun):
             self.settle()
@@ -142,7 +148,7 @@ class Guidance:
         if is_batched and guider is None:
             return "batch"
         if has_second and self._lone_passes >= _MOST_LONE_PASSES:
-            self._warn("the pipeline reads each result before it starts the next pass")
+            self.warn("the pipeline reads each result before it starts the next pass")
             return "all"
         return 0 if has_second else "all"
 
@@ -173,12 +179,13 @@ class Guidance:
         own = bool(reasons), weights.fingerprint(self._parallelism, has_gradients=False)[0]
         by_rank = require_agreement(self._grid, {CALL: "a guided step"}, IN_STEP, own)
         if any(objects for objects, _ in by_rank):
-            self._warn(reasons[0] if reasons else "another rank's model has code of its own")
+            self.warn(reasons[0] if reasons else "another rank's model has code of its own")
             return False
         weights.follow(self._parallelism, [fingerprint for _, fingerprint in by_rank])  # a half compares only its own
         return True
 
-    def _warn(self, reason: str) -> None:
+    def warn(self, reason: str) -> None:
+        """Say once why the passes do not run on halves."""
         if reason not in self._halves.warned and self._grid.rank == 0:
             name = type(self._pipeline).__name__
             _LOGGER.warning("%s runs both passes of guidance on all ranks, since %s; that is exact", name, reason)

@@ -5,6 +5,7 @@ needs all ranks they meet on the host, so that a rank that alone wants to decode
 """
 
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from enum import IntEnum
 from functools import partial
@@ -13,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from cp_kernels.integrations.diffusers import autoencoder, components
+from cp_kernels.integrations.diffusers import autoencoder, components, foreign
 from cp_kernels.integrations.diffusers.guidance import FLAGS, Guidance, Halves
 from cp_kernels.model import compat
 from cp_kernels.model.inputs import Summary, digest
@@ -38,8 +39,10 @@ class _Step(IntEnum):
 
 
 class PipelineCall:
-    def __init__(self, pipeline: Any, grid: Grid, halves: Mapping[nn.Module, Halves]) -> None:
-        self.pipeline, self._grid, self._halves = pipeline, grid, halves
+    def __init__(self, pipeline: Any, parallelism: Parallelism, halves: Mapping[nn.Module, Halves]) -> None:
+        """`parallelism` is its first denoiser's, on whose mesh the ranks meet."""
+        self.pipeline, self._parallelism, self._halves = pipeline, parallelism, halves
+        self._grid = parallelism.layer_grid
         self._classes = {kind.__name__ for kind in type(pipeline).__mro__}
         self._guided: list[Guidance] = []
         self._frame: FrameType | None = None
@@ -55,6 +58,8 @@ class PipelineCall:
             return output
         except BaseException as error:
             report_abandoned(self._grid, error)
+            for guidance in self._guided:
+                guidance.abandon()
             raise
         finally:
             self._frame = None
@@ -74,7 +79,8 @@ class PipelineCall:
         for component in components.controlnets(self.pipeline):
             compat.around_whole_call(component, patches, partial(self._denoise, None, None))
         for model in components.autoencoders(self.pipeline):
-            if (parallelism := parallelism_of(model)) is not None and parallelism.needs_invitation:
+            parallelism = parallelism_of(model)  # the denoiser may have been given a smaller mesh since
+            if parallelism is not None and parallelism.needs_invitation and parallelism.grid.world == self._grid.world:
                 for name in filter(partial(hasattr, model), autoencoder.METHODS):
                     patches.wrap(model, name, partial(self._code, model, parallelism))
 
@@ -83,6 +89,8 @@ class PipelineCall:
     ) -> Any:
         frames = self._own_frames()
         if frames is None or not (parallelism is None or parallelism.active):
+            if guidance is not None and parallelism is not None and parallelism.active:
+                guidance.warn("its model is called from a function that is not the pipeline's")
             return run(*args, **kwargs)
         if guidance is None or not guidance.awaits_second_pass:
             self._meet(_Step.MODEL)
@@ -92,7 +100,8 @@ class PipelineCall:
         """Stands in for `encode` or `decode`, which are split if all ranks are about to make the same call."""
         if self._own_frames() is None or parallelism.transient.unsharded or parallelism.active:
             return method(*args, **kwargs)
-        own = digest(Summary(autoencoder.inputs_of(model, args, kwargs), {}).digests)
+        hooked = list(foreign.with_foreign_hooks(model))  # one rank's own hook could not read a sharded tensor
+        own = digest((Summary(autoencoder.inputs_of(model, args, kwargs), {}).digests, hooked))
         if self._meet(_Step.AUTOENCODER, own) != [own] * self._grid.world:
             return method(*args, **kwargs)
         with Patches() as patches:
@@ -112,16 +121,20 @@ class PipelineCall:
                 raise refusal(self._grid, f"the ranks disagree on the pipeline's number of steps. {_REMEDY}")
 
     def _own_frames(self) -> list[FrameType] | None:
-        """Return the stack down to this call, innermost first; or None if a user's function is on it."""
-        frames, frame = [], sys._getframe()
-        while frame is not self._frame:
-            is_library = frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
+        """Return the stack, innermost first, down to the pipeline's `__call__`; or None if a user's function is on it.
+
+        What wraps that `__call__`, such as a decorator, does not count.
+        """
+        stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        if self._frame not in stack or not self._parallelism.active:  # another thread, or a call inside `unsharded`
+            return None
+        for depth, frame in enumerate(stack[: stack.index(self._frame)], 1):
             is_method = not self._classes.isdisjoint(frame.f_code.co_qualname.split("."))
-            if frame.f_back is None or not (is_library or is_method):
-                return None
-            frames.append(frame)
-            frame = frame.f_back
-        return frames
+            if is_method and frame.f_code.co_name == "__call__":
+                return stack[:depth]
+            if not is_method and frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+                break
+        return None
 
 
 def _variables(frames: list[FrameType]) -> dict[str, Any]:

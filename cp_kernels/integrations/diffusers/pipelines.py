@@ -37,15 +37,18 @@ def parallelize_pipeline(pipeline: Any, settings: Settings) -> None:
         halves = degrees_of_a_half(settings, *switch.heads_of(models[0]))
         if (settings.ring, settings.ulysses) != (None, None):  # for calls without guidance
             settings = replace(settings, ring=2 * halves[0], ulysses=halves[1])
-    for model in models:
-        if not components.is_autoencoder(model):
-            switch.parallelize_model(model, settings)
-            mark = vars(model).setdefault(MARK, Pipelines())
-            mark.add(type(pipeline))
-            mark.halves = Halves(*halves) if halves and model in denoisers else None
-        elif (earlier := parallelism_of(model)) is None or earlier.needs_invitation:
+    autoencoders = components.autoencoders(pipeline)
+    for model in (each for each in models if each not in autoencoders):
+        switch.parallelize_model(model, settings)
+        mark = vars(model).setdefault(MARK, Pipelines())
+        mark.add(type(pipeline))
+        mark.halves = Halves(*halves) if halves and model in denoisers else None
+    first = parallelism_of(models[0])
+    assert first is not None
+    for model in autoencoders:  # which only some ranks may have loaded
+        if (earlier := parallelism_of(model)) is None or earlier.needs_invitation:
             # The options are for the denoiser's attention, whose kernel may not take an autoencoder's wide head.
-            parallelize_autoencoder(model, replace(settings, options={})).needs_invitation = True
+            parallelize_autoencoder(model, first.grid, settings.grad_reduction, {}).needs_invitation = True
 
 
 def unmark(model: nn.Module) -> None:
@@ -114,7 +117,7 @@ def _call(call: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any)
         if not parallelism.connect() or parallelism.grid.world == 1:
             return stock()
         halves = {each: found for each in models if (found := vars(each)[MARK].halves)}
-        _thread.call = PipelineCall(pipeline, parallelism.layer_grid, halves)
+        _thread.call = PipelineCall(pipeline, parallelism, halves)
         try:
             return _thread.call.run(stock)
         finally:
