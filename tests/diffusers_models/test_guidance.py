@@ -174,6 +174,36 @@ def _changes_between_calls():
     assert_same(generate(), expected)
 
 
+class Normalized(torch.nn.Module):
+    """A wrapper that mixes the samples of a batch."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.config, self.dtype, self.device = model, model.config, model.dtype, model.device
+
+    def forward(self, **inputs):
+        output = self.model(**inputs)[0]
+        return (output / output.std(),)
+
+
+def _wrappers():
+    pipe, generate, twin, stock = _pair("SD3")
+    model, pipe.transformer, twin.transformer = (
+        pipe.transformer,
+        Normalized(pipe.transformer),
+        Normalized(twin.transformer),
+    )
+    assert_same(generate(), stock())
+    pipe.transformer, batches = torch.compile(model, backend="eager"), []
+    with torch.compiler.set_stance("force_eager"):
+        with model.pos_embed.register_forward_pre_hook(lambda _, args: batches.append(len(args[0]))):
+            generate()
+        pipe.transformer.register_forward_hook(lambda *args: (args[2][0].flip(0),))
+        with pytest.raises(NotImplementedError, match="changes its tensors"):
+            generate()
+    assert batches == [1] * STEPS
+
+
 def _refusals():
     pipe, _ = build("SD3")
     ddpm = diffusers.DDPMPipeline(diffusers.UNet2DModel(block_out_channels=(32,) * 4), diffusers.DDPMScheduler())
@@ -190,7 +220,7 @@ def _refusals():
 
 
 def _on_two_ranks():
-    for case in (_guiders, _changes_between_calls, _refusals):
+    for case in (_guiders, _changes_between_calls, _wrappers, _refusals):
         case()
 
 

@@ -29,6 +29,7 @@ from cp_kernels.model.state import Parallelism
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Patches
 from cp_kernels.peers.agreement import IN_STEP, gather_objects, require_agreement
+from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.peers.differences import CALL
 
 # Where a call runs: on one half, with half of its batch on each, or on all ranks.
@@ -54,6 +55,12 @@ def check_pipeline(pipeline: Any) -> None:
     else:
         reason = "it has no unconditional pass"
     raise NotImplementedError(f"guidance=2 cannot serve {kind.__name__}: {reason}. Leave guidance out")
+
+
+def _may_hold_state(name: str, value: Any) -> bool:
+    """Whether an argument of the model is an object, or a cache made of lists and dicts."""
+    is_cache = "cache" in name and isinstance(value, list | dict)
+    return is_cache or not all(isinstance(x, _VALUES) for x in tree_leaves(value))
 
 
 @dataclass
@@ -85,8 +92,12 @@ class _Survey:
 class Guidance:
     """One model's calls during one call of a pipeline. Each decision is the same on all ranks."""
 
-    def __init__(self, pipeline: Any, model: nn.Module, parallelism: Parallelism, halves: Halves, half: Grid) -> None:
-        self._pipeline, self._model, self._parallelism, self._halves = pipeline, model, parallelism, halves
+    def __init__(self, pipeline: Any, component: nn.Module, parallelism: Parallelism, halves: Halves) -> None:
+        """`component` is what the pipeline calls: the parallelized model, or a wrapper around it."""
+        model, half = parallelism.model(), Grid.of(build_mesh(halves.ring, halves.ulysses, copies=2))
+        assert model is not None
+        self._pipeline, self._component, self._model = pipeline, component, model
+        self._parallelism, self._halves = parallelism, halves
         self._grid, self._half_grid = parallelism.layer_grid, half
         self._own_half = self._grid.rank // half.world
         self._exchange = Exchange(self._grid, compat.execution_device(pipeline), before=self._compare_inputs)
@@ -117,7 +128,7 @@ class Guidance:
         is_batched = isinstance(first, Tensor) and isinstance(latents, Tensor) and len(first) >= 2 * len(latents)
         own_batch = half_of_batch(inputs, first, self._own_half) if is_batched else None  # type: ignore[arg-type]
         wish = self._wish(variables, is_batched)
-        if wish in (0, 1) and not all(isinstance(x, _VALUES) for x in tree_leaves(inputs)):
+        if wish != "all" and any(_may_hold_state(name, value) for name, value in inputs.items()):
             wish = "all"
             self.warn("its model takes an object, such as a cache, that a pass may write to")
         place = self._place(wish, own_batch is not None)
@@ -157,7 +168,7 @@ class Guidance:
         if not self._begun:
             follow(self._parallelism, self._model)
             if self._structure is not self._parallelism.transient.structure:
-                self._structure, self._survey = self._parallelism.transient.structure, _Survey(self._model)
+                self._structure, self._survey = self._parallelism.transient.structure, _Survey(self._component)
         state = compat.cache_state(self._survey.caches)
         if not self._begun and wish != "all" and not self._may_halve(wish, can_cut_batch, state):
             wish = "all"

@@ -19,10 +19,8 @@ from cp_kernels.integrations.diffusers.guidance import FLAGS, Guidance, Halves
 from cp_kernels.model import compat
 from cp_kernels.model.inputs import Summary, digest
 from cp_kernels.model.state import THREAD, Parallelism, parallelism_of
-from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Patches
 from cp_kernels.peers.agreement import refusal, report_abandoned, require_agreement
-from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.peers.differences import CALL
 
 _LIBRARIES = ("diffusers", "torch", "accelerate", "cp_kernels", "contextlib")  # whose frames are not a user's
@@ -73,8 +71,7 @@ class PipelineCall:
             if (parallelism := parallelism_of(model)) is not None and parallelism.connect():
                 guidance = None
                 if (halves := self._halves.get(model)) is not None:
-                    half = Grid.of(build_mesh(halves.ring, halves.ulysses, copies=2))
-                    self._guided.append(guidance := Guidance(self.pipeline, model, parallelism, halves, half))
+                    self._guided.append(guidance := Guidance(self.pipeline, component, parallelism, halves))
                 compat.around_whole_call(component, patches, partial(self._denoise, parallelism, guidance))
         for component in components.controlnets(self.pipeline):
             compat.around_whole_call(component, patches, partial(self._denoise, None, None))
