@@ -88,6 +88,16 @@ def _in_scripts():
         got, rounded = model.decode(z).sample, twin.decode(z).sample
     right = twin.decode(z).sample
     assert got.dtype == rounded.dtype and (got - right).norm() < 2 * (rounded - right).norm()
+    logged = build(KL)
+    stock_decode = logged.decode
+
+    def decode(z):
+        output = stock_decode(z)
+        seen.extend([output.sample.max().item()] if rank == 0 else [])
+        return output
+
+    logged.decode = decode
+    _assert_codes_alike((cp_kernels.parallelize(logged), build(KL)), "decode", (z,))
     wrapper = cp_kernels.parallelize(torch.nn.ModuleList([build(KL), catalog.build("SD3Transformer2DModel")]))
     assert not parallelism_of(wrapper[0]) and parallelism_of(wrapper[1])
     if rank == 0:

@@ -32,7 +32,7 @@ def parallelize_autoencoder(model: nn.Module, grid: Grid, grad_reduction: str, o
     ring = as_ring(grid) if grid.ulysses > 1 else None  # its attention has one head, which Ulysses would give one rank
     parallelism = Parallelism(ring or grid, grad_reduction, options)
     detach(model)
-    attach(model, parallelism, AutoencoderAdapter(parallelism))
+    attach(model, parallelism, AutoencoderAdapter(model, parallelism))
     return parallelism
 
 
@@ -54,8 +54,10 @@ class AutoencoderAdapter(Adapter):
     methods = METHODS
     keeps_random_state = True  # some decoders add noise
 
-    def __init__(self, parallelism: Parallelism) -> None:
+    def __init__(self, model: nn.Module, parallelism: Parallelism) -> None:
         self._parallelism = parallelism
+        # A user's wrapper around a method runs inside our call, and may read the result on one rank.
+        self._is_wrapped = not all(self.is_known_hook(vars(model)[name]) for name in METHODS if name in vars(model))
 
     def start(self, root: nn.Module, sharded: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ShardedCall:
         return AutoencoderCall(self._parallelism, root, sharded and self._parallelism.grid.world > 1)
@@ -67,7 +69,7 @@ class AutoencoderAdapter(Adapter):
             placed.add_hooks(block.register_forward_pre_hook(SplitFirst(self._parallelism, None), with_kwargs=True))
         for name in filter(_TILED.fullmatch, dir(type(model))):
             compat.around_method(model, name, placed, self._tiled)
-        placed.add_hooks(*[child.register_forward_hook(self._gather_tile) for child in model.children()])
+        placed.add_hooks(*[child.register_forward_hook(self._gather_output) for child in model.children()])
 
     def _tiled(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = running(self._parallelism)
@@ -79,9 +81,10 @@ class AutoencoderAdapter(Adapter):
         finally:
             call.is_tiling = False
 
-    def _gather_tile(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        """Blending reads single rows, each of which would be a gather. A cache beside the tile stays split."""
-        if (call := running(self._parallelism)) is None or not (call.is_tiling and call.tracked):
+    def _gather_output(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        """Make a part's output whole for a wrapper, or for blending, which reads single rows. A cache stays split."""
+        call = running(self._parallelism)
+        if call is None or not (call.sharded and call.tracked and (call.is_tiling or self._is_wrapped)):
             return None
         if isinstance(output, tuple):
             return tuple([to_whole(part) if isinstance(part, Tensor) else part for part in output])
