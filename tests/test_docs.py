@@ -129,6 +129,7 @@ def test_the_readme_trains_to_the_unsharded_weights(tmp_path):
     assert (tuned - right).norm() < 0.01 * (right - first).norm()
 
 
+@pytest.mark.extended
 def test_the_readme_verifies_a_model_of_ones_own(tmp_path):
     assert torchrun(tmp_path, "own_model.py").count("sharded against unsharded: ok") == 2
 

@@ -79,7 +79,7 @@ def check_flat_over_steps():
     assert later_tensors == tensors
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_flat_over_steps():
     run_ranks(2, check_flat_over_steps, nccl_rules=False)  # the recording grows with each step
 

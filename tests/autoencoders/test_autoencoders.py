@@ -47,6 +47,7 @@ def _any_height():
         _assert_codes_alike(models, method, inputs_for("AutoencoderKLWan 2.2", method, 1, 1))
 
 
+@pytest.mark.extended
 def test_any_height_on_any_mesh():
     run_ranks(4, _any_height)
 
@@ -155,13 +156,16 @@ def test_tiles_are_dealt_unless_gradients_or_hooks_need_them_all():
     run_ranks(2, _tiles_that_are_not_dealt)
 
 
-TILED = [*EIGHT[3:], "AutoencoderKLWan 2.2"]
+TILED = [*EIGHT[1:], "AutoencoderKLWan 2.2"]
 TILED += [f"AutoencoderKL{name}" for name in ("HunyuanVideo15", "KVAE", "LTX2Video", "Magvit", "Mochi")]
 
 
-@pytest.mark.parametrize("names", [*extended([WAN, COG, NOISY]), pytest.param(TILED, marks=pytest.mark.slow)])
-def test_tiles_of_videos(names):
-    run_ranks(2, _tiles, [name for name in names if name in NAMES], ["encode", "decode"], timeout=900)
+@pytest.mark.parametrize(
+    ("names", "methods"),
+    [*extended(([WAN, COG, NOISY], ["decode"])), pytest.param(TILED, ["encode", "decode"], marks=pytest.mark.slow)],
+)
+def test_tiles_of_videos(names, methods):
+    run_ranks(2, _tiles, [name for name in names if name in NAMES], methods, timeout=900)
 
 
 STOCK_TILED_ENCODE_FAILS = ("AutoencoderKLHunyuanImage", "AutoencoderKLHunyuanImageRefiner", "AutoencoderVidTok")
@@ -180,7 +184,7 @@ def _other_tiles(names):
 
 @pytest.mark.slow
 def test_every_other_tiled_method_is_exact():
-    others = [name for name in NAMES if name not in (KL, WAN, COG, NOISY, *TILED)]
+    others = [name for name in NAMES if name not in (KL, NOISY, *TILED)]
     names = [name for name in others if any("tile" in each for each in dir(type(build(name))))]
     run_ranks(2, _other_tiles, names, timeout=900)
 

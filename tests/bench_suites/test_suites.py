@@ -93,7 +93,7 @@ def test_stages(bench):
     assert len(values(tables["stages-documents-8"])) == 3 * 2 * 2
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_pipeline(bench):
     tables = bench("pipeline --tokens 16 --heads 2")
     calls, decodes = values(tables["pipeline-2"]), values(tables["decode-2"])
@@ -170,7 +170,7 @@ def test_host(bench):
     assert balance["causal", "Sharding.contiguous"]["worst"] == pytest.approx(15 / 8, rel=0.01)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("diffusers") is None, reason="needs diffusers")
 def test_traffic_beside_diffusers(bench):
     """Every size here is proportional to tokens x heads, so small tensors give the ratios of large ones."""

@@ -164,6 +164,7 @@ def _with_hooks_dropout_and_ddp():
     assert not torch.equal(first, second)
 
 
+@pytest.mark.extended
 def test_a_compiled_block_with_hooks_and_dropout_under_ddp():
     run_ranks(2, _with_hooks_dropout_and_ddp)
 

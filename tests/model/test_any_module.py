@@ -163,6 +163,7 @@ def _torchs_transformer():
     assert_exact_and_split(nn.MultiheadAttention(16, 4), x, x, x, parallel={"tokens": tokens})
 
 
+@pytest.mark.extended
 def test_on_four_ranks_each_does_its_share():
     run_cases(4, _a_gpt, _other_ways_to_attend, _torchs_transformer)
 

@@ -87,6 +87,7 @@ def _ordinary_loops():
             assert_trains_as_stock(step, mixture)
 
 
+@pytest.mark.extended
 def test_ordinary_loops_with_experts_that_only_some_ranks_reach():
     run_cases(2, _ordinary_loops)
 

@@ -106,7 +106,9 @@ def _check_families(size):
         _check(family, "_qkvpacked", group, window=(5, -1), dropout=0.3)
 
 
-@pytest.mark.parametrize(("world", "size"), [(2, 2), *extended((3, 3), (4, 2), (1, 1))])
+@pytest.mark.parametrize(
+    ("world", "size"), [(2, 2), *extended((4, 2), (1, 1)), pytest.param(3, 3, marks=pytest.mark.slow)]
+)
 def test_they_are_exact(world, size):
     run_ranks(world, _check_families, size)
 

@@ -28,7 +28,7 @@ def _run_demo():
     return status, printed.getvalue(), TIMELINE.launches
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_the_demo():
     results = run_on_gpus("H100", 3, _run_demo, backend=None, set_device=False)
     printed = results[0][1]  # the first rank compares the output and each gradient with the unsharded model's

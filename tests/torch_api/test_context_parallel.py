@@ -162,7 +162,9 @@ def _strides(device):
 
 
 @needs_module_style
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.extended), pytest.param("cuda:0", marks=pytest.mark.gpu)]
+)
 def test_the_example_with_cudnn_forced_and_a_gradient_of_zero_strides(device):
     run_ranks(2, _strides, device)
 

@@ -64,7 +64,9 @@ class AutoencoderAdapter(Adapter):
 
     def place(self, model: nn.Module, placed: Patches) -> None:
         # Some decoders enlarge their latents before any convolution.
-        convolutions.place_splits(model, self._parallelism, placed, parts=model.children())
+        convolutions.place_splits(
+            model, self._parallelism, placed, parts=filter(convolutions.holds_any, model.children())
+        )
         for block in filter(_is_transformer_block, blocks.innermost_blocks(model)):
             placed.add_hooks(block.register_forward_pre_hook(SplitFirst(self._parallelism, None), with_kwargs=True))
         for name in filter(_TILED.fullmatch, dir(type(model))):
