@@ -137,18 +137,22 @@ def _wan(settings: Settings) -> Any:
         sizes = {"num_layers": 4, "num_attention_heads": settings.heads or 4, "attention_head_dim": 64, "ffn_dim": 1024}
     torch.manual_seed(0)
     with settings.device:
-        transformer = WanTransformer3DModel(**sizes).to(settings.attention_dtype).eval()
+        transformer = _placed(WanTransformer3DModel(**sizes), settings)
     scheduler, vae = FlowMatchEulerDiscreteScheduler(), _wan_vae(settings)
     pipe = WanPipeline(tokenizer=None, text_encoder=None, transformer=transformer, vae=vae, scheduler=scheduler)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
+def _placed(model: torch.nn.Module, settings: Settings) -> Any:
+    return torch.nn.Module.to(model, settings.device, settings.attention_dtype).eval()  # diffusers' `to` warns
+
+
 def _wan_vae(settings: Settings) -> Any:
     from diffusers import AutoencoderKLWan
 
     torch.manual_seed(0)
-    return AutoencoderKLWan(base_dim=96 if settings.on_gpu else 12).to(settings.device, settings.attention_dtype).eval()
+    return _placed(AutoencoderKLWan(base_dim=96 if settings.on_gpu else 12), settings)
 
 
 def _image_vae(settings: Settings) -> Any:
@@ -157,7 +161,7 @@ def _image_vae(settings: Settings) -> Any:
     torch.manual_seed(0)
     widths = [width // (1 if settings.on_gpu else 8) for width in (128, 256, 512, 512)]
     vae = AutoencoderKLFlux2(block_out_channels=widths, norm_num_groups=widths[0] // 4, latent_channels=16)
-    return vae.to(settings.device, settings.attention_dtype).eval()
+    return _placed(vae, settings)
 
 
 def _decode_table(settings: Settings) -> Table:
