@@ -1,11 +1,11 @@
 """`parallelize`, `unparallelize` and `unsharded`, for the objects of any host."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,6 +16,7 @@ from cp_kernels.model.hosts import HOSTS, Settings
 from cp_kernels.model.state import GRAD_REDUCTIONS, THREAD, Parallelism, modules_of, parallelism_of, parallelized_in
 from cp_kernels.model.tiled_mlp import find as find_mlps
 from cp_kernels.parallel.mesh import Grid
+from cp_kernels.parallel.network import ranks_per_node
 from cp_kernels.patches import Ref
 from cp_kernels.peers.communicators import build_mesh
 from cp_kernels.peers.degrees import default_degrees
@@ -23,6 +24,8 @@ from cp_kernels.plan.choice import choose_degrees
 from cp_kernels.runtime.options import read_option
 
 Model = TypeVar("Model")
+
+_HOST = torch.device("cpu")  # without a launcher, all ranks then count as one node
 
 
 def parallelize(
@@ -183,7 +186,7 @@ def plan(settings: Settings, heads: int, kv_heads: int) -> tuple[Parallelism, De
         mesh = build_mesh(ring, ulysses)
     is_free = mesh is None
     if mesh is None:
-        mesh = build_mesh(*default_degrees(world, heads, kv_heads, _ranks_per_node()))
+        mesh = build_mesh(*default_degrees(world, heads, kv_heads, ranks_per_node(_HOST)))
     parallelism = Parallelism(Grid.of(mesh), settings.grad_reduction, settings.options, settings.shard_generation)
     parallelism.heads, parallelism.tiled_mlp = (heads, kv_heads) if is_free else None, settings.tiled_mlp
     return parallelism, mesh
@@ -198,7 +201,7 @@ def degrees_of_a_half(settings: Settings, heads: int, kv_heads: int) -> tuple[in
             "pass ring= and ulysses= for one half, or leave guidance out"
         )
     if (settings.ring, settings.ulysses) == (None, None):
-        ring, ulysses = choose_degrees(half, heads, kv_heads, min(half, _ranks_per_node()))
+        ring, ulysses = choose_degrees(half, heads, kv_heads, min(half, ranks_per_node(_HOST)))
     else:
         ring, ulysses = _given_degrees(settings)
     if ring * ulysses != half:
@@ -214,10 +217,6 @@ def _world_size() -> int:
             "torch.distributed.init_process_group first"
         )
     return dist.get_world_size()
-
-
-def _ranks_per_node() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
 
 
 def _given_degrees(settings: Settings) -> tuple[int, int]:

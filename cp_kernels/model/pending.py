@@ -57,7 +57,7 @@ class Exchange:
     `before` is called when the ranks meet to exchange them.
     """
 
-    def __init__(self, grid: Grid, device: torch.device, before: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, grid: Grid, device: torch.device, before: Callable[[], None]) -> None:
         self._grid, self._device, self._before = grid, device, before
         self._results: list[_Result] = []
         self._postponed: list[tuple[Placeholder, Callable[[], Tensor]]] = []
@@ -101,14 +101,14 @@ def _become(placeholder: Any, value: Tensor) -> None:
 
 def _all_gather(results: Sequence[_Result], grid: Grid, device: torch.device) -> list[Tensor]:
     """Return every result, by one collective. Each of a result's owners sends an equal part of its bytes."""
-    own = [None if x is None else (x.shape, str(x.dtype).removeprefix("torch.")) for *_, x in results]
+    own = [None if x is None else (x.shape, x.dtype) for *_, x in results]
     with agreement.collective(grid, "an exchange of results", {"their ranks": [each.owners for each in results]}):
         by_rank = agreement.gather_objects(grid, own)
         forms = [by_rank[result.owners[0]][index] for index, result in enumerate(results)]
         sizes: list[dict[int, int]] = [{} for _ in range(grid.world)]  # of each rank's parts, by result
         pieces = []
         for index, ((_, owners, value), (shape, dtype)) in enumerate(zip(results, forms, strict=True)):
-            parts = shares(prod(shape) * getattr(torch, dtype).itemsize, len(owners))
+            parts = shares(prod(shape) * dtype.itemsize, len(owners))
             for rank, size in zip(owners, parts, strict=True):
                 sizes[rank][index] = size
             if value is not None:
@@ -120,8 +120,6 @@ def _all_gather(results: Sequence[_Result], grid: Grid, device: torch.device) ->
         )
     places = [dict(zip(each, consecutive(each.values()), strict=True)) for each in sizes]
     return [
-        torch.cat([gathered[rank, slice(*places[rank][index])] for rank in result.owners])
-        .view(getattr(torch, dtype))
-        .view(shape)
+        torch.cat([gathered[rank, slice(*places[rank][index])] for rank in result.owners]).view(dtype).view(shape)
         for index, (result, (shape, dtype)) in enumerate(zip(results, forms, strict=True))
     ]

@@ -8,8 +8,9 @@ import pickle
 import struct
 import threading
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -149,9 +150,8 @@ def compare(peers: Peers, claim: Claim, numbers: Sequence[int]) -> list[list[int
 
 def gather_objects(grid: Grid, own: object) -> list[Any]:
     """Return each rank's small object, which is pickled. A comparison must have shown that all ranks are here."""
-    peers, data = peers_of(grid), pickle.dumps(own)
-    size = max(map(int.from_bytes, peers.all_gather(len(data).to_bytes(8), "describe their results")))
-    return list(map(pickle.loads, peers.all_gather(data.ljust(size), "describe their results")))
+    all_gather = partial(peers_of(grid).all_gather, what="describe their results")
+    return list(map(pickle.loads, _gather_padded(all_gather, pickle.dumps(own))))
 
 
 def refusal(grid: Grid, message: str) -> ValueError:
@@ -256,9 +256,14 @@ def _require_same_splits(peers: Peers, summaries: Sequence[_Summary], quietly: b
 
 
 def _gather_json(peers: Peers, own: object) -> list[Any]:
-    text = json.dumps(own).encode()
-    size = max(map(int.from_bytes, peers.all_gather_unlocked(len(text).to_bytes(8), _COMPARE)))
-    return [json.loads(each) for each in peers.all_gather_unlocked(text.ljust(size), _COMPARE)]
+    all_gather = partial(peers.all_gather_unlocked, what=_COMPARE)
+    return list(map(json.loads, _gather_padded(all_gather, json.dumps(own).encode())))
+
+
+def _gather_padded(all_gather: Callable[[bytes], list[bytes]], own: bytes) -> list[bytes]:
+    """Return each rank's bytes, padded with spaces to the longest."""
+    size = max(map(int.from_bytes, all_gather(len(own).to_bytes(8))))
+    return all_gather(own.ljust(size))
 
 
 def _thread_mark(thread: threading.Thread) -> int:

@@ -17,6 +17,7 @@ from cp_kernels.parallel.relay import Route, deliver
 from cp_kernels.peers import agreement
 from cp_kernels.plan.runs import Run, Runs, count, union
 from cp_kernels.runtime.library import GRID_SCHEMA, define_gradient, define_op, grid_fields, grid_from, refuse_tangent
+from cp_kernels.runtime.redistribute import resized_shape
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -56,9 +57,9 @@ def _move(x: Tensor, dim: int, held_ends: list[int], wanted_ends: list[int], *fi
         rows(result, wanted[rank], kept).copy_(rows(x, held[rank], kept))
 
     moved = {route: part for route, part in overlaps.items() if route[0] != route[1]}
-    shapes = {route: _resized(x, dim, stop - start) for route, (start, stop) in moved.items()}
+    shapes = {route: resized_shape(x, dim, stop - start) for route, (start, stop) in moved.items()}
     sent = {target: rows(x, held[rank], part) for (source, target), part in moved.items() if source == rank}
-    facts = {"the rows": (held, wanted), "the other sizes": _resized(x, dim, 0), "dtype": x.dtype}
+    facts = {"the rows": (held, wanted), "the other sizes": resized_shape(x, dim, 0), "dtype": x.dtype}
     with agreement.collective(grid, "an exchange of rows", facts):
         received = deliver(grid, shapes, sent, x)
     write = Tensor.copy_ if count(union(held)) == count(held) else Tensor.add_
@@ -71,16 +72,12 @@ def _bands(ends: Sequence[int]) -> Runs:
     return tuple(zip(ends[::2], ends[1::2], strict=True))
 
 
-def _resized(x: Tensor, dim: int, size: int) -> tuple[int, ...]:
-    return (*x.shape[:dim], size, *x.shape[dim + 1 :])
-
-
 def _empty(x: Tensor, dim: int, held_ends: list[int], wanted_ends: list[int], *fields: Any) -> Tensor:
     """The result keeps a channels-last layout, which cuDNN would otherwise restore in every convolution."""
     start, stop = _bands(wanted_ends)[grid_from(*fields).rank]
     is_channels_last = x.ndim in _CHANNELS_LAST and x.stride(1) == 1 and x.stride(-1) > 1
     layout = _CHANNELS_LAST[x.ndim] if is_channels_last else torch.contiguous_format
-    return torch.empty(_resized(x, dim, stop - start), dtype=x.dtype, device=x.device, memory_format=layout)
+    return torch.empty(resized_shape(x, dim, stop - start), dtype=x.dtype, device=x.device, memory_format=layout)
 
 
 def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -59,7 +59,7 @@ def _gather_into(whole: Tensor, local: Tensor, dim: int, layout: Layout, grid: G
 
 
 def _scatter(whole: Tensor, dim: int, size: int, layout: Layout, grid: Grid) -> Tensor:
-    shape = _shape(whole, dim, max(map(count, layout)))
+    shape = resized_shape(whole, dim, max(map(count, layout)))
     parts = whole.new_zeros((grid.world, *shape), dtype=transport.summing_dtype(whole.dtype))
     for part, runs in zip(parts, layout, strict=True):
         _read_runs(whole, part, dim, runs)
@@ -90,12 +90,12 @@ def _as_bits(x: Tensor) -> Tensor:
     return x if x.is_complex() else x.resolve_neg().view(_INTEGERS[x.itemsize])
 
 
-def _shape(x: Tensor, dim: int, size: int) -> tuple[int, ...]:
+def resized_shape(x: Tensor, dim: int, size: int) -> tuple[int, ...]:
     return (*x.shape[:dim], size, *x.shape[dim + 1 :])
 
 
 def _resized(x: Tensor, dim: int, size: int, *_: Any) -> Tensor:
-    return x.new_empty(_shape(x, dim, size))
+    return x.new_empty(resized_shape(x, dim, size))
 
 
 def _facts(x: Tensor, dim: int, encoded: Tensor, grid: Grid) -> dict[str, object]:

@@ -11,6 +11,7 @@ from cp_kernels.integrations.diffusers import compat
 from cp_kernels.integrations.diffusers.automatic import place_splits
 from cp_kernels.integrations.diffusers.backend import Site
 from cp_kernels.integrations.diffusers.call import Context, ModelCall
+from cp_kernels.integrations.diffusers.foreign import has_known_forward
 from cp_kernels.integrations.diffusers.plan import CpPlan, find, is_known_processor
 from cp_kernels.integrations.diffusers.plan_hooks import Attend, Gather, Split, WholeDropout
 from cp_kernels.integrations.diffusers.setup import setup_of
@@ -58,13 +59,7 @@ class DiffusersAdapter(Adapter):
         patches.set(self._context, "stock_backend", compat.backend_named(backend or "native"))
 
     def is_known(self, module: nn.Module) -> bool:
-        hooks = compat.hooks_on(module).values()
-        wrapped = (forward for hook in hooks for forward in compat.wrapped_forwards(hook, module))
-        return (
-            super().is_known(module)
-            and all(map(compat.treats_tokens_alike, hooks))
-            and all(map(self.is_known_hook, wrapped))
-        )
+        return has_known_forward(module) and all(map(compat.treats_tokens_alike, compat.hooks_on(module).values()))
 
     def place(self, model: nn.Module, placed: Patches) -> None:
         context, plan = self._context, self._context.plan

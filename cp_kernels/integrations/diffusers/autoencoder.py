@@ -12,8 +12,7 @@ from cp_kernels.integrations.diffusers import tiles
 from cp_kernels.model import blocks, compat, convolutions
 from cp_kernels.model.adapter import Adapter, attach, detach
 from cp_kernels.model.call import Arguments, ShardedCall
-from cp_kernels.model.generic import SplitFirst
-from cp_kernels.model.inputs import ALONE
+from cp_kernels.model.generic import GenericAdapter, SplitFirst
 from cp_kernels.model.state import Parallelism, running
 from cp_kernels.parallel.mesh import Grid
 from cp_kernels.patches import Patches
@@ -50,7 +49,7 @@ def _in_bands(x: Tensor) -> Tensor | tuple[Tensor, ...]:
 
 class AutoencoderAdapter(Adapter):
     package = "diffusers"
-    advice = f"All ranks must pass the same whole inputs: seed them alike, or use cp_kernels.broadcast. {ALONE}"
+    advice = GenericAdapter.advice
     methods = METHODS
     keeps_random_state = True  # some decoders add noise
 

@@ -26,10 +26,15 @@ def why_not_skipped(model: nn.Module) -> str | None:
         for each in (*hooks, vars(module).get("processor")):
             if each is not None and not is_diffusers(type(each)):
                 return f"{type(each).__name__} on {place} {_STATEFUL}"
-        wrapped = [forward for hook in hooks for forward in compat.wrapped_forwards(hook, module)]
-        if not known.is_known_layer(module, "diffusers") or not all(map(_is_known, wrapped)):
+        if not has_known_forward(module):
             return f"the forward of {place} {_STATEFUL}"
     return None if all(map(_is_known, global_hooks())) else f"a global module hook {_STATEFUL}"
+
+
+def has_known_forward(module: nn.Module) -> bool:
+    """Return whether the module's forward is known code, and so is each one that its diffusers hooks have wrapped."""
+    wrapped = (each for hook in compat.hooks_on(module).values() for each in compat.wrapped_forwards(hook, module))
+    return known.is_known_layer(module, "diffusers") and all(map(_is_known, wrapped))
 
 
 def with_foreign_hooks(model: nn.Module) -> dict[str, nn.Module]:

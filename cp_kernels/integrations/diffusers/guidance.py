@@ -10,7 +10,6 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, Literal
 
 import torch
@@ -54,7 +53,11 @@ def check_pipeline(pipeline: Any) -> None:
         return
     else:
         reason = "it has no unconditional pass"
-    raise NotImplementedError(f"guidance=2 cannot serve {kind.__name__}: {reason}. Leave guidance out")
+    raise _refusal(pipeline, reason)
+
+
+def _refusal(pipeline: Any, reason: str) -> NotImplementedError:
+    return NotImplementedError(f"guidance=2 cannot serve {type(pipeline).__name__}: {reason}. Leave guidance out")
 
 
 def _may_hold_state(name: str, value: Any) -> bool:
@@ -103,7 +106,7 @@ class Guidance:
         self._exchange = Exchange(self._grid, compat.execution_device(pipeline), before=self._compare_inputs)
         self._begun: dict[int, Summary] = {}  # the inputs of each half's pass, until their results are exchanged
         self._lone_passes = 0  # in a row, whose result was needed before a second pass had begun
-        self._calls = count()
+        self._position = 0  # of the next call, among those of a guider's step
         self._places: dict[int, Place] = {}  # of each state of a step cache, which stays where it was made
         self._structure: object = None
 
@@ -146,10 +149,8 @@ class Guidance:
         """Return where the call would be fastest."""
         guider = getattr(self._pipeline, "guider", None)
         if guider is not None:  # it makes one call for each of a step's conditions
-            position = next(self._calls)
-            if position + 1 >= guider.num_conditions:
-                self._calls = count()
-            has_second = position + 1 < guider.num_conditions
+            has_second = self._position + 1 < guider.num_conditions
+            self._position = self._position + 1 if has_second else 0
         else:
             has_second = next(
                 (variables[flag] for flag in FLAGS if flag in variables), getattr(self._pipeline, FLAGS[1], False)
@@ -214,7 +215,7 @@ class Guidance:
             self._halves.forms[kind] = gather_objects(self._grid, form)[self._ranks_of(half)[0]]
         marks, structure = tree_flatten(self._halves.forms[kind])
         if 1 in marks:
-            raise self._refusal("its model returns more than tensors")
+            raise _refusal(self._pipeline, "its model returns more than tensors")
         values = tree_leaves(output) if half == self._own_half else [None] * len(marks)
         owners = self._ranks_of(half)
         results = [
@@ -228,7 +229,7 @@ class Guidance:
         """Return the output for the whole batch, given that for this half's."""
         leaves, structure = tree_flatten(output)
         if not all(x is None or (isinstance(x, Tensor) and x.ndim) for x in leaves):
-            raise self._refusal("its model returns more than tensors")
+            raise _refusal(self._pipeline, "its model returns more than tensors")
 
         def of_both(x: Tensor) -> Tensor:
             parts = [self._exchange.add(x if half == self._own_half else None, self._ranks_of(half)) for half in (0, 1)]
@@ -244,7 +245,7 @@ class Guidance:
             patches.set(self._parallelism.domain, "grid", self._parallelism.layer_grid)
             for path, module in self._survey.hooked.items():
                 reason = f"a hook on {path or 'the model'} changes its tensors, and a rank shows it only one pass"
-                foreign.refuse_changes(module, patches, str(self._refusal(reason)))
+                foreign.refuse_changes(module, patches, str(_refusal(self._pipeline, reason)))
             return run()
 
     def _ranks_of(self, half: int) -> range:
@@ -260,8 +261,3 @@ class Guidance:
         for summary in dict.fromkeys(begun.values()):
             by_rank = require_agreement(self._grid, {CALL: "the end of a guided step"}, IN_STEP, summary.digests)
             summary.require_same(self._grid, by_rank, advice)
-
-    def _refusal(self, reason: str) -> NotImplementedError:
-        return NotImplementedError(
-            f"guidance=2 cannot serve {type(self._pipeline).__name__}: {reason}. Leave guidance out"
-        )

@@ -72,7 +72,7 @@ class Pipelines:
         patches.install(_patch_of(kind), self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._classes, self.halves = [], state.get("halves")
+        self._classes, self.halves = [], state["halves"]
         for kind in state["_classes"]:
             self.add(kind)
 

@@ -36,7 +36,7 @@ def run(call: ShardedCall, tiled: Callable[..., Any], x: Tensor, /, *args: Any, 
     dealer = _Dealer(call, x := whole(x))
     with Patches() as patches:
         for name, child in call.root.named_children():
-            compat.around_whole_call(child, patches, partial(dealer.code if name in _CODERS else dealer.project, name))
+            compat.around_whole_call(child, patches, partial(dealer.code, name) if name in _CODERS else dealer.project)
         result = tiled(dealer.watched(x), *args, **kwargs)
         dealer.exchange.settle()
     return result
@@ -98,7 +98,7 @@ class _Dealer:
         parts = zip(result or [None] * len(form), form, strict=True)
         return tuple([self.exchange.add(part, owners) if is_tensor else part for part, is_tensor in parts])
 
-    def project(self, name: str, layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def project(self, layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for a call of one of the small layers before and after those, which every rank runs whole."""
         if any(type(x) is Placeholder for x in tree_leaves((args, kwargs))):
             return self.exchange.postpone(self._whole, layer, *args, **kwargs)
