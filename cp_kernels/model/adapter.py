@@ -12,6 +12,7 @@ from cp_kernels.compat import assume_constant_result
 from cp_kernels.model import checkpoints, compat, compiled_blocks, known, tiled_mlp
 from cp_kernels.model.blocks import repeated_blocks
 from cp_kernels.model.call import Arguments, ShardedCall, abandon
+from cp_kernels.model.data_parallel import compat as data_parallel_compat
 from cp_kernels.model.gather_log import GatherLog
 from cp_kernels.model.state import ATTRIBUTE, THREAD, Parallelism, parallelism_of, running
 from cp_kernels.patches import Patches, Ref
@@ -87,6 +88,7 @@ class Adapter:
 def attach(model: nn.Module, parallelism: Parallelism, adapter: Adapter) -> None:
     """Make each call of the model a `ShardedCall`."""
     compat.MODULES.require()
+    data_parallel_compat.IGNORED.require()
     parallelism.model, parallelism.adapter = Ref(model), adapter
     parallelism.patches.set(model, ATTRIBUTE, parallelism)
     entries = adapter.entries(model)

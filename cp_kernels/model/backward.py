@@ -4,9 +4,11 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from cp_kernels.model import buckets, compat, ddp, fsdp, hosts
+from cp_kernels.model import buckets, ddp, fsdp, hosts
+from cp_kernels.model.autograd import compat as autograd_compat
 from cp_kernels.model.buckets import sum_sparse
 from cp_kernels.model.coverage import uncovered
+from cp_kernels.model.data_parallel import compat as data_parallel_compat
 from cp_kernels.model.inputs import digest, local, ranks_apart
 from cp_kernels.model.reduction import DENSE, IN_STEP, Reduction
 from cp_kernels.model.state import Parallelism, parallelism_of
@@ -68,7 +70,7 @@ class Backward:
         self.facts: dict[str, object] = {"no_sync": self._defers}
         self.reached = 0  # a digest of which parameters it reaches, of those whose wrapper needs the same on all
         parallelism.transient.backward = self
-        compat.after_backward(self._meet, self._finish, self._abandon)
+        autograd_compat.after_backward(self._meet, self._finish, self._abandon)
         self._known: set[int] = set()  # the ids of the tensors that have been seen to
         self._reduces = parallelism.grad_reduction == "mean" and not parallelism.transient.keeps_shares
         if self._reduces and (model := parallelism.transient.wrapper() or parallelism.model()) is not None:
@@ -80,11 +82,15 @@ class Backward:
     def adopt(self, tensors: list[Tensor]) -> None:
         """Also average the gradients of those `tensors` that are not the model's parameters."""
         for x in tensors if self._reduces else ():
-            if id(x) in self._known or hasattr(x, "device_mesh") or compat.is_in_fsdp1(x):
+            if id(x) in self._known or hasattr(x, "device_mesh") or data_parallel_compat.is_in_fsdp1(x):
                 continue
             self._known.add(id(x))
             self._reduction.foreign.append(tuple(x.shape))
-            if compat.is_partial_backward() or not x.is_leaf or compat.has_gradient_hooks(x, on_node=True):
+            if (
+                autograd_compat.is_partial_backward()
+                or not x.is_leaf
+                or autograd_compat.has_gradient_hooks(x, on_node=True)
+            ):
                 self._reduce_on_arrival(f"a tensor of shape {tuple(x.shape)}", x)
             else:
                 self._reduce_in_buckets(x, is_late=True)
@@ -100,7 +106,7 @@ class Backward:
         by_fsdp, is_covered = fsdp.parameters_of(model, grid)
         is_covered |= any(link.spans_mesh for link in links)
         self._defers |= any(link.has_run and link.is_deferred for link in links)
-        is_partial, reached = compat.is_partial_backward(), []
+        is_partial, reached = autograd_compat.is_partial_backward(), []
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         if others := _of_other_models(model, self._parallelism):
             trainable = {name: parameter for name, parameter in trainable.items() if id(parameter) not in others}
@@ -115,15 +121,15 @@ class Backward:
                     self._reduce_on_arrival(name, parameter)
                 else:
                     is_covered = True
-                    reached.append(compat.will_accumulate(parameter))
-            elif compat.has_gradient_hooks(parameter, on_node=link is None):
+                    reached.append(autograd_compat.will_accumulate(parameter))
+            elif autograd_compat.has_gradient_hooks(parameter, on_node=link is None):
                 self._reduce_on_arrival(name, parameter)
             elif is_partial:  # torch.autograd.grad never writes `.grad`
                 self._reduce_on_arrival(name, parameter)
                 if self._parallelism.transient.has_shares:
                     self._reduce_in_buckets(parameter, is_late=True)
             elif link is not None and link.has_run and link.is_whole:
-                reached.append(link.finds_unused or compat.will_accumulate(parameter))
+                reached.append(link.finds_unused or autograd_compat.will_accumulate(parameter))
             else:
                 self._reduce_in_buckets(parameter, is_late=link is not None or reducer is not None)
         self.compares_upstream, self.reached = bool(trainable) and not is_covered, digest(reached)
@@ -132,7 +138,7 @@ class Backward:
     def _reduce_on_arrival(self, name: str, parameter: Tensor) -> None:
         """Average its gradient in a hook, for someone who reads or takes that before the backward ends."""
         self._patches.add_hooks(
-            compat.register_first_hook(parameter, partial(_mean, self._parallelism.layer_grid, name))
+            autograd_compat.register_first_hook(parameter, partial(_mean, self._parallelism.layer_grid, name))
         )
 
     def _reduce_in_buckets(self, parameter: Tensor, is_late: bool) -> None:

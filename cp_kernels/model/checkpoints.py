@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from cp_kernels import patches
-from cp_kernels.model import compat
+from cp_kernels.model.autograd import compat as autograd_compat
 from cp_kernels.model.state import THREAD, Parallelism, parallelism_of, running
 from cp_kernels.model.used import adopt_recomputed
 from cp_kernels.sharded_tensor import Domain, unwrap
@@ -28,7 +28,7 @@ def follow_torchs(parallelism: Parallelism) -> None:
 
 
 def _patch_torchs(installed: patches.Patches) -> None:
-    compat.around_torchs_checkpoints(installed, _reentrant, _recomputed)
+    autograd_compat.around_torchs_checkpoints(installed, _reentrant, _recomputed)
 
 
 def _reentrant(checkpoint: Callable[..., Any], module: Any, *args: Any) -> Any:

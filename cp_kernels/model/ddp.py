@@ -10,7 +10,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from cp_kernels import patches
 from cp_kernels.model import compat, gradients
+from cp_kernels.model.autograd import compat as autograd_compat
 from cp_kernels.model.coverage import uncovered
+from cp_kernels.model.data_parallel import compat as data_parallel_compat
 from cp_kernels.model.state import Parallelism, parallelism_of
 from cp_kernels.parallel import transport
 from cp_kernels.patches import Ref
@@ -35,14 +37,16 @@ class Link:
 
     def __init__(self, ddp: Any, parallelism: Parallelism) -> None:
         self._ddp, self._parallelism, self.has_run = Ref(ddp), Ref(parallelism), False
-        self.parameters = {id(parameter): index for index, parameter in enumerate(compat.ddp_parameters(ddp))}
+        self.parameters = {
+            id(parameter): index for index, parameter in enumerate(data_parallel_compat.ddp_parameters(ddp))
+        }
         self.finds_unused = ddp.find_unused_parameters or ddp.static_graph
         self._group = ddp.process_group
         self._rest = uncovered(parallelism.grid, dist.get_process_group_ranks(ddp.process_group))
         self.is_whole = self.spans_mesh = self._rest.world == 1
         is_dense = not any(getattr(module, "sparse", False) is True for module in ddp.modules())
         if parallelism.grad_reduction == "mean" and is_dense and not (self.spans_mesh or self.finds_unused):
-            self.is_whole = compat.add_ddp_hook(ddp, self, Link._reduce)
+            self.is_whole = data_parallel_compat.add_ddp_hook(ddp, self, Link._reduce)
 
     @property
     def is_deferred(self) -> bool:
@@ -64,7 +68,7 @@ def begin(parallelism: Parallelism) -> None:
     """Note a sharded call. Whether it is inside a DDP's forward shows when that ends."""
     patches.install(_watch_forwards, parallelism)
     _begun.add(parallelism)
-    for link in () if compat.in_backward() else links_of(parallelism):
+    for link in () if autograd_compat.in_backward() else links_of(parallelism):
         link.has_run = False
 
 
@@ -79,7 +83,7 @@ def _is_sharded(parallelism: Parallelism) -> bool:
 
 
 def _watch_forwards(installed: patches.Patches) -> None:
-    compat.around_ddp_forwards(installed, _meet, _link)
+    data_parallel_compat.around_ddp_forwards(installed, _meet, _link)
 
 
 def _meet(ddp: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cp_kernels.compat import tree_leaves
 from cp_kernels.model import compat
+from cp_kernels.model.autograd import compat as autograd_compat
 from cp_kernels.model.state import Parallelism, all_parallelisms
 from cp_kernels.patches import Ref
 from cp_kernels.runtime.adjoints import ends_shares
@@ -64,7 +65,7 @@ def adopt_compiled(parallelism: Parallelism) -> None:
     """Make the gradients whole of the leaves behind the compiled graph whose backward is running."""
     others = [each.modules() for each in all_parallelisms() if each is not parallelism]
     theirs = {id(x) for modules in others for x in compat.all_tensors(modules)}  # whose own backward reduces them
-    leaves = _leaves(parallelism, [compat.running_node()], set())
+    leaves = _leaves(parallelism, [autograd_compat.running_node()], set())
     parallelism.transient.backward.adopt([x for x in leaves if id(x) not in theirs])
 
 
@@ -75,7 +76,7 @@ def _leaves(parallelism: Parallelism, nodes: list[Any], seen: set[int]) -> list[
         node = nodes.pop()
         if hasattr(node, "variable"):
             leaves += [node.variable] * (ACTIVATION not in vars(node.variable))
-        elif node is not None and not ends_shares(node) and (number := compat.number_of(node)) not in seen:
+        elif node is not None and not ends_shares(node) and (number := autograd_compat.number_of(node)) not in seen:
             seen.add(number)
             edges = node.next_functions
             nodes += [to for to, index in edges if to is not None and (_WHOLE, ticket, index) not in to.metadata]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from cp_kernels.model import compat, fsdp, hosts
 from cp_kernels.model.broadcast import copy_from_first
 from cp_kernels.model.coverage import overlaps
+from cp_kernels.model.data_parallel import compat as data_parallel_compat
 from cp_kernels.model.inputs import ALONE, digest, local, require_each
 from cp_kernels.model.samples import Samples
 from cp_kernels.model.state import Parallelism
@@ -170,9 +171,9 @@ def _refuse_other_parallelism(parallelism: Parallelism) -> None:
     """Raise if tensor or expert parallelism spans ranks that hold different tokens."""
     model = parallelism.model()
     by_fsdp = {
-        id(x): compat.fsdp_ranks(group)
+        id(x): data_parallel_compat.fsdp_ranks(group)
         for group in fsdp.groups_of(parallelism.modules())
-        for x, _ in compat.fsdp_parameters(group)
+        for x, _ in data_parallel_compat.fsdp_parameters(group)
     }
     for name, parameter in model.named_parameters() if model is not None else ():
         mesh: Any = getattr(parameter, "device_mesh", None)
@@ -239,20 +240,24 @@ def weights_of(parallelism: Parallelism) -> dict[str, Weight]:
         return {}
     outermost, inside = parallelism.transient.wrapper() or model, set(model.modules())
     shards = {
-        id(x): shard for group in fsdp.groups_of(outermost.modules()) for x, shard in compat.fsdp_parameters(group)
+        id(x): shard
+        for group in fsdp.groups_of(outermost.modules())
+        for x, shard in data_parallel_compat.fsdp_parameters(group)
     }
     offloaded = {key: load for host in hosts.HOSTS for key, load in host.offloaded(model).items()}
     found, ignored = {}, set()
     for prefix, module in outermost.named_modules():
         prefix += "." if prefix else ""
-        ignored |= {prefix + name for name in compat.ignored_by_ddp(module)}
+        ignored |= {prefix + name for name in data_parallel_compat.ignored_by_ddp(module)}
         for name, x in compat.own_weights(module, with_buffers=module in inside).items():
             weight = Weight(x, is_readable=True)
             if id(x) in shards:
                 weight = weight._replace(tensor=shards[id(x)], is_ours=False)
             elif (reducer := hosts.reducer_of(x)) is not None and reducer.stored is not None:
                 weight = weight._replace(tensor=reducer.stored, is_ours=False, shard=reducer.shard)
-            elif isinstance(x, nn.Parameter) and compat.is_fsdp_managed(module):  # it may be a passing copy
+            elif isinstance(x, nn.Parameter) and data_parallel_compat.is_fsdp_managed(
+                module
+            ):  # it may be a passing copy
                 weight = weight._replace(is_readable=False)
             elif id(x) in offloaded:
                 weight = Weight(x, is_readable=False, is_ours=False, load=offloaded[id(x)])

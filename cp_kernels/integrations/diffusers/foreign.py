@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from cp_kernels.compat import tree_leaves, version
 from cp_kernels.integrations.diffusers import compat
 from cp_kernels.model import known
-from cp_kernels.model.compat import global_hooks, hooks_on, is_fsdp_managed, replace_hooks
+from cp_kernels.model.compat import global_hooks, hooks_on, replace_hooks
+from cp_kernels.model.data_parallel.compat import is_fsdp_managed
 from cp_kernels.patches import Patches
 from cp_kernels.sharded_tensor import unwrap
 

@@ -1,0 +1,1 @@
+"""What the model layer needs from the internals of autograd's engine and of checkpointing."""

@@ -1,0 +1,1 @@
+"""What the model layer needs from the internals of DDP and FSDP."""
